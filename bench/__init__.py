@@ -1,0 +1,1 @@
+"""Compare distributed training stacks. The public surface is listed in docs/architecture.md."""

@@ -1,0 +1,1 @@
+"""Plain functions from stored events to figures and verdicts."""

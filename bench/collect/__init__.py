@@ -1,0 +1,1 @@
+"""What is measured beside the ranks, and the live display."""

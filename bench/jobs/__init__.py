@@ -1,0 +1,1 @@
+"""What is trained: the job model, the built-in jobs, overrides and arms."""

@@ -1,0 +1,1 @@
+"""Plan an experiment, then start, place, pace and stop its ranks."""

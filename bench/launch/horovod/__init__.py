@@ -1,0 +1,1 @@
+"""Build and install Horovod against a current torch."""

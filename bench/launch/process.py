@@ -1,0 +1,107 @@
+"""Start processes that cannot outlive bench."""
+
+import contextlib
+import functools
+import importlib.util
+import json
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import IO, Any
+
+from bench.errors import BenchError
+
+_WORKER = Path(__file__).parent.parent / "worker"
+
+
+def start(
+    command: Sequence[str],
+    output: IO[bytes] | int,
+    *,
+    env: Mapping[str, str] | None = None,
+    cwd: Path | None = None,
+    pass_fds: Sequence[int] = (),
+) -> subprocess.Popen[bytes]:
+    """Start `command` as a process group of its own, with `env` added to our environment.
+
+    Call this from the main thread: the parent-death signal also fires when the starting
+    *thread* ends. Every started process must be given to `kill`, also after it has exited.
+    """
+    process = subprocess.Popen(
+        command,
+        stdin=subprocess.DEVNULL,
+        stdout=output,
+        stderr=subprocess.STDOUT,
+        env={**os.environ, **(env or {})},
+        cwd=cwd,
+        pass_fds=pass_fds,
+        start_new_session=True,
+    )
+    _tell_reaper(f"+{process.pid}")
+    return process
+
+
+def boot_command(
+    python: str,
+    function: str,
+    arguments: Sequence[Any] = (),
+    *,
+    plugins: Iterable[str] = (),
+    cores: Sequence[int] = (),
+) -> list[str]:
+    """The command that calls `module:function` in any interpreter, with or without bench in it.
+
+    The packages of the `module:name` references in `plugins` are supplied along with bench.
+    """
+    names = {"bench", *(plugin.split(":")[0].split(".")[0] for plugin in plugins)}
+    specs = {name: importlib.util.find_spec(name) for name in sorted(names)}
+    order = {
+        "parent": os.getpid(),
+        "function": function,
+        "arguments": arguments,
+        "cores": cores,
+        "packages": {name: spec.origin for name, spec in specs.items() if spec and spec.origin},
+    }
+    return [python, str(_WORKER / "boot.py"), json.dumps(order)]
+
+
+def send_signal(process: subprocess.Popen[bytes], number: signal.Signals) -> None:
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(process.pid, number)
+
+
+def kill(process: subprocess.Popen[bytes]) -> None:
+    """End the process and all that it started, and wait for it."""
+    send_signal(process, signal.SIGKILL)
+    process.wait()
+    _tell_reaper(f"-{process.pid}")
+
+
+def last_lines(log: Path, count: int = 15) -> str:
+    with log.open("rb") as file:
+        file.seek(max(0, log.stat().st_size - 16_000))
+        return "\n".join(file.read().decode(errors="replace").strip().splitlines()[-count:])
+
+
+def _tell_reaper(line: str) -> None:
+    pipe = _reaper().stdin
+    assert pipe is not None
+    with contextlib.suppress(BrokenPipeError):
+        pipe.write(f"{line}\n".encode())
+
+
+@functools.cache
+def _reaper() -> subprocess.Popen[bytes]:
+    if sys.platform != "linux":
+        raise BenchError("Training needs Linux. Here, use `bench show`, `report` or `compare`.")
+    return subprocess.Popen(
+        [sys.executable, "-I", "-S", str(_WORKER / "reaper.py")],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        bufsize=0,
+        start_new_session=True,
+    )

@@ -1,0 +1,1 @@
+"""How a job's data becomes batches and a score."""

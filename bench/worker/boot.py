@@ -1,0 +1,56 @@
+"""The first code of every process that bench starts: `python boot.py ORDER_JSON`.
+
+It is run by path, so the interpreter needs no installed bench. It ties the process's life to
+its parent's, makes just the packages named in the order importable, and calls one function.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import importlib
+import importlib.machinery
+import importlib.util
+import json
+import os
+import signal
+import sys
+
+PR_SET_PDEATHSIG = 1
+
+
+class SuppliedPackages:
+    """Finds top-level packages by file, without exposing the folders around them."""
+
+    def __init__(self, origins: dict[str, str]) -> None:
+        self._origins = origins
+
+    def find_spec(
+        self, name: str, path: object = None, target: object = None
+    ) -> importlib.machinery.ModuleSpec | None:
+        if name not in self._origins:
+            return None
+        return importlib.util.spec_from_file_location(name, self._origins[name])
+
+
+def die_with(parent: int) -> None:
+    """Have the kernel kill this process when `parent` ends, even while it is stopped."""
+    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent:
+        sys.exit(1)
+
+
+def main() -> None:
+    order = json.loads(sys.argv[1])
+    die_with(order["parent"])
+    if order["cores"]:
+        # Before any import starts a thread: threads inherit the mask.
+        os.sched_setaffinity(0, order["cores"])
+    if not getattr(sys.flags, "safe_path", False):
+        del sys.path[0]
+    sys.meta_path.insert(0, SuppliedPackages(order["packages"]))
+    module, function = order["function"].split(":")
+    getattr(importlib.import_module(module), function)(*order["arguments"])
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""The built-in stacks, installed as `bench_runners` and found by entry point."""
