@@ -1,0 +1,340 @@
+"""`bench setup horovod`. Nothing here compiles Horovod: slow tests use the installed one."""
+
+import importlib.metadata
+import importlib.util
+import io
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tarfile
+import venv
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+
+from bench.cache import cache_dir
+from bench.cli import main
+from bench.errors import BenchError
+from bench.launch import process
+from bench.launch.horovod import install, patches, source, steps, wheel
+from bench.launch.horovod.cuda import cuda_environment, cuda_problems
+from bench.launch.horovod.proof import ProofError, prove
+from bench.launch.horovod.target import (
+    BUILD_REQUIREMENTS,
+    RUN_REQUIREMENTS,
+    Target,
+    inspect_target,
+)
+from bench.launch.horovod.toolchain import check_toolchain
+
+REAL_CACHE = cache_dir()
+REAL_ARCHIVE = REAL_CACHE / "horovod" / "horovod-0.28.1.tar.gz"
+CPU = Target(
+    python="/nowhere/bin/python",
+    python_tag="cpython-311-x86_64-linux-gnu",
+    libc="glibc2.36",
+    include_dir="/nowhere/include",
+    torch_version="2.13.0+cpu",
+    torch_cxx11_abi=True,
+    cuda_version=None,
+    gpu_archs=[],
+    torch_archs="",
+    nccl_home=None,
+    packages=["pip", *RUN_REQUIREMENTS, *BUILD_REQUIREMENTS],
+)
+CUDA = replace(CPU, cuda_version="13.0", torch_archs="sm_80 sm_90 sm_90a sm_120 compute_121")
+
+needs_horovod = pytest.mark.skipif(
+    importlib.util.find_spec("horovod") is None, reason="run `bench setup horovod` first"
+)
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("BENCH_CACHE", str(tmp_path / "cache"))
+    for name in ("CXX", "CUDA_HOME", "HOROVOD_CUDA_HOME", "HOROVOD_NCCL_HOME"):
+        monkeypatch.delenv(name, raising=False)
+    return tmp_path / "cache"
+
+
+def write(path, text=""):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text)
+    return path
+
+
+def program(path, script):
+    write(path, f"#!/bin/sh\n{script}\n").chmod(0o755)
+    return path
+
+
+def set_up(*arguments):
+    return CliRunner().invoke(main, ["setup", "horovod", *map(str, arguments)])
+
+
+def python_prints(code):
+    return subprocess.check_output([sys.executable, "-c", code], text=True).strip()
+
+
+def test_the_command_is_loaded_lazily_and_never_imports_torch():
+    loaded = "import sys, {}; print({!r} in sys.modules)"
+    assert python_prints(loaded.format("bench.cli", "bench.launch.horovod.install")) == "False"
+    assert python_prints(loaded.format("bench.launch.horovod.install", "torch")) == "False"
+
+
+def test_a_damaged_archive_is_refused_before_each_use(cache):
+    assert source.cached_source() is None
+    archive = write(cache / "horovod" / "horovod-0.28.1.tar.gz", "truncated")
+    for use in (source.cached_source, source.fetch_source):
+        with pytest.raises(BenchError, match="SHA-256") as refusal:
+            use()
+        assert str(archive) in str(refusal.value)
+
+
+@pytest.mark.slow
+def test_a_download_with_the_wrong_hash_never_runs(tmp_path, monkeypatch):
+    index, marker = tmp_path / "index", tmp_path / "ran"
+    index.mkdir()
+    with tarfile.open(index / "horovod-0.28.1.tar.gz", "w:gz") as tar:
+        code = f"open({str(marker)!r}, 'w').close()".encode()
+        member = tarfile.TarInfo("horovod-0.28.1/setup.py")
+        member.size = len(code)
+        tar.addfile(member, io.BytesIO(code))
+    monkeypatch.setenv("PIP_CONFIG_FILE", os.devnull)
+    monkeypatch.setenv("PIP_NO_INDEX", "1")
+    monkeypatch.setenv("PIP_FIND_LINKS", str(index))
+    with pytest.raises(BenchError, match="DO NOT MATCH THE HASHES"):
+        source.fetch_source()
+    assert not marker.exists()
+    assert source.cached_source() is None
+
+
+@pytest.mark.skipif(not REAL_ARCHIVE.exists(), reason="Horovod's source is not in the cache")
+def test_the_patches_fit_the_real_source_and_only_once(tmp_path):
+    with tarfile.open(REAL_ARCHIVE) as tar:
+        for path in {patch.path for patch in patches.PATCHES}:
+            write(tmp_path / path, tar.extractfile(f"horovod-0.28.1/{path}").read().decode())
+    patches.apply_patches(tmp_path)
+    mended = (tmp_path / "horovod/common/gloo/gloo_context.cc").read_text()
+    body = mended.split("::InitializeForProcessSet")[1]
+    assert body.index("gloo_iface_ = global_context.gloo_iface_") < body.index("CreateDevice")
+    with pytest.raises(BenchError, match=r"CMakeLists\.txt holds .* 0 times"):
+        patches.apply_patches(tmp_path)
+
+
+def test_every_missing_tool_is_named_at_once_with_its_fix(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(BenchError) as refusal:
+        check_toolchain(CPU)
+    for fix in ("apt install g++", "pip install cmake", "apt install make", "python3-dev"):
+        assert fix in str(refusal.value)
+
+
+def test_old_tools_are_refused_and_newer_ones_accepted(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    target = replace(CPU, include_dir=str(write(tmp_path / "Python.h").parent))
+    program(tmp_path / "make", "exit 0")
+    program(tmp_path / "c++", "echo 'unrecognized option -std=c++20'; exit 1")
+    program(tmp_path / "cmake", "echo cmake version 3.9.6")
+    with pytest.raises(BenchError, match=r"(?s)unrecognized option.*CMake version 3\.9"):
+        check_toolchain(target)
+
+    monkeypatch.setenv("CXX", str(program(tmp_path / "g++-14", "exit 0")))
+    program(tmp_path / "venv" / "cmake", "echo cmake version 4.0.1")
+    check_toolchain(replace(target, python=str(tmp_path / "venv" / "python")))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"python_tag": "cpython-312-x86_64-linux-gnu"},
+        {"python_tag": "cpython-311-aarch64-linux-gnu"},
+        {"libc": "glibc2.28"},
+        {"torch_version": "2.14.0+cpu"},
+        {"torch_cxx11_abi": False},
+        {"cuda_version": "13.0"},
+    ],
+)
+def test_another_environment_gets_another_wheel(change):
+    assert wheel.wheel_folder(replace(CPU, **change), []) != wheel.wheel_folder(CPU, [])
+
+
+def test_the_wheel_is_keyed_by_archs_and_patches_but_not_by_paths(cache, monkeypatch):
+    name = wheel.wheel_folder(CUDA, [80, 90]).name
+    monkeypatch.setenv("BENCH_CACHE", str(cache / "moved"))
+    moved = replace(CUDA, python="/moved/python", include_dir="/moved", nccl_home="/moved")
+    assert wheel.wheel_folder(moved, [90, 80]).name == name
+    assert wheel.wheel_folder(CUDA, [80]).name != name
+    monkeypatch.setattr(wheel, "PATCHES", patches.PATCHES[:-1])
+    assert wheel.wheel_folder(CUDA, [80, 90]).name != name
+
+
+def test_archs_are_the_gpus_present_or_else_torchs():
+    assert replace(CUDA, gpu_archs=["90", "86", "90"]).default_cuda_archs() == [86, 90]
+    assert CUDA.default_cuda_archs() == [80, 90, 120]
+    assert CPU.default_cuda_archs() == []
+
+
+def test_a_cuda_build_links_torchs_own_nccl(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path / "cuda"))
+    nvcc = program(tmp_path / "cuda/bin/nvcc", "echo Cuda compilation tools, release 12.4, V12.4")
+    toolkit_problem, nccl_problem = cuda_problems(CUDA)
+    assert "is 12.4. Install the CUDA 13 toolkit" in toolkit_problem
+    assert "HOROVOD_NCCL_HOME" in nccl_problem
+
+    program(nvcc, "echo Cuda compilation tools, release 13.1, V13.1")
+    write(tmp_path / "wheel/include/nccl.h", "header")
+    write(tmp_path / "wheel/lib/libnccl.so.2", "library")
+    target = replace(CUDA, nccl_home=str(tmp_path / "wheel"))
+    assert cuda_problems(target) == []
+    env = cuda_environment(target, [80, 90], tmp_path / "scratch")
+    assert shutil.which("nvcc", path=env["PATH"]) == str(nvcc)
+    assert env["HOROVOD_BUILD_CUDA_CC_LIST"] == "80,90"
+    assert Path(env["HOROVOD_NCCL_HOME"], "lib/libnccl.so").read_text() == "library"
+    assert Path(env["HOROVOD_NCCL_HOME"], "include/nccl.h").read_text() == "header"
+
+
+def test_a_failed_step_shows_progress_the_first_error_and_its_log(cache, monkeypatch, capsys):
+    monkeypatch.setattr(steps, "PLAIN_LINE_SECONDS", 0.1)
+    script = "printf '[ %s%%] Building\\n' 42; sleep 1.2; printf 'a.cc:1:2: %s: no\\n' error"
+    with pytest.raises(BenchError) as failure:
+        command = ["sh", "-c", f"{script}; seq 100; exit 1"]
+        steps.run_step("Building", command, log_name="build.log", fix="Mend it.")
+    log = cache / "horovod" / "logs" / "build.log"
+    assert str(failure.value).startswith("Building failed:\na.cc:1:2: error: no\n")
+    assert str(failure.value).endswith(f"{log}. Mend it.")
+    assert log.read_text().endswith("100\n")
+    printed = capsys.readouterr()
+    assert "Building: 42%" in printed.err
+    assert printed.out == ""
+
+
+def test_offline_lists_all_that_is_missing(monkeypatch):
+    bare = replace(CPU, packages=["pip", "cffi", "packaging", "psutil", "setuptools"])
+    monkeypatch.setattr(install, "inspect_target", lambda python: bare)
+    result = set_up("--offline", "--force")
+    assert result.exit_code == 2
+    assert "bench fetch" in result.stderr
+    assert "pip install cloudpickle pyyaml wheel" in result.stderr
+
+
+def test_bad_options_are_refused_with_the_fix(tmp_path, monkeypatch):
+    no_torch = program(tmp_path / "python", "echo \"No module named 'torch'\"; exit 1")
+    refusals = {
+        "is not a program": set_up("--python", tmp_path / "absent"),
+        "install torch there first": set_up("--python", no_torch),
+        "like 80,90": set_up("--cuda-archs", "8.0"),
+    }
+    monkeypatch.setattr(install, "inspect_target", lambda python: CPU)
+    refusals["has no CUDA"] = set_up("--cuda-archs", "80")
+    for fix, result in refusals.items():
+        assert result.exit_code == 2
+        assert fix in result.stderr
+
+
+def fake_horovod(folder, monkeypatch, torch_module):
+    """Put a `horovod` ahead of any real one, for the processes that the test starts."""
+    write(folder / "horovod" / "__init__.py", "__version__ = '0.0'")
+    write(folder / "horovod" / "torch.py", torch_module)
+    write(folder / "horovod-0.0+mine.dist-info" / "METADATA", "Name: horovod\nVersion: 0.0+mine\n")
+    monkeypatch.setenv("PYTHONPATH", str(folder))
+
+
+@pytest.mark.parametrize(("code", "nccl"), [(0, "none"), (2804, "2.8.4"), (22707, "2.27.7")])
+def test_the_description_needs_no_init(tmp_path, monkeypatch, code, nccl):
+    built = f"init = None\ngloo_built = lambda: True\nnccl_built = lambda: {code}"
+    fake_horovod(tmp_path, monkeypatch, built)
+    printed = python_prints("import bench.worker.horovod_build as b; print(b.describe_horovod())")
+    expected = {"horovod": "0.0+mine", "horovod_controller": "gloo", "horovod_nccl": nccl}
+    assert printed == str(expected)
+
+
+@pytest.mark.parametrize(
+    ("torch_module", "sentence"),
+    [
+        ("print('Warning! MPI libs are missing')", "built without its torch extension"),
+        ("raise RuntimeError('undefined\\nsymbol')", "cannot be loaded: undefined symbol"),
+        ("init = None\ngloo_built = lambda: False", "without the Gloo controller"),
+    ],
+)
+def test_an_unusable_horovod_is_explained(tmp_path, monkeypatch, torch_module, sentence):
+    fake_horovod(tmp_path, monkeypatch, torch_module)
+    with pytest.raises(ProofError, match=sentence) as failure:
+        prove(sys.executable)
+    assert "Traceback" not in str(failure.value)
+
+
+@pytest.mark.slow
+@needs_horovod
+@pytest.mark.parametrize(
+    ("fault", "sentence"),
+    [
+        ("hvd.size = lambda: 1", r"sees 1 rank\(s\) where 2"),
+        ("hvd.allreduce = lambda tensor, op: tensor", r"gave [12]\.0 instead of 3\.0"),
+    ],
+)
+def test_the_proof_catches_ranks_that_work_alone(tmp_path, monkeypatch, fault, sentence):
+    write(tmp_path / "sitecustomize.py", f"import horovod.torch as hvd\n{fault}")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    with pytest.raises(ProofError, match=sentence):
+        prove(sys.executable)
+
+
+def test_the_proof_gives_up_on_ranks_that_hang(tmp_path):
+    with pytest.raises(ProofError, match="did not finish in 1 s"):
+        prove(str(program(tmp_path / "python", "sleep 60")), timeout_seconds=1)
+
+
+@pytest.mark.slow
+@needs_horovod
+def test_a_working_horovod_is_used_as_it_is(cache):
+    result = set_up("--offline")
+    assert result.exit_code == 0, result.stderr
+    version = importlib.metadata.version("horovod")
+    assert result.stdout.startswith(f"Horovod {version} works (controller: gloo, NCCL: ")
+    assert not cache.exists()
+
+
+@pytest.mark.slow
+def test_a_moved_cache_installs_offline_where_there_is_no_bench(tmp_path, cache):
+    venv.create(tmp_path / "venv", symlinks=True)
+    python = tmp_path / "venv" / "bin" / "python"
+    site = next((tmp_path / "venv").glob("lib/python*/site-packages"))
+    # Links stand in for an installation of torch and the rest, which would take minutes.
+    left_out = ("horovod", "bench", "training_stack", "__", "click", "filelock", "rich", "pydantic")
+    for package in Path(sysconfig.get_path("purelib")).iterdir():
+        if not package.name.startswith(left_out):
+            (site / package.name).symlink_to(package)
+    target = inspect_target(str(python))
+    folder = wheel.wheel_folder(target, target.default_cuda_archs())
+    built = REAL_CACHE / folder.relative_to(cache)
+    if not built.exists():
+        pytest.skip("no wheel for this torch is in the cache")
+    shutil.copytree(built, folder)
+
+    result = set_up("--offline", "--python", python)
+    assert result.exit_code == 0, result.stderr
+    assert result.stdout.startswith("Horovod 0.28.1+bench works")
+    assert "Building" not in result.stderr
+    assert (site / "horovod" / "torch").is_dir()
+
+
+@pytest.mark.slow
+@needs_horovod
+def test_ranks_keep_to_their_interface_whatever_the_host_name():
+    if not importlib.metadata.version("horovod").endswith("+bench"):
+        pytest.skip("only bench's build of Horovod has the mend")
+    isolated = ["unshare", "--net", "--uts"]
+    if not shutil.which("ip") or not steps.ask([*isolated, "true"])[0]:
+        pytest.skip("making a network namespace needs root, `unshare` and `ip`")
+    # No interface has this address, so a Horovod that follows the host name cannot listen.
+    script = 'ip link set lo up && hostname 192.0.2.1 && exec "$@"'
+    proof = process.boot_command(
+        sys.executable, "bench.launch.horovod.proof:prove", [sys.executable]
+    )
+    passed, output = steps.ask([*isolated, "sh", "-c", script, "sh", *proof])
+    assert passed, output
