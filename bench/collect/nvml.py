@@ -1,0 +1,153 @@
+"""Read GPUs through NVML. Any query may be refused; its figure is then None, and nothing raises."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+import pynvml
+
+# The clock event reasons that mean "held back": the software power cap, hardware slowdown,
+# software and hardware thermal slowdown, and the power brake. Idling and clocks that an
+# administrator chose are left out.
+_SLOWDOWNS = 0x04 | 0x08 | 0x20 | 0x40 | 0x80
+
+
+@dataclass(frozen=True)
+class GpuReading:
+    """One look at one GPU. What is unknown is None, never 0."""
+
+    uuid: str
+    device_memory_bytes: int | None = None
+    """The whole card or MIG instance. Drivers without memory v2 count their own reserve too."""
+    process_memory_bytes: int | None = None
+    """Of the run's own ranks."""
+    utilisation_percent: float | None = None
+    power_watts: float | None = None
+    energy_joules: float | None = None
+    """The card's counter since the driver was loaded. Volta and later."""
+    throttled: bool | None = None
+    foreign_processes: int | None = None
+    """Compute processes that are not bench's. A desktop's display server is not counted."""
+
+
+@dataclass(frozen=True)
+class _Handles:
+    device: object
+    card: object
+    """The same, but for a MIG instance: power, energy and clocks exist only for its whole card."""
+
+
+class Nvml:
+    """GPUs are named by UUID, because NVML and CUDA may number them differently."""
+
+    def __init__(self) -> None:
+        self._handles: dict[str, _Handles] = {}
+        self._closed = False
+        self._pids_are_ours = False
+
+    @classmethod
+    def open(cls) -> "Nvml | None":
+        """None where there is no working driver."""
+        try:
+            pynvml.nvmlInit()
+        except pynvml.NVMLError:
+            return None
+        return cls()
+
+    def driver_version(self) -> str | None:
+        version: str | None = self._ask("nvmlSystemGetDriverVersion")
+        return version or None
+
+    def read(
+        self, uuid: str, own_pids: Collection[int], sibling_pids: Collection[int] = ()
+    ) -> GpuReading:
+        """`own_pids` are the run's ranks on this GPU, and `sibling_pids` bench's other ranks on it.
+
+        Give only ranks that hold a CUDA context there: in a container they may have to be counted.
+        """
+        handles = self._find(uuid)
+        if handles is None:
+            return GpuReading(uuid)
+        memory = self._ask("nvmlDeviceGetMemoryInfo", handles.device, pynvml.nvmlMemory_v2)
+        if memory is None:
+            memory = self._ask("nvmlDeviceGetMemoryInfo", handles.device)
+        rates = self._ask("nvmlDeviceGetUtilizationRates", handles.device)
+        reasons = self._ask("nvmlDeviceGetCurrentClocksEventReasons", handles.card)
+        if reasons is None:  # its name in older drivers
+            reasons = self._ask("nvmlDeviceGetCurrentClocksThrottleReasons", handles.card)
+        own_bytes, foreign = self._processes(handles.device, set(own_pids), set(sibling_pids))
+        return GpuReading(
+            uuid=uuid,
+            device_memory_bytes=None if memory is None else memory.used,
+            process_memory_bytes=own_bytes,
+            utilisation_percent=None if rates is None else float(rates.gpu),
+            power_watts=_from_milli(self._ask("nvmlDeviceGetPowerUsage", handles.card)),
+            energy_joules=self.energy_joules(uuid),
+            throttled=None if reasons is None else bool(reasons & _SLOWDOWNS),
+            foreign_processes=foreign,
+        )
+
+    def energy_joules(self, uuid: str) -> float | None:
+        """One query, once the GPU has been found."""
+        handles = self._find(uuid)
+        if handles is None:
+            return None
+        return _from_milli(self._ask("nvmlDeviceGetTotalEnergyConsumption", handles.card))
+
+    def close(self) -> None:
+        self._ask("nvmlShutdown")
+        self._closed = True
+
+    def _find(self, uuid: str) -> _Handles | None:
+        # torch gives the UUID without the prefix that tells a card from a MIG instance.
+        bare = uuid.removeprefix("GPU-").removeprefix("MIG-")
+        if bare in self._handles:
+            return self._handles[bare]
+        if (card := self._ask("nvmlDeviceGetHandleByUUID", f"GPU-{bare}")) is not None:
+            self._handles[bare] = _Handles(card, card)
+        elif (instance := self._ask("nvmlDeviceGetHandleByUUID", f"MIG-{bare}")) is not None:
+            card = self._ask("nvmlDeviceGetDeviceHandleFromMigDeviceHandle", instance)
+            self._handles[bare] = _Handles(instance, instance if card is None else card)
+        return self._handles.get(bare)
+
+    def _processes(
+        self, device: object, own: set[int], siblings: set[int]
+    ) -> tuple[int | None, int | None]:
+        """The memory of `own`, and how many processes are neither `own` nor `siblings`."""
+        listed = self._ask("nvmlDeviceGetComputeRunningProcesses_v3", device)
+        if listed is None:
+            listed = self._ask("nvmlDeviceGetComputeRunningProcesses_v2", device)
+        if listed is None:
+            return None, None
+        ours = own | siblings
+        # Remembered, so that a stranger is not taken for a rank that has just exited.
+        self._pids_are_ours |= any(process.pid in ours for process in listed)
+        if self._pids_are_ours:
+            mine = [process.usedGpuMemory for process in listed if process.pid in own]
+            return _total(mine), len({process.pid for process in listed} - ours)
+        # In a container the driver may list the host's PIDs, which leaves only their number to
+        # go by. Or it hides processes: a list too short to hold our ranks says nothing of others.
+        surplus = len(listed) - len(ours)
+        if surplus < 0:
+            return None, None
+        alone = len(listed) == len(own) and surplus == 0
+        return _total([process.usedGpuMemory for process in listed]) if alone else None, surplus
+
+    def _ask(self, function: str, *arguments: object) -> Any:
+        """The answer, or None. By name, since releases of the binding add and drop functions."""
+        if self._closed or not hasattr(pynvml, function):
+            return None
+        try:
+            return getattr(pynvml, function)(*arguments)
+        except pynvml.NVMLError:
+            return None
+
+
+def _from_milli(value: int | None) -> float | None:
+    # A card that is switched on never draws nothing: 0 means that it has no sensor.
+    return value / 1000 if value else None
+
+
+def _total(sizes: list[int | None]) -> int | None:
+    # A CUDA context always takes memory: 0 means that the driver would not say.
+    return sum(filter(None, sizes)) if sizes and all(sizes) else None
