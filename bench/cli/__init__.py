@@ -4,8 +4,9 @@ from typing import Any
 
 import click
 
-from bench.cli.setup import setup
+from bench.cli import calibrate, compare, inventory, results, run, score, setup
 from bench.errors import BenchError
+from bench.units import printable
 
 
 class _BadInput(click.ClickException):
@@ -17,7 +18,10 @@ class _Bench(click.Group):
         try:
             return super().invoke(ctx)
         except BenchError as error:
-            raise _BadInput(str(error)) from error
+            raise _BadInput(printable(str(error))) from error
+        except KeyboardInterrupt:
+            click.echo("Interrupted.", err=True)
+            ctx.exit(run.INTERRUPTED)
 
 
 @click.group(cls=_Bench, context_settings={"help_option_names": ["-h", "--help"]})
@@ -26,4 +30,19 @@ def main() -> None:
     """Compare distributed training stacks on the same job."""
 
 
-main.add_command(setup)
+for _command in (
+    run.run,
+    run.resume,
+    results.show,
+    results.report,
+    results.export,
+    compare.compare,
+    calibrate.calibrate,
+    score.score,
+    inventory.fetch,
+    inventory.doctor,
+    inventory.stacks,
+    inventory.jobs,
+    setup.setup,
+):
+    main.add_command(_command)

@@ -7,6 +7,7 @@ its parent's, makes just the packages named in the order importable, and calls o
 from __future__ import annotations
 
 import ctypes
+import gc
 import importlib
 import importlib.machinery
 import importlib.util
@@ -35,8 +36,7 @@ class SuppliedPackages:
 def die_with(parent: int) -> None:
     """Have the kernel kill this process when `parent` ends, even while it is stopped."""
     ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
-    if os.getppid() != parent:
-        sys.exit(1)
+    os.kill(parent, 0)  # raises if it ended before the request was made
 
 
 def main() -> None:
@@ -45,6 +45,7 @@ def main() -> None:
     if order["cores"]:
         # Before any import starts a thread: threads inherit the mask.
         os.sched_setaffinity(0, order["cores"])
+    gc.disable()  # a fifth of the time to import torch; a rank turns it on again to train
     if not getattr(sys.flags, "safe_path", False):
         del sys.path[0]
     sys.meta_path.insert(0, SuppliedPackages(order["packages"]))

@@ -1,0 +1,88 @@
+"""The runs of one arm in one experiment, and their figures with intervals."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from statistics import fmean
+
+from bench.analysis import intervals
+from bench.analysis.intervals import Interval
+from bench.analysis.summary import Result, Summary
+
+
+@dataclass(frozen=True)
+class ArmRuns:
+    label: str
+    runs: tuple[Result, ...]
+    """The latest attempt at each repeat, and every failed one: a retry does not undo a failure."""
+
+    @property
+    def completed(self) -> list[Result]:
+        return [run for run in self.runs if run.completed]
+
+    @property
+    def experiment(self) -> str | None:
+        return experiment_of(self.runs[0]) if self.runs else None
+
+    def figure(self, read: Callable[[Summary], float | None]) -> Interval | None:
+        """Of a positive figure, over the completed launches."""
+        values = [value for run in self.completed if (value := read(run.summary))]
+        return intervals.geometric_mean(values) if values else None
+
+    @property
+    def speed(self) -> Interval | None:
+        return self.figure(lambda summary: summary.samples_per_second)
+
+    def score(self, name: str) -> Interval | None:
+        """Repeats of one seed give one score, so only distinct seeds make an interval."""
+        scores = list(scores_by_seed(self.completed, name).values())
+        return intervals.mean(scores) if scores else None
+
+
+@dataclass(frozen=True)
+class ExperimentRuns:
+    id: str
+    created: str
+    arms: dict[str, ArmRuns]
+    """In the order typed, with an empty one for an arm that never ran."""
+
+    @property
+    def runs(self) -> list[Result]:
+        return [run for arm in self.arms.values() for run in arm.runs]
+
+
+def experiment_of(run: Result) -> str:
+    return run.record.experiment or run.record.id
+
+
+def peak_memory_bytes(summary: Summary) -> int | None:
+    return summary.peak_gpu_memory_bytes or summary.peak_host_memory_bytes
+
+
+def scores_by_seed(runs: Iterable[Result], name: str) -> dict[int | None, float]:
+    scores = defaultdict(list)
+    for run in runs:
+        if run.summary.quality and name in run.summary.quality:
+            scores[run.summary.seed].append(run.summary.quality[name])
+    return {seed: fmean(values) for seed, values in scores.items()}
+
+
+def experiments(results: Iterable[Result]) -> list[ExperimentRuns]:
+    """Oldest first."""
+    grouped = defaultdict(list)
+    for result in results:
+        grouped[experiment_of(result)].append(result)
+    found = []
+    for name, runs in grouped.items():
+        labels = dict.fromkeys([*runs[0].record.arms, *(run.record.label for run in runs)])
+        arms = {label: _arm(label, runs) for label in labels}
+        found.append(ExperimentRuns(name, min(run.record.created for run in runs), arms))
+    return sorted(found, key=lambda experiment: experiment.created)
+
+
+def _arm(label: str, runs: list[Result]) -> ArmRuns:
+    own = [run for run in runs if run.record.label == label]
+    own.sort(key=lambda run: (run.record.repeat, run.record.attempt))
+    latest = {run.record.repeat: run for run in own}
+    kept = [r for r in own if r is latest[r.record.repeat] or r.summary.status == "failed"]
+    return ArmRuns(label, tuple(kept))

@@ -1,0 +1,188 @@
+"""Judge a candidate against a baseline, given how their measurements pair up."""
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from statistics import fmean
+
+from bench import units
+from bench.analysis import intervals
+from bench.analysis.arms import scores_by_seed
+from bench.analysis.intervals import Interval
+from bench.analysis.parity import Parity
+from bench.analysis.summary import Result
+from bench.analysis.verdicts import METRICS, MOST_REPEATS, Metric, Verdict, worst
+
+_THROTTLING_GAP = 0.1
+
+
+@dataclass(frozen=True)
+class Rules:
+    metrics: Mapping[str, Metric] = field(default_factory=lambda: METRICS)
+    allowed: Collection[str] = ()
+    """Recipe keys that may differ, and the words `unknown` and `machine`."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    metric: Metric
+    interval: Interval | None
+    verdict: Verdict
+    reason: str | None = None
+    repeats_needed: int | None = None
+    """In all, to settle an inconclusive verdict."""
+    gates: bool = True
+
+
+@dataclass(frozen=True)
+class Comparison:
+    baseline: str
+    candidate: str
+    verdict: Verdict
+    parity: Parity
+    outcomes: list[Outcome]
+    reasons: list[str]
+    """Why the verdict is not a pass, and whatever else the reader must know."""
+    repeats: int
+    changed_packages: dict[str, tuple[str | None, str | None]]
+    disturbed: bool
+    """Throttling or a foreign process makes the speed ratio unsafe."""
+
+    @property
+    def speed(self) -> Interval | None:
+        return next((o.interval for o in self.outcomes if o.metric.name == "speed"), None)
+
+    @property
+    def repeats_needed(self) -> int | None:
+        needed = [o.repeats_needed for o in self.outcomes if o.gates and o.repeats_needed]
+        return max(needed, default=None) if self.verdict == "inconclusive" else None
+
+
+def paired_outcome(metric: Metric, pairs: Sequence[tuple[float, float]]) -> Outcome:
+    ratio = metric.unit == "ratio"
+    differences = [math.log(new / old) if ratio else new - old for old, new in pairs]
+    interval = intervals.mean(differences).exp() if ratio else intervals.mean(differences)
+    verdict = metric.judge(interval)
+    if verdict != "inconclusive":
+        return Outcome(metric, interval, verdict)
+    what = "repeat" if ratio else "seed"
+    if len(pairs) == 1:
+        advice = f"one {what} gives no interval. Add 5 with `bench resume --add-repeats 5`"
+        return Outcome(metric, interval, verdict, advice, 6)
+    needed = metric.repeats_to_settle(differences)
+    advice = f"it lies so near the threshold that {MOST_REPEATS} {what}s would not settle it"
+    if needed:
+        advice = f"about {needed} {what}s in all would settle it"
+        if ratio:
+            advice += f": `bench resume --add-repeats {needed - len(pairs)}`"
+    return Outcome(metric, interval, verdict, advice, needed if ratio else None)
+
+
+def quality_outcomes(old: Sequence[Result], new: Sequence[Result], rules: Rules) -> list[Outcome]:
+    outcomes = []
+    for metric in (metric for metric in rules.metrics.values() if metric.unit == "points"):
+        before, after = (scores_by_seed(runs, metric.name) for runs in (old, new))
+        if not before or (not after and all(run.summary.shortened for run in new)):
+            continue
+        if not after or not all(map(math.isfinite, [*before.values(), *after.values()])):
+            outcomes.append(Outcome(metric, None, "invalid", "a score is missing or NaN"))
+            continue
+        pairs = [(score, after[seed]) for seed, score in before.items() if seed in after]
+        if len(pairs) > 1:
+            outcomes.append(paired_outcome(metric, pairs))
+            continue
+        interval = intervals.difference(list(before.values()), list(after.values()))
+        verdict = metric.judge(interval)
+        # One seed proves nothing either way. It holds the gate only if its score fell too far.
+        gates = interval.low is not None or interval.estimate < -metric.threshold
+        advice = "it takes more seeds to judge a score: run with --seeds 1,2,3"
+        reason = advice if verdict == "inconclusive" else None
+        outcomes.append(Outcome(metric, interval, verdict, reason, gates=gates))
+    return outcomes
+
+
+def conclude(
+    labels: tuple[str, str],
+    old: Sequence[Result],
+    new: Sequence[Result],
+    parity: Parity,
+    outcomes: Sequence[Outcome],
+    faults: Sequence[str],
+    rules: Rules,
+) -> Comparison:
+    """`old` and `new` are the completed runs; `faults` say which ones failed or are missing."""
+    faults = [*faults]
+    if any(run.steps and run.summary.final_loss is None for run in new):
+        faults.append(f"The loss of {labels[1]} is not finite.")
+    refused = [d for d in parity.differences if d.level == "different"]
+    refused = [d for d in refused if d.key not in rules.allowed]
+    if refused:
+        keys = [f"--allow {d.key}" for d in refused if d.key != "evidence"]
+        fix = f" If that is meant, pass {' '.join(keys)}." if len(keys) == len(refused) else ""
+        faults.append(f"The arms did different work.{fix}")
+    disturbances = _disturbances(old, new)
+    doubts = [*disturbances]
+    if any(d.level == "unknown" for d in parity.differences) and "unknown" not in rules.allowed:
+        doubts.append("Parity is unknown. To judge without it, pass --allow unknown.")
+
+    def overruled(outcome: Outcome) -> Outcome:
+        if faults:
+            return Outcome(outcome.metric, outcome.interval, "invalid")
+        # A busy card changes speed alone; without parity no figure can be judged.
+        affected = doubts if outcome.metric.name == "speed" else doubts[len(disturbances) :]
+        if affected and outcome.verdict != "invalid":
+            return replace(outcome, verdict="inconclusive", repeats_needed=None, reason=None)
+        return outcome
+
+    outcomes = [overruled(outcome) for outcome in outcomes]
+    verdicts = [outcome.verdict for outcome in outcomes if outcome.gates]
+    reasons = faults or doubts
+    reasons += [f"{o.metric.name}: {o.reason}." for o in outcomes if o.reason and o.gates]
+    return Comparison(
+        *labels,
+        verdict=worst(verdicts) if verdicts else "invalid",
+        parity=parity,
+        outcomes=outcomes,
+        reasons=reasons,
+        repeats=min(len(old), len(new)),
+        changed_packages=changed_packages(old[-1], new[-1]) if old and new else {},
+        disturbed=bool(disturbances),
+    )
+
+
+def unfinished(runs: Sequence[Result]) -> list[str]:
+    def sentence(run: Result) -> str:
+        what = f"Repeat {run.record.repeat} of {run.record.label}"
+        if run.summary.status == "failed":
+            return (
+                f"{what} failed: {(run.summary.error or 'no cause was recorded').splitlines()[0]}"
+            )
+        if run.summary.status == "completed":
+            return f"{what} is damaged: {run.events.damage[0]}."
+        fix = "Wait for it." if run.summary.status == "running" else "Run `bench resume`."
+        return f"{what} is {run.summary.status}. {fix}"
+
+    return [sentence(run) for run in runs if not run.completed]
+
+
+def changed_packages(old: Result, new: Result) -> dict[str, tuple[str | None, str | None]]:
+    """Packages that only one side has are left out: an environment may hold anything."""
+    before, after = (run.record.packages | run.record.versions for run in (old, new))
+    names = sorted(before.keys() & after.keys(), key=lambda n: (n not in new.record.versions, n))
+    return {name: (before[name], after[name]) for name in names if before[name] != after[name]}
+
+
+def _disturbances(old: Sequence[Result], new: Sequence[Result]) -> list[str]:
+    found = []
+    if any(run.summary.nvml_foreign_processes for run in (*old, *new)):
+        found.append("Another process used the GPU. Run again on an idle card.")
+    shares = [
+        [share for run in side if (share := run.summary.nvml_throttled_share) is not None]
+        for side in (old, new)
+    ]
+    if all(shares) and abs(fmean(shares[0]) - fmean(shares[1])) > _THROTTLING_GAP:
+        found.append(
+            f"The GPU was throttled unequally: {units.percent(fmean(shares[0]), 0)} against "
+            f"{units.percent(fmean(shares[1]), 0)} of the time. Lock its clocks and run again."
+        )
+    return found

@@ -1,0 +1,55 @@
+"""95% t intervals over independent launches or experiments, never over steps."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean, variance
+
+from scipy.special import stdtrit
+
+CONFIDENCE = 0.95
+
+
+@dataclass(frozen=True)
+class Interval:
+    """`low` and `high` are None when there is no second measurement."""
+
+    estimate: float
+    low: float | None = None
+    high: float | None = None
+
+    def exp(self) -> "Interval":
+        if self.low is None or self.high is None:
+            return Interval(math.exp(self.estimate))
+        return Interval(*(math.exp(min(x, 700)) for x in (self.estimate, self.low, self.high)))
+
+
+def t_interval(estimate: float, standard_error: float, freedom: float) -> Interval:
+    half = float(stdtrit(freedom, (1 + CONFIDENCE) / 2)) * standard_error
+    return Interval(estimate, estimate - half, estimate + half)
+
+
+def mean(values: Sequence[float]) -> Interval:
+    if len(values) < 2:
+        return Interval(values[0])
+    return t_interval(fmean(values), math.sqrt(variance(values) / len(values)), len(values) - 1)
+
+
+def geometric_mean(values: Sequence[float]) -> Interval:
+    return mean([math.log(value) for value in values]).exp()
+
+
+def difference(old: Sequence[float], new: Sequence[float]) -> Interval:
+    """Of two unpaired means: Welch's, or with one side's variance where the other has none."""
+    estimate = fmean(new) - fmean(old)
+    spread = [side for side in (old, new) if len(side) > 1]
+    if not spread:
+        return Interval(estimate)
+    if len(spread) == 1:
+        error = math.sqrt(variance(spread[0]) * (1 / len(old) + 1 / len(new)))
+        return t_interval(estimate, error, len(spread[0]) - 1)
+    squares = [variance(side) / len(side) for side in spread]
+    weights = sum(s**2 / (len(side) - 1) for s, side in zip(squares, spread, strict=True))
+    return t_interval(
+        estimate, math.sqrt(sum(squares)), sum(squares) ** 2 / weights if weights else 1
+    )

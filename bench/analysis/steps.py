@@ -1,0 +1,86 @@
+"""Join the ranks' step events into the whole job's steps. Every speed figure starts here."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bench.store.events import STEP, RankEvents
+
+PARTS = ("data", "forward_backward", "optimizer", "other")
+_SUMMED = ("samples", "tokens", "padded_tokens", "loss")
+_ETA_WINDOW = 50
+
+
+@dataclass(frozen=True)
+class Steps:
+    """The steps that every rank finished."""
+
+    table: NDArray[Any]
+    """Counts, loss and digest are summed over ranks; times are the slowest rank's."""
+    seconds: NDArray[np.float64]
+    untimed: int
+
+    def __len__(self) -> int:
+        return len(self.table)
+
+    @property
+    def timed_seconds(self) -> float:
+        return float(self.seconds[self.untimed :].sum())
+
+    def rate(self, count: str) -> float | None:
+        """Total work over total time, after warm-up."""
+        total = float(self.table[count][self.untimed :].sum())
+        return total / self.timed_seconds if self.timed_seconds > 0 else None
+
+    @property
+    def mean_seconds(self) -> float | None:
+        timed = len(self) - self.untimed
+        return self.timed_seconds / timed if timed > 0 else None
+
+    def eta_seconds(self, total_steps: int) -> NDArray[np.float64]:
+        """After each step: the steps left, at the pace of the last 50 that follow warm-up."""
+        done = np.arange(1, len(self) + 1)
+        first = np.where(
+            done > self.untimed, np.maximum(done - _ETA_WINDOW, self.untimed), done - 1
+        )
+        elapsed = np.concatenate([[0.0], self.seconds.cumsum()])
+        eta: NDArray[np.float64] = (elapsed[done] - elapsed[first]) / (done - first)
+        return eta * (total_steps - done)
+
+
+def join_ranks(ranks: Sequence[RankEvents], untimed: int = 0) -> Steps:
+    """A turn lasts as long as its slowest rank took.
+
+    Taking the slowest rank step by step would count one wait twice: a rank that ends a step late
+    makes its peers wait in the next one.
+    """
+    count = min((_unbroken(rank.steps) for rank in ranks), default=0)
+    if not count:
+        return Steps(np.empty(0, STEP), np.empty(0), untimed)
+    each = np.stack([rank.steps[:count] for rank in ranks])
+    seconds = np.sum([each[f"{part}_seconds"] for part in PARTS], axis=0)
+    _, starts, turn_of = np.unique(each["turn"][0], return_index=True, return_inverse=True)
+    slowest = np.add.reduceat(seconds, starts, axis=1).argmax(0)[turn_of]
+    columns = np.arange(count)
+    table = each[0].copy()
+    for part in PARTS:
+        table[f"{part}_seconds"] = each[f"{part}_seconds"][slowest, columns]
+    for name in _SUMMED:
+        table[name] = each[name].sum(0)
+    table["digest"] = each["digest"].sum(0) % 2**48
+    table["gpu_reserved_bytes"] = each["gpu_reserved_bytes"].max(0)
+    return Steps(table, seconds[slowest, columns], untimed)
+
+
+def replicas_agree(ranks: Sequence[RankEvents]) -> bool | None:
+    digests = [rank.trained.weights_digest for rank in ranks if rank.trained]
+    return len(set(digests)) == 1 if digests and len(digests) == len(ranks) else None
+
+
+def _unbroken(steps: NDArray[Any]) -> int:
+    """How many steps run 1, 2, 3... before the first gap."""
+    gaps = np.flatnonzero(steps["step"] != np.arange(1, len(steps) + 1))
+    return int(gaps[0]) if len(gaps) else len(steps)

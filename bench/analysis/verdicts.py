@@ -1,0 +1,86 @@
+"""From an interval and a threshold to a verdict."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from statistics import fmean, stdev
+from typing import Literal
+
+from bench.analysis.intervals import Interval, t_interval
+from bench.errors import BenchError, suggest
+
+Verdict = Literal["pass", "inconclusive", "regression", "invalid"]
+_SEVERITY: tuple[Verdict, ...] = ("pass", "inconclusive", "regression", "invalid")
+EXIT_CODES: dict[Verdict, int] = {"pass": 0, "regression": 1, "invalid": 1, "inconclusive": 3}
+MOST_REPEATS = 200
+
+
+@dataclass(frozen=True)
+class Metric:
+    name: str
+    unit: Literal["ratio", "points"]
+    direction: Literal["higher", "lower"]
+    """Which is better."""
+    threshold: float
+
+    def judge(self, interval: Interval) -> Verdict:
+        if interval.low is None or interval.high is None:
+            return "inconclusive"
+        same = 1 if self.unit == "ratio" else 0
+        if self.direction == "higher":
+            limit = same - self.threshold
+            passed, regressed = interval.low >= limit, interval.high < same
+            regressed &= interval.estimate < limit
+        else:
+            limit = same + self.threshold
+            passed, regressed = interval.high <= limit, interval.low > same
+            regressed &= interval.estimate > limit
+        return "pass" if passed else "regression" if regressed else "inconclusive"
+
+    def repeats_to_settle(self, differences: Sequence[float]) -> int | None:
+        """In all, if the mean and spread of these paired (for a ratio: log) differences held."""
+        if len(differences) < 2:
+            return None
+        centre, spread = fmean(differences), stdev(differences)
+        for count in range(len(differences) + 1, MOST_REPEATS + 1):
+            interval = t_interval(centre, spread / math.sqrt(count), count - 1)
+            if self.judge(interval.exp() if self.unit == "ratio" else interval) != "inconclusive":
+                return count
+        return None
+
+
+METRICS = {
+    metric.name: metric
+    for metric in (
+        Metric("speed", "ratio", "higher", 0.03),
+        Metric("peak_memory", "ratio", "lower", 0.10),
+        Metric("exact", "points", "higher", 1.0),
+        Metric("f1", "points", "higher", 1.0),
+    )
+}
+_ALIASES = {"memory": "peak_memory", "em": "exact", "samples_per_second": "speed"}
+
+
+def worst(verdicts: Iterable[Verdict]) -> Verdict:
+    return max(verdicts, key=_SEVERITY.index)
+
+
+def metrics_with(thresholds: Iterable[str]) -> dict[str, Metric]:
+    """Apply `--threshold` arguments: X for speed, or METRIC=X."""
+    metrics = dict(METRICS)
+    for text in thresholds:
+        name, _, number = text.rpartition("=")
+        name = name.strip().lower() or "speed"
+        name = _ALIASES.get(name, name)
+        if name not in metrics:
+            raise BenchError(f"--threshold {text}: unknown metric. {suggest(name, metrics)}")
+        ratio = metrics[name].unit == "ratio"
+        try:
+            value = float(number[:-1]) / 100 if ratio and number.endswith("%") else float(number)
+        except ValueError:
+            value = math.nan
+        if not 0 <= value < (1 if ratio else 100):
+            expected = "a fraction below 1, such as 0.03 or 3%" if ratio else "points, such as 0.5"
+            raise BenchError(f"--threshold {text}: {name} takes {expected}.")
+        metrics[name] = replace(metrics[name], threshold=value)
+    return metrics

@@ -1,0 +1,115 @@
+"""`bench calibrate`."""
+
+import dataclasses
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+
+from bench import units
+from bench.cli import options, output
+from bench.cli.run import run_plan
+from bench.errors import BenchError
+
+
+@click.command()
+@options.job
+@click.option("--stack", metavar="ARM", default="ddp", show_default=True, help="The arm to test.")
+@options.workers
+@click.option(
+    "--repeat", type=click.IntRange(2), default=6, show_default=True, help="Launches per arm."
+)
+@click.option(
+    "--delay",
+    type=click.FloatRange(0, 10, min_open=True),
+    default=0.05,
+    show_default=True,
+    help="The share of each step's time that the slowed arm adds.",
+)
+@click.option("--threshold", default="0.03", show_default=True, help="Your gate's, for speed.")
+@options.overrides
+@options.mode
+@click.option("--budget", metavar="20m", help="Shorten the job to fit this time.")
+@options.results
+@options.offline
+@options.as_json
+def calibrate(
+    job: str | None,
+    stack: str,
+    workers: int | None,
+    repeat: int,
+    delay: float,
+    threshold: str,
+    overrides: tuple[str, ...],
+    mode: Any,
+    budget: str | None,
+    out: Path,
+    offline: bool,
+    as_json: bool,
+) -> None:
+    """Find the smallest change in speed that this machine can resolve.
+
+    Runs one arm three times over: as `baseline`, as its `twin`, and `slowed` by a known delay.
+    """
+    from bench.analysis.arms import experiments
+    from bench.analysis.calibration import log_ratios, resolution
+    from bench.analysis.compare import compare_experiment
+    from bench.analysis.comparison import Rules
+    from bench.analysis.verdicts import MOST_REPEATS, metrics_with
+    from bench.jobs.arms import parse_arm
+    from bench.jobs.load import parse_assignments, read_job
+    from bench.launch.plan import Request, make_plan
+    from bench.report import plain, verdict_files, wording
+
+    rules = Rules(metrics_with([f"speed={threshold}"]))
+    arm = parse_arm(stack)
+    arms = [
+        dataclasses.replace(arm, label=label, settings={**arm.settings, "added_delay": added})
+        for label, added in (("baseline", 0.0), ("twin", 0.0), ("slowed", delay))
+    ]
+    request = Request(
+        arms=arms,
+        job=read_job(job) if job else None,
+        overrides={"max_eval_examples": 0, **parse_assignments(overrides)},
+        workers=workers,
+        repeats=repeat,
+        mode=mode,
+        budget_seconds=units.parse_duration(budget) if budget else None,
+        offline=offline,
+    )
+    folder = run_plan(make_plan(request), out, "calibrate")
+    (experiment,) = experiments(output.load([folder]))
+    twin, slowed = compare_experiment(experiment, "baseline", rules)
+    if "invalid" in (twin.verdict, slowed.verdict):
+        output.note("\n".join(dict.fromkeys(twin.reasons + slowed.reasons)))
+        sys.exit(1)
+    ratios = log_ratios(experiment.arms["baseline"], experiment.arms["twin"])
+    if len(ratios) < 2:
+        raise BenchError("Only one repeat fitted, and calibration needs two. Raise --budget.")
+    limit = rules.metrics["speed"].threshold
+    found = resolution(ratios, limit)
+
+    if as_json:
+        data = dataclasses.asdict(found) | {"repeats": len(ratios), "threshold": limit}
+        data |= {"delay": delay, "path": str(folder)}
+        data["comparisons"] = verdict_files.as_data([twin, slowed])["comparisons"]
+        click.echo(plain.to_json(data), nl=False)
+        return
+    output.table(
+        ["Arm", "True speed ratio", "Measured (95% interval)", "Limit", "Verdict"],
+        [
+            [
+                comparison.candidate,
+                f"{truth:.3f}",
+                *wording.outcome_cells(comparison.outcomes[0])[1:],
+            ]
+            for comparison, truth in ((twin, 1), (slowed, 1 / (1 + delay)))
+        ],
+    )
+    output.say(
+        f"\nThe ratio of identical arms varies by {units.percent(found.launch_spread)} from launch "
+        f"to launch.\nWith {len(ratios)} repeats, the smallest change that this machine resolves "
+        f"is {units.percent(found.smallest_change)}.\nA {units.percent(limit)} threshold needs "
+        f"{found.repeats_needed or f'more than {MOST_REPEATS}'} repeats."
+    )

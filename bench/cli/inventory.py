@@ -1,0 +1,98 @@
+"""`bench doctor`, `bench stacks`, `bench jobs` and `bench fetch`."""
+
+import sys
+
+import click
+
+from bench import units
+from bench.cli import options, output
+
+_python = click.option("--python", metavar="PATH", help="Look at another environment.")
+
+
+@click.command()
+@_python
+def doctor(python: str | None) -> None:
+    """Say what can run here, and how to get the rest."""
+    from bench import plugins
+    from bench.cache import cache_dir
+    from bench.collect.machine import describe_host
+    from bench.collect.nvml import Nvml
+    from bench.launch.environment import Environment
+
+    environment = Environment.of(python, {})
+    survey = environment.survey(plugins.references("stack"))
+    host, nvml = describe_host(survey.gpus), Nvml.open()
+    gpu = "none; training uses the CPU, and GPU figures are null"
+    if survey.gpus:
+        gpu = f"driver {host.gpu_driver}" if nvml else "NVML cannot be loaded: its figures are null"
+    elif nvml:
+        gpu = "there is a driver, but torch sees no GPU. Install a CUDA build of torch."
+    rows = [["machine", host.hardware], ["GPU", gpu], ["interpreter", environment.python]]
+    rows += [[name, version] for name, version in survey.versions.items()]
+    rows.append(["cache", f"{cache_dir()} (set BENCH_CACHE to move it)"])
+    for name, stack in survey.stacks.items():
+        build = ", ".join(f"{key} {value}" for key, value in stack.versions.items())
+        state = f"cannot run: {stack.problem}" if stack.problem else "ready"
+        rows.append([f"stack {name}", state + (f" ({build})" if build else "")])
+    output.table([], rows)
+    if all(stack.problem for stack in survey.stacks.values()):
+        sys.exit(1)
+
+
+@click.command()
+@_python
+def stacks(python: str | None) -> None:
+    """List the stacks and their options."""
+    from bench import plugins
+    from bench.launch.environment import Environment
+
+    rows = []
+    for name, stack in (
+        Environment.of(python, {}).survey(plugins.references("stack")).stacks.items()
+    ):
+        rows.append([name, "no" if stack.problem else "yes", stack.problem or stack.description])
+        rows += [["", "", f"  {key}={default}"] for key, default in stack.options.items()]
+    output.table(["Stack", "Ready", ""], rows)
+
+
+@click.command()
+@click.argument("name", required=False)
+def jobs(name: str | None) -> None:
+    """List the built-in jobs, or print one as a job file to start from."""
+    from bench.errors import BenchError, suggest
+    from bench.jobs.load import builtin_jobs, read_job
+
+    known = builtin_jobs()
+    if name is None:
+        output.table(["Job", ""], ([job, read_job(job).description] for job in known))
+    elif name in known:
+        click.echo(known[name].read_text(), nl=False)
+    else:
+        raise BenchError(f"There is no built-in job {name!r}. {suggest(name, known)}")
+
+
+@click.command()
+@click.option("--job", metavar="NAME|FILE", required=True, help="A built-in job or a TOML file.")
+@options.overrides
+def fetch(job: str, overrides: tuple[str, ...]) -> None:
+    """Fill the cache with a job's model and data, and Horovod's source.
+
+    Copy the cache to a machine without a network, point BENCH_CACHE at it, and use --offline.
+    """
+    from bench.cache import cache_dir
+    from bench.jobs.load import parse_assignments, read_job
+    from bench.launch import assets
+    from bench.launch.horovod.source import fetch_source
+    from bench.tasks.protocol import load_task
+
+    checked = read_job(job).updated(parse_assignments(overrides), "--set").checked()
+    load_task(checked.recipe.task).check(checked)
+    for item in assets.missing([checked]):
+        output.note(f"Downloading {item}")
+    prepared = assets.prepare(checked)
+    fetch_source()
+    output.say(
+        f"{cache_dir()} has all that {checked.name} ({units.count(prepared.job_steps, 'step')}) "
+        "needs, and Horovod's source."
+    )

@@ -1,0 +1,94 @@
+"""`bench show`, `bench report` and `bench export`."""
+
+from pathlib import Path
+
+import click
+
+from bench.cli import options, output
+
+_paths = click.argument("paths", metavar="PATH...", nargs=-1, required=True, type=output.ANY_PATH)
+_baseline = click.option(
+    "--baseline", metavar="LABEL", help="The arm that others are held against. Default: the first."
+)
+
+
+@click.command()
+@_paths
+@options.as_json
+def show(paths: tuple[Path, ...], as_json: bool) -> None:
+    """Print one row per run."""
+    from bench.report import plain, tables
+
+    results = output.load(paths)
+    if as_json:
+        click.echo(plain.summaries_json(result.summary for result in results), nl=False)
+        return
+    output.table(*tables.runs(results))
+    for line in tables.run_warnings(results):
+        output.say(f"Note: {line}")
+
+
+@click.command()
+@_paths
+@_baseline
+@click.option(
+    "--out",
+    type=click.Path(file_okay=False, path_type=Path),
+    default="reports",
+    show_default=True,
+    help="Where the report goes.",
+)
+def report(paths: tuple[Path, ...], baseline: str | None, out: Path) -> None:
+    """Write index.html, report.md, summary.csv, summary.json and charts."""
+    from bench.analysis.summary import analyse
+    from bench.report.document import write_report
+    from bench.store.read import read_runs
+
+    skipped: list[str] = []
+    try:
+        results = [analyse(run) for run in read_runs(paths, skipped.append)]
+    finally:
+        for message in skipped:
+            output.note(message)
+    output.say(write_report(results, baseline, out, skipped))
+    output.say(f"Wrote {out / 'index.html'}")
+
+
+@click.command()
+@_paths
+@click.option(
+    "--format",
+    "format_name",
+    type=click.Choice(["github-action-benchmark", "bencher"]),
+    required=True,
+    help="The tool that will read it.",
+)
+@click.option(
+    "--direction",
+    type=click.Choice(["higher", "lower"]),
+    default="higher",
+    show_default=True,
+    help="For github-action-benchmark: speed and scores (customBiggerIsBetter), or memory.",
+)
+@_baseline
+@click.option("--out", type=output.ANY_PATH, help="A file. Default: standard output.")
+def export(
+    paths: tuple[Path, ...],
+    format_name: str,
+    direction: str,
+    baseline: str | None,
+    out: Path | None,
+) -> None:
+    """Write each arm's latest figures for another tool's dashboard."""
+    from bench.analysis.groups import groups
+    from bench.report import exports, plain
+
+    found = groups(output.load(paths), baseline)
+    if format_name == "bencher":
+        text = plain.to_json(exports.bencher(found))
+    else:
+        text = plain.to_json(exports.github_action_benchmark(found, direction))
+    if out:
+        output.write(out, text)
+    else:
+        click.echo(text, nl=False)

@@ -1,0 +1,116 @@
+"""Show progress, throughput, ETA and memory: a live table on a terminal, else plain lines."""
+
+import json
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from types import TracebackType
+
+import numpy as np
+from rich.console import Console
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from bench import units
+from bench.analysis.steps import join_ranks
+from bench.store.events import STEP, RankEvents
+from bench.store.read import step_row
+
+_REDRAW_SECONDS = 0.5
+_LINE_SECONDS = 10.0
+
+
+@dataclass(frozen=True)
+class RunProgress:
+    title: str
+    phase: str
+    steps: int
+    total_steps: int
+    samples_per_second: float | None
+    eta_seconds: float | None
+    host_memory_bytes: int | None
+    gpu_memory_bytes: float | None
+
+    def cells(self) -> list[str]:
+        memory = [("GPU", self.gpu_memory_bytes), ("host", self.host_memory_bytes)]
+        return [
+            self.phase,
+            f"step {self.steps}/{self.total_steps}" if self.total_steps else "",
+            f"{units.number(self.samples_per_second)} samples/s" if self.samples_per_second else "",
+            f"ETA {units.duration(self.eta_seconds)}" if self.eta_seconds else "",
+            ", ".join(f"{where} {units.size(size)}" for where, size in memory if size),
+        ]
+
+
+class Follower:
+    """Reads the ranks' step events as they are appended."""
+
+    def __init__(self, files: Sequence[Path], total_steps: int, untimed: int) -> None:
+        self._offsets = dict.fromkeys(files, 0)
+        self._ranks = [RankEvents() for _ in files]
+        self._total_steps, self._untimed = total_steps, untimed
+
+    def progress(self, title: str, phase: str, host_memory_bytes: int | None) -> RunProgress:
+        for path, rank in zip(self._offsets, self._ranks, strict=True):
+            rank.steps = np.concatenate([rank.steps, self._new_steps(path)])
+        steps = join_ranks(self._ranks, self._untimed)
+        eta = reserved = None
+        if len(steps):
+            eta = float(steps.eta_seconds(self._total_steps)[-1])
+            reserved = float(np.nan_to_num(steps.table["gpu_reserved_bytes"][-1])) or None
+        rate = steps.rate("samples")
+        return RunProgress(
+            title, phase, len(steps), self._total_steps, rate, eta, host_memory_bytes, reserved
+        )
+
+    def _new_steps(self, path: Path) -> np.ndarray:
+        lines: list[bytes] = []
+        if path.exists():
+            with path.open("rb") as file:
+                file.seek(self._offsets[path])
+                lines = [line for line in file if line.endswith(b"\n")]
+        self._offsets[path] += sum(map(len, lines))
+        events = map(json.loads, lines)
+        return np.array([step_row(event) for event in events if event["event"] == "step"], STEP)
+
+
+class Display:
+    """Draws only when told to: a refresh thread would take time from the ranks at any moment."""
+
+    def __init__(self, console: Console | None = None) -> None:
+        self._console = console or Console(stderr=True)
+        self._live = Live(console=self._console, auto_refresh=False, transient=True)
+        self._shown_at = time.monotonic()
+
+    def __enter__(self) -> "Display":
+        if self._console.is_terminal:
+            self._live.start()
+        return self
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        self._live.stop()
+
+    def say(self, message: str) -> None:
+        self._live.update(Text())
+        self._console.print(Text(units.printable(message)), soft_wrap=True)
+
+    def is_due(self) -> bool:
+        interval = _REDRAW_SECONDS if self._console.is_terminal else _LINE_SECONDS
+        return time.monotonic() - self._shown_at >= interval
+
+    def show(self, runs: Sequence[RunProgress]) -> None:
+        self._shown_at = time.monotonic()
+        if not self._console.is_terminal:
+            for run in runs:
+                self.say(f"{run.title}: {', '.join(filter(None, run.cells()))}")
+            return
+        table = Table.grid(padding=(0, 2))
+        for run in runs:
+            bar = ProgressBar(total=max(run.total_steps, 1), completed=run.steps, width=12)
+            table.add_row(Text(run.title), bar, *run.cells())
+        self._live.update(table, refresh=True)

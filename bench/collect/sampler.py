@@ -1,0 +1,78 @@
+"""Sample one run's ranks and their GPUs from outside, during that run's own turns."""
+
+import dataclasses
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import psutil
+
+from bench.collect.nvml import Nvml
+from bench.worker.events import EventFile
+
+
+class Sampler:
+    def __init__(
+        self, events: EventFile, pids: Sequence[int], nvml: Nvml | None, shares_devices: bool
+    ) -> None:
+        self._events, self._nvml, self._shares_devices = events, nvml, shares_devices
+        self._ranks = [psutil.Process(pid) for pid in pids]
+        self._gpus: Mapping[str, Collection[int]] = {}
+        self._energy_joules: dict[str, float | None] = {}
+        self._counters: dict[str, float | None] = {}
+        self.largest_memory_bytes: int | None = None
+        """The latest figure for the largest rank."""
+
+    def watch_gpus(self, pids_by_uuid: Mapping[str, Collection[int]]) -> None:
+        """NVML and CUDA number the cards differently, so the ranks name theirs by UUID."""
+        self._gpus = pids_by_uuid if self._nvml else {}
+        self._energy_joules = dict.fromkeys(self._gpus, 0.0)
+        self.begin_turn()
+
+    def begin_turn(self) -> None:
+        if self._nvml:
+            self._counters = {uuid: self._nvml.energy_joules(uuid) for uuid in self._gpus}
+
+    def count_energy(self) -> None:
+        """Add what the cards have used since the turn began, or since this was last called."""
+        earlier = self._counters
+        self.begin_turn()
+        for uuid, total in self._energy_joules.items():
+            before, now = earlier[uuid], self._counters[uuid]
+            if total is None or before is None or now is None or now < before:
+                self._energy_joules[uuid] = None
+            else:
+                self._energy_joules[uuid] = total + now - before
+
+    def sample(self, t: float, phase: str, sibling_pids: Collection[int]) -> None:
+        usage = [_usage(rank) for rank in self._ranks]
+        known = [rank for rank in usage if rank]
+        self.largest_memory_bytes = max((memory for memory, _ in known), default=None)
+        self.count_energy()
+        self._events.write(
+            "sample",
+            t=round(t, 4),
+            phase=phase,
+            rank_memory_bytes=[rank and rank[0] for rank in usage],
+            cpu_seconds=sum(seconds for _, seconds in known) if known == usage else None,
+            gpus=[self._gpu(uuid, sibling_pids) for uuid in self._gpus],
+        )
+
+    def close(self) -> None:
+        self._events.close()
+
+    def _gpu(self, uuid: str, sibling_pids: Collection[int]) -> dict[str, Any]:
+        assert self._nvml
+        fields = dataclasses.asdict(self._nvml.read(uuid, self._gpus[uuid], sibling_pids))
+        fields["energy_joules"] = self._energy_joules[uuid]
+        if self._shares_devices:
+            fields["device_memory_bytes"] = None  # it would hold the idle arms' memory too
+        return fields
+
+
+def _usage(process: psutil.Process) -> tuple[int, float] | None:
+    try:
+        with process.oneshot():
+            memory, times = process.memory_info().rss, process.cpu_times()
+    except psutil.Error:
+        return None
+    return (memory, times.user + times.system) if memory else None

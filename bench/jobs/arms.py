@@ -1,0 +1,75 @@
+"""One `--stack` argument: NAME[:key=value,...]."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from bench.errors import BenchError
+
+REDACTED = "<redacted>"
+
+# Tuning switches of the libraries under test. Any other variable may hold a credential.
+_SAFE_VARIABLE = re.compile(
+    r"(NCCL|GLOO|HOROVOD|TORCH|PYTORCH|CUDA|CUBLAS|CUDNN|OMP|GOMP|KMP|MKL|OPENBLAS|DNNL|ONEDNN"
+    r"|MALLOC|ATEN)_\w+|PYTHONHASHSEED|NVIDIA_TF32_OVERRIDE|LD_PRELOAD|LD_LIBRARY_PATH"
+)
+_SECRET_WORD = re.compile(r"TOKEN|SECRET|PASS|KEY|CREDENTIAL|AUTH")
+_OPTION = re.compile(r"""\s*([\w.-]+)\s*=\s*(?:"([^"]*)"|'([^']*)'|([^,"'][^,]*)?)\s*(?:,|\Z)""")
+
+
+@dataclass(frozen=True)
+class Arm:
+    label: str
+    stack: str
+    python: str | None
+    env: Mapping[str, str]
+    settings: Mapping[str, object]
+    """`workers`, the runner's options and job keys, as typed."""
+
+
+def is_safe_to_store(variable: str) -> bool:
+    return bool(_SAFE_VARIABLE.fullmatch(variable)) and not _SECRET_WORD.search(variable)
+
+
+def redacted(env: Mapping[str, str]) -> dict[str, str]:
+    return {name: value if is_safe_to_store(name) else REDACTED for name, value in env.items()}
+
+
+def parse_arms(texts: Iterable[str]) -> list[Arm]:
+    arms = [parse_arm(text) for text in texts]
+    for label, count in Counter(arm.label for arm in arms).items():
+        if count > 1:
+            raise BenchError(
+                f"{count} arms have the label {label!r}. Give each its own with label=NAME."
+            )
+    return arms
+
+
+def parse_arm(text: str) -> Arm:
+    stack, colon, rest = text.strip().partition(":")
+    shown = stack + colon
+    options: dict[str, str] = {}
+    while rest:
+        match = _OPTION.match(rest)
+        if not match:
+            raise BenchError(
+                f"--stack {shown}...: expected key=value next. Write NAME:key=value,key=value, "
+                'and quote a value with commas: key="a,b".'
+            )
+        key = match[1]
+        if key in options:
+            raise BenchError(f"--stack {stack}: {key} is given twice. Keep one.")
+        options[key] = match[2] or match[3] or (match[4] or "").strip()
+        # The default label is stored, so it must not hold what `redacted` would hide.
+        secret = key.startswith("env.") and not is_safe_to_store(key.removeprefix("env."))
+        rest = rest[match.end() :]
+        shown += f"{key}={REDACTED}{',' if rest else ''}" if secret else match[0]
+    label = options.pop("label", shown)
+    if not label.strip() or not label.isprintable():
+        raise BenchError(f"--stack {stack}: the label must be printable text. Set label=NAME.")
+    python = options.pop("python", None)
+    env = {key[4:]: options.pop(key) for key in list(options) if key.startswith("env.")}
+    if "" in env:
+        raise BenchError(f"--stack {stack}: `env.` needs a name, as in env.NCCL_DEBUG=INFO.")
+    return Arm(label, stack, python, env, options)

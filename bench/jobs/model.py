@@ -1,0 +1,94 @@
+"""A job's keys, their types and their ranges. docs/jobs.md says what each one means."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+
+def _no_boolean(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("Input should be a number")
+    return value
+
+
+def _word_for_none(word: str) -> BeforeValidator:
+    """TOML has no null, so a word stands for it."""
+    return BeforeValidator(lambda value: None if value == word else value)
+
+
+Count = Annotated[int, BeforeValidator(_no_boolean), Field(ge=0, lt=2**63)]
+Positive = Annotated[Count, Field(gt=0)]
+Number = Annotated[float, BeforeValidator(_no_boolean)]
+Fraction = Annotated[Number, Field(ge=0, lt=1)]
+Name = Annotated[str, Field(min_length=1)]
+
+
+class Keys(BaseModel):
+    """A group of job keys. Each group takes its own from the job's flat table."""
+
+    model_config = ConfigDict(frozen=True, extra="ignore", allow_inf_nan=False)
+
+    @classmethod
+    def names(cls) -> list[str]:
+        return [field.alias or name for name, field in cls.model_fields.items()]
+
+    def values(self) -> dict[str, Any]:
+        return self.model_dump(by_alias=True)
+
+
+class Recipe(Keys):
+    """What is computed. Runs with different recipes did different work."""
+
+    task: Name
+    model: Name
+    train_data: Name = Field(alias="data.train")
+    eval_data: Name = Field(alias="data.eval")
+    max_train_examples: Annotated[Positive | None, _word_for_none("all")]
+    max_eval_examples: Annotated[Count | None, _word_for_none("all")]
+    max_length: Positive
+    global_batch: Positive
+    epochs: Annotated[Number, Field(gt=0, le=1e6)]
+    max_steps: Annotated[Count | None, _word_for_none("all")]
+    seed: Count
+    dropout: Fraction
+    learning_rate: Annotated[Number, Field(gt=0)]
+    adam_beta1: Fraction
+    adam_beta2: Fraction
+    adam_epsilon: Annotated[Number, Field(gt=0)]
+    weight_decay: Annotated[Number, Field(ge=0)]
+    warmup_ratio: Annotated[Number, Field(ge=0, le=1)]
+    max_grad_norm: Annotated[Number, Field(gt=0)]
+
+
+class Execution(Keys):
+    """How it is computed. None stands for `auto` until the plan resolves it."""
+
+    precision: Annotated[Literal["fp32", "bf16", "fp16"] | None, _word_for_none("auto")]
+    padding: Literal["max_length", "longest"]
+    micro_batch: Annotated[Positive | None, _word_for_none("auto")]
+    threads: Annotated[Positive | None, _word_for_none("auto")]
+    tf32: bool
+    added_delay: Annotated[Number, Field(ge=0, le=10)]
+
+
+class Measurement(Keys):
+    """How an experiment on the job is timed. These hold for all of its arms."""
+
+    untimed_steps: Count
+    repeat: Positive
+    cpu_mode: Literal["sequential", "lockstep"]
+
+
+@dataclass(frozen=True)
+class Job:
+    name: str
+    recipe: Recipe
+    task_settings: Keys
+    """The task's own part of the recipe."""
+    execution: Execution
+    measurement: Measurement
+
+    def values(self) -> dict[str, Any]:
+        groups = (self.recipe, self.task_settings, self.execution, self.measurement)
+        return {key: value for group in groups for key, value in group.values().items()}

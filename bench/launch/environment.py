@@ -1,0 +1,87 @@
+"""Ask an arm's interpreter what it has. bench itself never imports torch."""
+
+import json
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from bench.errors import BenchError
+from bench.launch import process
+from bench.store.schema import Gpu
+
+# Everything is downloaded before a child starts, so none of them may touch the network.
+OFFLINE_ENV = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+
+
+class Stack(BaseModel, frozen=True):
+    problem: str | None = None
+    description: str = ""
+    versions: dict[str, str] = {}
+    options: dict[str, Any] = {}
+    may_refuse: bool = False
+
+
+class Survey(BaseModel, frozen=True):
+    versions: dict[str, str]
+    packages: dict[str, str]
+    gpus: list[Gpu]
+    stacks: dict[str, Stack]
+
+
+@dataclass(frozen=True)
+class Environment:
+    python: str = sys.executable
+    variables: tuple[tuple[str, str], ...] = ()
+
+    @classmethod
+    def of(cls, python: str | None, variables: Mapping[str, str]) -> "Environment":
+        found = shutil.which(Path(python).expanduser()) if python else sys.executable
+        if not found:
+            raise BenchError(
+                f"python={python} is not a program. Give an interpreter, such as "
+                "/envs/old/bin/python."
+            )
+        # Not resolved: a virtual environment's python is a link to one outside it.
+        return cls(str(Path(found).absolute()), tuple(sorted(variables.items())))
+
+    def survey(self, runners: Mapping[str, str]) -> Survey:
+        try:
+            answer = self.ask("bench.worker.survey:survey", [runners], runners.values())
+        except BenchError as error:
+            raise BenchError(
+                f"{self.python} cannot run a rank: {error}\n"
+                "It needs Python 3.10 or later with torch, transformers and numpy."
+            ) from None
+        return Survey.model_validate(answer)
+
+    def ask(self, function: str, arguments: Sequence[Any], plugins: Iterable[str] = ()) -> Any:
+        """Call `module:function` in this environment. Arguments and result travel as JSON."""
+        with tempfile.TemporaryDirectory(prefix="bench-") as scratch:
+            output, log = Path(scratch, "reply.json"), Path(scratch, "log")
+            command = process.boot_command(
+                self.python,
+                "bench.worker.reply:main",
+                [function, arguments, str(output)],
+                plugins=plugins,
+            )
+            with log.open("wb") as file:
+                try:
+                    child = process.start(command, file, env=OFFLINE_ENV | dict(self.variables))
+                except OSError as error:
+                    raise BenchError(f"{error.strerror}.") from None
+            try:
+                child.wait()
+            finally:
+                process.kill(child)
+            if not output.exists():
+                raise BenchError(f"it exited with {child.returncode}. {process.last_lines(log, 3)}")
+            reply = json.loads(output.read_text())
+        if "error" in reply:
+            raise BenchError(reply["error"])
+        return reply["value"]

@@ -1,0 +1,228 @@
+"""The story of an experiment: prepare, probe each arm, then run the repeats."""
+
+import dataclasses
+import shutil
+import time
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+from bench import units
+from bench.analysis.steps import join_ranks
+from bench.collect.machine import available_memory_bytes
+from bench.collect.nvml import Nvml
+from bench.collect.progress import Display
+from bench.launch import assets, budget, launches
+from bench.launch.live import Launch, LiveRun
+from bench.launch.plan import ArmPlan, Plan
+from bench.launch.turns import balanced, drive
+from bench.store import write
+from bench.store.read import read_events
+from bench.store.schema import EXPERIMENT_FILE, ExperimentRecord, Probe
+
+_GPU_TURN_SECONDS = 2.0
+"""Long enough for the card's clocks to recover from the pause, and for NVML's averages."""
+_GPU_CONTEXT_BYTES = 2**30
+_MEMORY_MARGIN = 1.25
+"""The probe sees three batches, and has no dropout masks to keep."""
+
+
+class Experiment:
+    def __init__(
+        self, plan: Plan, folder: Path, record: ExperimentRecord, display: Display
+    ) -> None:
+        self.plan, self.folder, self.record = plan, folder, record
+        self._display = display
+        self._nvml = Nvml.open() if plan.host.gpus else None
+        self._probes: dict[str, list[Probe]] = {}
+        self._assets: dict[tuple[str, int], assets.Assets] = {}
+
+    @classmethod
+    def create(cls, plan: Plan, results: Path, name: str | None, display: Display) -> "Experiment":
+        job = plan.arms[0].job.name
+        arms = [launches.stored_arm(arm, assets.prepare(arm.job)) for arm in plan.arms]
+        folder = write.new_experiment_folder(results, name or job)
+        record = ExperimentRecord(
+            id=folder.name,
+            created=write.now(),
+            job=job,
+            mode=plan.mode,
+            repeats=plan.repeats or 0,
+            seeds=list(plan.seeds),
+            host=plan.host,
+            arms=arms,
+        )
+        write.write_record(folder / EXPERIMENT_FILE, record)
+        return cls(plan, folder, record, display)
+
+    def run(self) -> None:
+        began = time.monotonic()
+        self.probe()
+        if not self._probes:
+            return
+        self._fall_back_if_too_large()
+        if self.plan.budget_seconds:
+            self._run_within(began + self.plan.budget_seconds)
+        else:
+            for repeat in range(1, self.record.repeats + 1):
+                self.run_repeat(repeat)
+
+    def probe(self) -> None:
+        """Each probe is a launch of its own, so that it leaves nothing behind in a timed run."""
+        for arm in self.plan.arms_of(1):
+            precisions = launches.probe_precisions(arm) if self._assets_of(arm).train else []
+            probes = []
+            for precision in precisions:
+                if not (probe := self._probe(arm, precision)):
+                    break
+                probes.append(probe)
+            else:
+                self._probes[arm.label] = probes
+
+    def run_repeat(
+        self, repeat: int, only: Collection[str] | None = None, deadline: float | None = None
+    ) -> list[LiveRun]:
+        arms = [
+            arm
+            for arm in balanced(self.plan.arms_of(repeat), repeat - 1)
+            if arm.label in self._probes and (only is None or arm.label in only)
+        ]
+        for arm in arms:  # another seed's initial state must not be made beside living ranks
+            self._assets_of(arm)
+        lockstep, finished = self.plan.mode == "lockstep", []
+        for together in [arms] if lockstep and arms else [[arm] for arm in arms]:
+            runs = [self._new_run(arm, repeat) for arm in together]
+            turn_steps = self._turn_steps(runs) if lockstep else runs[0].launch.steps
+            drive(runs, turn_steps, self._display, deadline)
+            for run in runs:
+                self._announce(run)
+            finished += runs
+        return finished
+
+    def update(self, **changes: object) -> None:
+        self.record = self.record.model_copy(update=changes)
+        write.write_record(self.folder / EXPERIMENT_FILE, self.record)
+
+    def _run_within(self, deadline: float) -> None:
+        arms = [arm for arm in self.plan.arms_of(1) if arm.label in self._probes]
+        job_steps = min(self._assets_of(arm).job_steps for arm in arms)
+        probes = [self._probes[arm.label][-1] for arm in arms]
+        cost = budget.Cost(
+            sum(probe.overhead_seconds for probe in probes),
+            sum(probe.step_seconds for probe in probes),
+            sum(
+                self._evaluation_steps(a) * p.step_seconds
+                for a, p in zip(arms, probes, strict=True)
+            ),
+        )
+        seconds = deadline - time.monotonic()
+        repeats, steps = budget.first_fit(seconds, cost, job_steps, self.plan.repeats)
+        length = f"about {steps:,} of the job's {job_steps:,} steps" if steps else "the whole job"
+        self._display.say(f"The budget buys {units.count(repeats, 'repeat')} of {length}.")
+        for repeat in range(1, repeats + 1):
+            self.update(repeats=repeat, shortened_steps=steps)
+            runs = self.run_repeat(repeat, deadline=deadline if steps else None)
+            # Probes are a rough guide, and machines drift: each repeat sizes the next.
+            cost, seconds = _measured_cost(runs) or cost, deadline - time.monotonic()
+            if steps:
+                steps = budget.next_steps(seconds, cost, job_steps, repeats - repeat)
+                if not steps:
+                    return
+            elif cost.whole(job_steps) > seconds:
+                return
+
+    def _evaluation_steps(self, arm: ArmPlan) -> float:
+        """A forward pass is about a third of a step."""
+        split = self._assets_of(arm).eval
+        return split.samples / arm.job.recipe.global_batch / 3 if split else 0
+
+    def _probe(self, arm: ArmPlan, precision: str) -> Probe | None:
+        number = [each.label for each in self.plan.arms].index(arm.label) + 1
+        folder = self.folder / "probes" / f"{number}-{write.slug(arm.label)}-{precision}"
+        end = read_events(folder, 0).end
+        if not end or end.status != "completed":
+            shutil.rmtree(folder, ignore_errors=True)
+            launch = launches.probe_launch(arm, self.plan, self._assets_of(arm), precision)
+            run = LiveRun(launch, folder, self._nvml, lockstep=False)
+            try:
+                drive([run], launch.steps, self._display)
+            finally:
+                if run.status != "completed":
+                    # An arm that ends here still gets a run, so that no report can overlook it.
+                    stand_in = self._new_run(arm, repeat=1)
+                    stand_in.end(run.status, run.error and f"in the parity probe, {run.error}")
+                    self._announce(stand_in)
+            if run.status != "completed":
+                return None
+        return launches.read_probe(folder, arm, precision)
+
+    def _new_run(self, arm: ArmPlan, repeat: int) -> LiveRun:
+        prepared = self._assets_of(arm)
+        title = f"{arm.label} (repeat {repeat})"
+        launch: Launch = launches.timed_launch(
+            title, arm, self.plan, prepared, self.record.shortened_steps
+        )
+        probes, attempt = self._probes.get(arm.label, []), 0
+        while True:
+            attempt += 1
+            record = launches.run_record(
+                self.record, self.plan, arm, prepared, launch, probes, repeat, attempt
+            )
+            folder = self.folder / Path(record.id).name
+            if not folder.exists():
+                write.new_run_folder(folder, record)
+                return LiveRun(launch, folder, self._nvml, self.plan.mode == "lockstep")
+
+    def _assets_of(self, arm: ArmPlan) -> assets.Assets:
+        key = (arm.label, arm.job.recipe.seed)
+        if key not in self._assets:
+            self._assets[key] = assets.prepare(arm.job)
+        return self._assets[key]
+
+    def _turn_steps(self, runs: Sequence[LiveRun]) -> int:
+        probes = [probes[-1] for probes in self._probes.values() if probes]
+        if not self.plan.host.gpus or not probes:
+            return 1
+        steps = round(_GPU_TURN_SECONDS / min(probe.step_seconds for probe in probes))
+        return max(1, min(steps, min(run.launch.steps for run in runs) // 4))
+
+    def _fall_back_if_too_large(self) -> None:
+        probes = [probes[-1] for probes in self._probes.values() if probes]
+        if self.plan.mode != "lockstep" or len(probes) < 2:
+            return
+        needs = {"host": (sum(p.host_memory_bytes for p in probes), available_memory_bytes())}
+        if self.plan.host.gpus:
+            needs["GPU"] = (
+                sum((p.gpu_memory_bytes or 0) + _GPU_CONTEXT_BYTES for p in probes),
+                min(gpu.memory_bytes for gpu in self.plan.host.gpus),
+            )
+        for where, (needed, there) in needs.items():
+            if _MEMORY_MARGIN * needed > there:
+                note = (
+                    f"Together the arms need about {units.size(_MEMORY_MARGIN * needed)} of {where} "
+                    f"memory and there is {units.size(there)}, so they ran as sequential repeats, "
+                    "not in lockstep. Expect wider intervals, and add repeats to narrow them."
+                )
+                self._display.say(note)
+                self.plan = dataclasses.replace(self.plan, mode="sequential")
+                self.update(mode="sequential", notes=[*self.record.notes, note])
+                return
+
+    def _announce(self, run: LiveRun) -> None:
+        rate = run.progress().samples_per_second
+        detail = f": {run.error}" if run.error else f" after {units.duration(run.seconds)}"
+        if rate and not run.error:
+            detail += f", {units.number(rate)} samples/s"
+        self._display.say(f"{run.launch.title} {run.status}{detail}")
+
+
+def _measured_cost(runs: Sequence[LiveRun]) -> budget.Cost | None:
+    """Evaluation, where there was one, is part of the overhead here."""
+    overhead = step = 0.0
+    for run in runs:
+        ranks = read_events(run.folder, run.launch.order.workers).ranks
+        steps = join_ranks(ranks, run.launch.untimed_steps)
+        if not steps.mean_seconds:
+            return None
+        step += steps.mean_seconds
+        overhead += max(0, run.seconds - len(steps) * steps.mean_seconds)
+    return budget.Cost(overhead, step, 0)

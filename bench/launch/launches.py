@@ -1,0 +1,148 @@
+"""Turn a planned arm into what its ranks are told, and into what is stored about it."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+from bench.analysis.steps import join_ranks, replicas_agree
+from bench.jobs.arms import redacted
+from bench.launch.assets import Assets
+from bench.launch.controls import controls_for
+from bench.launch.live import Launch
+from bench.launch.plan import ArmPlan, Plan
+from bench.store.owner import current_owner
+from bench.store.read import read_events
+from bench.store.schema import ExperimentRecord, Probe, ProbeStep, RunRecord, StoredArm
+from bench.store.write import now, slug
+from bench.tasks.protocol import load_task
+from bench.worker.order import Order
+
+PROBE_STEPS = 3
+
+
+def timed_launch(title: str, arm: ArmPlan, plan: Plan, assets: Assets, cap: int | None) -> Launch:
+    steps = min(assets.job_steps, cap or assets.job_steps)
+    # The score of a run that was stopped early says nothing about the job.
+    split = assets.eval if steps == assets.job_steps else None
+    order = _order(arm, plan, assets, {}, split.folder if split else None, probe=False)
+    untimed = min(arm.job.measurement.untimed_steps, math.ceil(steps / 4), max(steps - 1, 0))
+    score = partial(load_task(arm.job.recipe.task).score, arm.job, split) if split else None
+    return Launch(title, order, arm.environment, controls_for(arm, plan), steps, untimed, score)
+
+
+def probe_precisions(arm: ArmPlan) -> list[str]:
+    """Low precision moves a large model's gradients too far to check a stack's arithmetic, so
+    every arm is probed in fp32, and in its own precision too."""
+    return list(dict.fromkeys(["fp32", str(arm.job.execution.precision)]))
+
+
+def probe_launch(arm: ArmPlan, plan: Plan, assets: Assets, precision: str) -> Launch:
+    changes: dict[str, object] = {"precision": precision, "dropout": 0.0, "tf32": False}
+    if precision != arm.job.execution.precision:
+        # fp32 activations take twice the room that the arm's micro-batch was chosen for.
+        changes["micro_batch"] = math.ceil((arm.job.execution.micro_batch or 1) / 2)
+    order = _order(arm, plan, assets, changes, None, probe=True)
+    title = f"{arm.label} ({precision} probe)"
+    return Launch(title, order, arm.environment, controls_for(arm, plan), PROBE_STEPS, 1, None)
+
+
+def read_probe(folder: Path, arm: ArmPlan, precision: str) -> Probe:
+    events = read_events(folder, arm.workers)
+    steps = join_ranks(events.ranks, untimed=1)
+    peaks = [rank.peaks for rank in events.ranks if rank.peaks]
+    assert events.end and steps.mean_seconds
+    fields = list(ProbeStep.model_fields)
+    return Probe(
+        precision=precision,
+        seed=arm.job.recipe.seed,
+        steps=[ProbeStep(**{name: row[name].item() for name in fields}) for row in steps.table],
+        replicas_agree=replicas_agree(events.ranks),
+        step_seconds=steps.mean_seconds,
+        overhead_seconds=max(0, events.end.t - PROBE_STEPS * steps.mean_seconds),
+        host_memory_bytes=sum(peak.host_bytes or 0 for peak in peaks),
+        gpu_memory_bytes=max(peak.gpu_reserved_bytes or 0 for peak in peaks) or None,
+    )
+
+
+def run_record(
+    experiment: ExperimentRecord,
+    plan: Plan,
+    arm: ArmPlan,
+    assets: Assets,
+    launch: Launch,
+    probes: Sequence[Probe],
+    repeat: int,
+    attempt: int,
+) -> RunRecord:
+    labels = [each.label for each in plan.arms]
+    name = f"{labels.index(arm.label) + 1}-{slug(arm.label)}-r{repeat}"
+    return RunRecord(
+        id=f"{experiment.id}/{name}" + (f"-a{attempt}" if attempt > 1 else ""),
+        created=now(),
+        label=arm.label,
+        stack=arm.stack,
+        job=arm.job.name,
+        synthetic=load_task(arm.job.recipe.task).is_synthetic(arm.job),
+        experiment=experiment.id,
+        arms=labels,
+        mode=plan.mode,
+        repeat=repeat,
+        attempt=attempt,
+        workers=arm.workers,
+        device=plan.device,
+        recipe=arm.job.recipe.values() | arm.job.task_settings.values(),
+        contents=assets.contents,
+        execution=arm.job.execution.values(),
+        options=arm.options,
+        env=redacted(dict(arm.environment.variables)),
+        controls=launch.controls.recorded(),
+        job_steps=assets.job_steps,
+        planned_steps=launch.steps,
+        untimed_steps=launch.untimed_steps,
+        hosts=[plan.host],
+        python=arm.environment.python,
+        versions=arm.versions,
+        packages=dict(sorted(arm.packages.items())),
+        probes=list(probes),
+        notes=experiment.notes,
+        owner=current_owner(),
+    )
+
+
+def stored_arm(arm: ArmPlan, assets: Assets) -> StoredArm:
+    return StoredArm(
+        label=arm.label,
+        stack=arm.stack,
+        python=arm.environment.python,
+        env=redacted(dict(arm.environment.variables)),
+        workers=arm.workers,
+        options=arm.options,
+        job=arm.job.values(),
+        versions=arm.versions,
+        contents=assets.contents,
+    )
+
+
+def _order(
+    arm: ArmPlan,
+    plan: Plan,
+    assets: Assets,
+    changes: dict[str, object],
+    eval_folder: Path | None,
+    probe: bool,
+) -> Order:
+    return Order(
+        runner=arm.runner,
+        options=arm.options,
+        workload=load_task(arm.job.recipe.task).workload,
+        job=arm.job.values() | changes,
+        workers=arm.workers,
+        device=plan.device,
+        initial_state=str(assets.state.folder),
+        train_folder=str(assets.train.folder) if assets.train else None,
+        eval_folder=str(eval_folder) if eval_folder else None,
+        schedule_steps=assets.job_steps,
+        probe=probe,
+        timeout_seconds=controls_for(arm, plan).timeout_seconds,
+    )

@@ -1,0 +1,109 @@
+"""Get a model from the hub or a folder, and make the initial state that all arms load."""
+
+import functools
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from bench.cache import cache_dir, content_key, ensure, file_sha256
+from bench.errors import BenchError
+from bench.launch.environment import Environment
+from bench.textfile import parse_json, read_text
+
+_SMALL_FILES = ["config.json", "*.index.json", "tokenizer*", "special_tokens_map.json"]
+_SMALL_FILES += ["added_tokens.json", "vocab.*", "merges.txt", "*.model"]
+_WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
+_STATE_VERSION = 1
+
+
+@dataclass(frozen=True)
+class InitialState:
+    folder: Path
+    model_digest: str
+    max_length: int | None
+
+
+def location(model: str) -> Path:
+    if Path(model).is_absolute():
+        if not Path(model, "config.json").is_file():
+            raise BenchError(
+                f"model={model} is not a folder with a config.json. Give a Hugging Face model "
+                "folder or a hub name."
+            )
+        return Path(model)
+    if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", model):
+        raise BenchError(f"model={model} is neither a folder nor a hub name such as owner/model.")
+    return cache_dir() / "models" / model.replace("/", "--")
+
+
+def missing(model: str) -> list[str]:
+    return [] if location(model).exists() else [f"the model {model} ({location(model)})"]
+
+
+def fetch(model: str) -> Path:
+    return ensure(location(model), lambda partial: _download(model, partial, weights=True))
+
+
+def read_config(model: str) -> dict[str, Any]:
+    """Planning needs the model's shape, and a dry run should not download its weights."""
+    folder = location(model)
+    if not folder.exists():
+        folder = cache_dir() / "configs" / folder.name
+        ensure(folder, lambda partial: _download(model, partial, weights=False))
+    config = parse_json(read_text(folder / "config.json"), folder / "config.json")
+    if not isinstance(config, dict):
+        raise BenchError(f"{folder / 'config.json'} is not a model's configuration.")
+    return config
+
+
+def initial_state(model: str, workload: str, seed: int) -> InitialState:
+    source = fetch(model)
+
+    def save(partial: Path) -> None:
+        arguments = [str(source), workload, seed, str(partial)]
+        try:
+            Environment().ask("bench.worker.initial_state:save", arguments, [workload])
+        except BenchError as error:
+            raise BenchError(
+                f"The model {model} cannot be loaded for this task: {str(error)[:600]}\n"
+                "Give a Hugging Face encoder with its weights and a fast tokenizer."
+            ) from None
+
+    digest = _digest(source)
+    key = content_key(_STATE_VERSION, digest, workload, seed)
+    folder = ensure(cache_dir() / "initial-states" / key, save)
+    facts = json.loads((folder / "facts.json").read_text())
+    return InitialState(folder, digest, facts["max_length"])
+
+
+@functools.cache
+def _digest(folder: Path) -> str:
+    files = {file for pattern in (*_SMALL_FILES, *_WEIGHTS) for file in folder.glob(pattern)}
+    return content_key({file.name: file_sha256(file) for file in files if file.is_file()})
+
+
+def _download(model: str, folder: Path, weights: bool) -> None:
+    from huggingface_hub import snapshot_download
+
+    try:
+        # Into a plain folder, not the hub's tree of links, so that the cache can be copied.
+        snapshot_download(
+            model, local_dir=folder, allow_patterns=_SMALL_FILES if weights else ["config.json"]
+        )
+        for pattern in _WEIGHTS if weights else ():
+            snapshot_download(model, local_dir=folder, allow_patterns=[pattern])
+            if any(folder.glob(pattern)):
+                break
+        # When the hub is unreachable, the client may hand back the folder as it stands.
+        if not (folder / "config.json").exists():
+            raise FileNotFoundError("no config.json arrived")
+        if weights and not any(any(folder.glob(pattern)) for pattern in _WEIGHTS):
+            raise FileNotFoundError("no PyTorch weights arrived")
+    except Exception as error:  # the hub client raises those of whichever HTTP library it uses
+        reason = (str(error).strip() or type(error).__name__).splitlines()[0]
+        raise BenchError(
+            f"Cannot download the model {model}: {reason}\nCheck the name, or run `bench fetch` "
+            "where there is a network and copy the cache, or set model to a local folder."
+        ) from None

@@ -1,0 +1,221 @@
+"""From what the user asked for to a resolved plan. Whatever can be refused is refused here."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from bench import plugins
+from bench.collect.machine import describe_host, physical_cores
+from bench.errors import BenchError, suggest
+from bench.jobs.arms import Arm
+from bench.jobs.load import FULL_JOB, SMOKE_JOB, JobDraft, read_job
+from bench.jobs.model import Job, Measurement
+from bench.launch import assets, auto
+from bench.launch.environment import Environment, Stack, Survey
+from bench.store.schema import Host, Mode
+from bench.tasks.protocol import load_task
+
+_CPU_WORKERS = 2
+
+
+@dataclass(frozen=True)
+class Request:
+    arms: Sequence[Arm]
+    job: JobDraft | None = None
+    overrides: Mapping[str, object] = field(default_factory=dict)
+    workers: int | None = None
+    repeats: int | None = None
+    mode: Mode | None = None
+    seeds: Sequence[int] = ()
+    budget_seconds: float | None = None
+    offline: bool = False
+
+
+@dataclass(frozen=True)
+class ArmPlan:
+    label: str
+    stack: str
+    runner: str
+    environment: Environment
+    workers: int
+    options: dict[str, Any]
+    job: Job
+    versions: dict[str, str]
+    packages: dict[str, str]
+
+    def with_seed(self, seed: int) -> "ArmPlan":
+        recipe = self.job.recipe.model_copy(update={"seed": seed})
+        return dataclasses.replace(self, job=dataclasses.replace(self.job, recipe=recipe))
+
+
+@dataclass(frozen=True)
+class Plan:
+    arms: list[ArmPlan]
+    host: Host
+    mode: Mode
+    repeats: int | None
+    """None when the budget decides."""
+    seeds: Sequence[int]
+    budget_seconds: float | None
+    notes: list[str]
+
+    @property
+    def device(self) -> str:
+        return "cuda" if self.host.gpus else "cpu"
+
+    def arms_of(self, repeat: int) -> list[ArmPlan]:
+        if not self.seeds:
+            return self.arms
+        return [arm.with_seed(self.seeds[(repeat - 1) % len(self.seeds)]) for arm in self.arms]
+
+
+def make_plan(request: Request) -> Plan:
+    if request.job:  # before the seconds that a survey takes
+        request.job.updated(request.overrides, "--set").checked()
+    environments = [Environment.of(arm.python, arm.env) for arm in request.arms]
+    surveys = _survey(request.arms, environments)
+    host = describe_host(_common_gpus(request.arms, surveys).gpus)
+    draft = request.job or read_job(FULL_JOB if host.gpus else SMOKE_JOB)
+    draft = draft.updated(request.overrides, "--set")
+    measurement = draft.checked().measurement
+
+    default_workers = request.workers or len(host.gpus) or _CPU_WORKERS
+    arms = [
+        _plan_arm(arm, environment, survey, draft, default_workers)
+        for arm, environment, survey in zip(request.arms, environments, surveys, strict=True)
+    ]
+    jobs = [arm.job for arm in arms]
+    if request.offline:
+        assets.require_cached(jobs)
+    for job in jobs:
+        load_task(job.recipe.task).check(job)
+    jobs = auto.resolve(jobs, [arm.workers for arm in arms], host, len(physical_cores()))
+    arms = [dataclasses.replace(arm, job=job) for arm, job in zip(arms, jobs, strict=True)]
+    for arm, survey in zip(arms, surveys, strict=True):
+        _check_hardware(arm, survey)
+
+    trains = any(job.recipe.max_steps != 0 for job in jobs)
+    if request.budget_seconds and any(job.recipe.max_steps == 0 for job in jobs):
+        raise BenchError("--budget shortens training, and max_steps=0 has none. Drop one of them.")
+    if request.seeds and any("seed" in arm.settings for arm in request.arms):
+        raise BenchError("--seeds sets the seed of every arm. Drop it, or the arms' own seed=.")
+    repeats = request.repeats or len(request.seeds) or None
+    if not repeats and not request.budget_seconds:
+        repeats = measurement.repeat if trains else 1
+    mode = request.mode or (measurement.cpu_mode if trains and not host.gpus else "sequential")
+    notes = _notes(request, arms, host)
+    return Plan(arms, host, mode, repeats, request.seeds, request.budget_seconds, notes)
+
+
+def _survey(arms: Sequence[Arm], environments: Sequence[Environment]) -> list[Survey]:
+    runners: dict[Environment, dict[str, str]] = {environment: {} for environment in environments}
+    for arm, environment in zip(arms, environments, strict=True):
+        runners[environment][arm.stack] = plugins.reference("stack", arm.stack)
+    surveys = {environment: environment.survey(used) for environment, used in runners.items()}
+    for arm, environment in zip(arms, environments, strict=True):
+        if problem := surveys[environment].stacks[arm.stack].problem:
+            raise BenchError(f"The stack {arm.stack} cannot run in {environment.python}: {problem}")
+    return [surveys[environment] for environment in environments]
+
+
+def _common_gpus(arms: Sequence[Arm], surveys: Sequence[Survey]) -> Survey:
+    for arm, survey in zip(arms, surveys, strict=True):
+        if set(survey.gpus) != set(surveys[0].gpus):
+            raise BenchError(
+                f"The arms {arms[0].label} and {arm.label} do not see the same kind of device. "
+                "Install a CUDA build of torch for both, or hide the GPUs from both with "
+                "CUDA_VISIBLE_DEVICES=."
+            )
+    return min(surveys, key=lambda survey: len(survey.gpus))
+
+
+def _plan_arm(
+    arm: Arm, environment: Environment, survey: Survey, draft: JobDraft, workers: int
+) -> ArmPlan:
+    where, stack = f"--stack {arm.label}", survey.stacks[arm.stack]
+    settings = dict(arm.settings)
+    workers = _typed(where, "workers", settings.pop("workers", workers), int)
+    options = _take_options(where, settings, stack)
+    known = [*draft.key_names(), *stack.options, "label", "python", "workers"]
+    for key in settings:
+        if key in Measurement.names():
+            raise BenchError(f"{where}: {key} holds for all arms. Give it with --set.")
+        if key not in known:
+            raise BenchError(f"{where}: unknown key {key!r}. {suggest(key, known)}")
+    if "OMP_NUM_THREADS" in arm.env:
+        raise BenchError(f"{where}: bench sets the thread count itself. Write threads=N instead.")
+    job = draft.updated(settings, where).checked()
+    _check_batch(where, job, workers)
+    runner, versions = plugins.reference("stack", arm.stack), survey.versions | stack.versions
+    return ArmPlan(
+        arm.label, arm.stack, runner, environment, workers, options, job, versions, survey.packages
+    )
+
+
+def _take_options(where: str, settings: dict[str, object], stack: Stack) -> dict[str, Any]:
+    return {
+        key: _typed(where, key, settings.pop(key, default), type(default))
+        if default is not None
+        else settings.pop(key, None)
+        for key, default in stack.options.items()
+    }
+
+
+def _typed(where: str, key: str, value: object, kind: type) -> Any:
+    try:
+        return TypeAdapter(kind).validate_python(value)
+    except ValidationError as error:
+        reason = error.errors()[0]["msg"].replace("Input", "It")
+        raise BenchError(f"{where}: {key} cannot be {value!r}. {reason}.") from None
+
+
+def _check_batch(where: str, job: Job, workers: int) -> None:
+    def divisors(number: int) -> str:
+        return ", ".join(str(n) for n in range(1, min(number, 1024) + 1) if number % n == 0)
+
+    batch, micro_batch = job.recipe.global_batch, job.execution.micro_batch
+    if workers < 1 or batch % workers:
+        raise BenchError(
+            f"{where}: global_batch {batch} does not divide among {workers} workers. "
+            f"Change global_batch, or set workers to one of {divisors(batch)}."
+        )
+    if micro_batch and (batch // workers) % micro_batch:
+        raise BenchError(
+            f"{where}: micro_batch {micro_batch} does not divide each worker's {batch // workers} "
+            f"samples (global_batch {batch}, {workers} workers). Set micro_batch to auto or one of "
+            f"{divisors(batch // workers)}."
+        )
+    if job.recipe.max_steps == 0 and job.recipe.max_eval_examples == 0:
+        raise BenchError(f"{where}: max_steps and max_eval_examples are both 0. Raise one.")
+
+
+def _check_hardware(arm: ArmPlan, survey: Survey) -> None:
+    where = f"--stack {arm.label}"
+    if survey.gpus and arm.workers > len(survey.gpus):
+        raise BenchError(
+            f"{where}: {arm.workers} workers need a GPU each, and there are {len(survey.gpus)}. "
+            f"Set workers={len(survey.gpus)}; the global batch stays the same."
+        )
+    if arm.job.execution.precision == "bf16" and not all(gpu.bf16 for gpu in survey.gpus):
+        raise BenchError(f"{where}: {survey.gpus[0].name} has no bf16. Set precision=fp16.")
+    if survey.stacks[arm.stack].may_refuse:
+        settings = {**arm.job.values(), **arm.options, "workers": arm.workers}
+        settings["device"] = "cuda" if survey.gpus else "cpu"
+        arguments = [arm.runner, settings]
+        if reason := arm.environment.ask("bench.worker.survey:refusal", arguments, [arm.runner]):
+            raise BenchError(f"{where}: {arm.stack} cannot run this job. {reason}")
+
+
+def _notes(request: Request, arms: Sequence[ArmPlan], host: Host) -> list[str]:
+    notes = []
+    if not request.job and not host.gpus:
+        notes.append(
+            f"There is no GPU, so the job is {SMOKE_JOB}. The full job is --job {FULL_JOB}."
+        )
+    for arm in arms:
+        if arm.workers * (arm.job.execution.threads or 1) > host.cores:
+            notes.append(f"{arm.label} has more threads than there are cores ({host.cores}).")
+    return notes

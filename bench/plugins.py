@@ -1,0 +1,19 @@
+"""Runners and tasks are found by entry point, built-in ones like anyone's."""
+
+from importlib.metadata import entry_points
+
+from bench.errors import BenchError, suggest
+
+_GROUPS = {"stack": "bench.runners", "task": "bench.tasks"}
+
+
+def references(kind: str) -> dict[str, str]:
+    """Each installed plugin's name and `module:Class`. Nothing is imported."""
+    return dict(sorted((point.name, point.value) for point in entry_points(group=_GROUPS[kind])))
+
+
+def reference(kind: str, name: str) -> str:
+    known = references(kind)
+    if name not in known:
+        raise BenchError(f"There is no {kind} named {name!r}. {suggest(name, known)}")
+    return known[name]

@@ -1,0 +1,72 @@
+"""The latest figures in the formats of other tools' dashboards."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from bench.analysis.arms import peak_memory_bytes
+from bench.analysis.groups import Group
+from bench.analysis.intervals import Interval
+from bench.errors import BenchError
+from bench.report import wording
+
+
+@dataclass(frozen=True)
+class Figure:
+    benchmark: str
+    measure: str
+    unit: str
+    direction: str
+    interval: Interval
+    context: str
+
+
+def github_action_benchmark(groups: Sequence[Group], direction: str) -> list[dict[str, Any]]:
+    """That tool takes one direction per file."""
+    entries = []
+    for figure in _figures(groups):
+        if figure.direction == direction:
+            interval = figure.interval
+            name = f"{figure.benchmark} {figure.measure}"
+            entry = {"name": name, "unit": figure.unit, "value": interval.estimate}
+            if interval.low is not None and interval.high is not None:
+                entry["range"] = f"± {(interval.high - interval.low) / 2:.4g}"
+            entries.append(entry | {"extra": figure.context})
+    return entries
+
+
+def bencher(groups: Sequence[Group]) -> dict[str, dict[str, dict[str, float]]]:
+    benchmarks: dict[str, dict[str, dict[str, float]]] = {}
+    for figure in _figures(groups):
+        interval = figure.interval
+        metric = {"value": interval.estimate}
+        if interval.low is not None and interval.high is not None:
+            metric |= {"lower_value": interval.low, "upper_value": interval.high}
+        benchmarks.setdefault(figure.benchmark, {})[figure.measure] = metric
+    return benchmarks
+
+
+def _figures(groups: Sequence[Group]) -> list[Figure]:
+    """Groups come latest first, and a name stands for its latest figure."""
+    latest: dict[str, list[Figure]] = {}
+    for group in groups:
+        for label in group.arms:
+            name = f"{wording.title(group)} / {label}"
+            latest.setdefault(name, list(_arm_figures(name, group, label)))
+    if not (figures := [figure for each in latest.values() for figure in each]):
+        raise BenchError("There is no completed run to export. See why with `bench show`.")
+    return figures
+
+
+def _arm_figures(name: str, group: Group, label: str) -> Iterator[Figure]:
+    arm = group.arms[label]
+    fair = (c for c in group.comparisons if c.candidate == label and c.verdict != "invalid")
+    ratio = next((comparison.speed for comparison in fair), None)
+    for measure, unit, direction, interval in (
+        ("throughput", "samples/s", "higher", arm.speed),
+        ("speed-ratio", f"times {group.baseline}", "higher", ratio),
+        ("peak-memory", "bytes", "lower", arm.figure(peak_memory_bytes)),
+        *((score, "points", "higher", arm.score(score)) for score in wording.SCORE_NAMES),
+    ):
+        if interval:
+            yield Figure(name, measure, unit, direction, interval, wording.setting(group))

@@ -1,0 +1,64 @@
+"""Figures as JSON, CSV and Markdown, in which text from a label stays text."""
+
+import csv
+import dataclasses
+import io
+import json
+import math
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from bench import units
+from bench.analysis.summary import Summary
+
+
+def to_json(value: Any) -> str:
+    return json.dumps(_finite(value), indent=2, allow_nan=False) + "\n"
+
+
+def summaries_json(summaries: Iterable[Summary]) -> str:
+    return to_json([dataclasses.asdict(summary) for summary in summaries])
+
+
+def summaries_csv(summaries: Iterable[Summary]) -> str:
+    """Tables become columns such as `quality.f1`; what is unknown is empty."""
+    rows = []
+    for summary in summaries:
+        row: dict[str, Any] = {}
+        for key, value in _finite(dataclasses.asdict(summary)).items():
+            if key in ("quality", "phase_seconds"):
+                row |= {f"{key}.{name}": figure for name, figure in (value or {}).items()}
+            else:
+                row[key] = _no_formula(" ".join(value) if isinstance(value, list) else value)
+        rows.append(row)
+    text = io.StringIO()
+    writer = csv.DictWriter(text, list(dict.fromkeys(key for row in rows for key in row)))
+    writer.writeheader()
+    writer.writerows(rows)
+    return text.getvalue()
+
+
+def markdown(text: object) -> str:
+    line = units.printable(str(text)).replace("\n", " ")
+    line = re.sub(r"[\\`*\[\]|~$#]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", line)
+    return line.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+
+
+def markdown_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = [map(markdown, header), ["---"] * len(header), *(map(markdown, row) for row in rows)]
+    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+
+
+def _no_formula(value: Any) -> Any:
+    """A spreadsheet would run a cell that starts like this."""
+    risky = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{value}" if risky else value
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

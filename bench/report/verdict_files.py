@@ -1,0 +1,112 @@
+"""The outcome of `bench compare` as JSON, Markdown and JUnit XML."""
+
+from collections.abc import Sequence
+from typing import Any
+from xml.etree import ElementTree
+
+from bench import units
+from bench.analysis.comparison import Comparison
+from bench.analysis.intervals import Interval
+from bench.analysis.verdicts import Verdict, worst
+from bench.report import wording
+from bench.report.plain import markdown, markdown_table
+
+OUTCOME_HEADER = ("Metric", "Candidate against baseline (95% interval)", "Limit", "Verdict")
+
+
+def overall(comparisons: Sequence[Comparison]) -> Verdict:
+    return worst(comparison.verdict for comparison in comparisons)
+
+
+def heading(comparison: Comparison) -> str:
+    if comparison.candidate == comparison.baseline:
+        return f"{comparison.candidate}, new against old: {comparison.verdict}"
+    return f"{comparison.candidate} against {comparison.baseline}: {comparison.verdict}"
+
+
+def remarks(comparison: Comparison) -> list[str]:
+    lines = [f"Parity of {wording.parity_line(comparison)}", *comparison.reasons]
+    if comparison.changed_packages:
+        lines.append(f"Changed packages: {wording.package_changes(comparison)}.")
+    return lines
+
+
+def as_data(comparisons: Sequence[Comparison]) -> dict[str, Any]:
+    return {"verdict": overall(comparisons), "comparisons": [_data(each) for each in comparisons]}
+
+
+def as_markdown(comparisons: Sequence[Comparison]) -> str:
+    parts = [f"## bench: {overall(comparisons)}\n"]
+    for comparison in comparisons:
+        parts.append(f"### {markdown(heading(comparison))}\n")
+        parts.append(
+            markdown_table(OUTCOME_HEADER, map(wording.outcome_cells, comparison.outcomes))
+        )
+        parts.append("".join(f"- {markdown(line)}\n" for line in remarks(comparison)))
+    return "\n".join(parts)
+
+
+def as_junit(comparisons: Sequence[Comparison]) -> str:
+    """A test case per metric: `regression` fails, `invalid` errs, `inconclusive` is skipped."""
+    tags = {"regression": "failure", "invalid": "error", "inconclusive": "skipped"}
+    root = ElementTree.Element("testsuites", name="bench")
+    for comparison in comparisons:
+        name = units.printable(f"{comparison.candidate} against {comparison.baseline}")
+        suite = ElementTree.SubElement(root, "testsuite", name=name)
+        for outcome in comparison.outcomes:
+            case = ElementTree.SubElement(
+                suite, "testcase", classname=name, name=outcome.metric.name
+            )
+            if tag := tags.get(outcome.verdict):
+                message = ", ".join(wording.outcome_cells(outcome))
+                detail = ElementTree.SubElement(case, tag, message=message)
+                detail.text = units.printable("\n".join(remarks(comparison)))
+    for element in (root, *root):
+        counts = {
+            "tests": "testcase",
+            "failures": "failure",
+            "errors": "error",
+            "skipped": "skipped",
+        }
+        for attribute, tag in counts.items():
+            element.set(attribute, str(len(element.findall(f".//{tag}"))))
+    ElementTree.indent(root)
+    return ElementTree.tostring(root, "unicode", xml_declaration=True) + "\n"
+
+
+def _data(comparison: Comparison) -> dict[str, Any]:
+    speed = _bounds(comparison.speed)
+    return {
+        "baseline": comparison.baseline,
+        "candidate": comparison.candidate,
+        "speed_ratio": speed.pop("estimate"),
+        **speed,
+        "verdict": comparison.verdict,
+        "parity": comparison.parity.level,
+        "differences": comparison.parity.texts,
+        "probe_deviation": comparison.parity.probe_deviation,
+        "loss_drift": comparison.parity.loss_drift,
+        "repeats": comparison.repeats,
+        "repeats_needed": comparison.repeats_needed,
+        "reasons": comparison.reasons,
+        "changed_packages": {
+            name: {"baseline": old, "candidate": new}
+            for name, (old, new) in comparison.changed_packages.items()
+        },
+        "metrics": [
+            {
+                "name": outcome.metric.name,
+                "unit": outcome.metric.unit,
+                "direction": outcome.metric.direction,
+                "threshold": outcome.metric.threshold,
+                **_bounds(outcome.interval),
+                "verdict": outcome.verdict,
+                "gates": outcome.gates,
+            }
+            for outcome in comparison.outcomes
+        ],
+    }
+
+
+def _bounds(interval: Interval | None) -> dict[str, float | None]:
+    return {name: getattr(interval, name, None) for name in ("estimate", "low", "high")}

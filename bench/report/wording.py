@@ -1,0 +1,155 @@
+"""Findings in plain words, the same on the terminal and in every report."""
+
+from collections.abc import Callable
+
+from bench import units
+from bench.analysis.arms import ArmRuns
+from bench.analysis.comparison import Comparison, Outcome
+from bench.analysis.groups import Group
+from bench.analysis.intervals import Interval
+from bench.analysis.parity import Parity
+from bench.analysis.summary import Result
+from bench.analysis.verdicts import METRICS
+
+SCORE_NAMES = {"exact": "EM", "f1": "F1"}
+_CLOSE = METRICS["speed"].threshold
+
+
+def title(group: Group) -> str:
+    return job_title(group.example)
+
+
+def job_title(run: Result) -> str:
+    summary, recipe = run.summary, run.record.recipe
+    marks = ["synthetic data"] if summary.synthetic else []
+    if summary.shortened:
+        marks.append("shortened")
+    if recipe.get("max_steps") is not None:
+        marks.append(f"max_steps={recipe['max_steps']}")
+    return summary.job + (f" ({', '.join(marks)})" if marks else "")
+
+
+def setting(group: Group) -> str:
+    summary = group.example.summary
+    repeats = max(len(arm.completed) for arm in group.arms.values())
+    return f"{summary.machine}; {summary.mode}, {units.count(repeats, 'completed repeat')}"
+
+
+def finding(group: Group) -> str:
+    """One sentence: who is faster, by how much, how surely, and whether the work was the same."""
+    if not group.comparisons:
+        return f"On {title(group)}, {_alone(group.arms[group.baseline])}."
+    parities = {_parity_clause(comparison.parity) for comparison in group.comparisons}
+    clauses = [_speed_clause(comparison, group) for comparison in group.comparisons]
+    if len(parities) == 1:
+        return f"On {title(group)}, {'; '.join(clauses)}; {parities.pop()}."
+    joined = (
+        f"{clause}, and {_parity_clause(comparison.parity)}"
+        for clause, comparison in zip(clauses, group.comparisons, strict=True)
+    )
+    return f"On {title(group)}, {'; '.join(joined)}."
+
+
+def parity_line(comparison: Comparison) -> str:
+    parity = comparison.parity
+    facts = parity.texts
+    if parity.level in ("identical", "equivalent") and parity.probe_deviation is not None:
+        agreement = f"within {parity.probe_deviation:.1e}" if parity.probe_deviation else "exactly"
+        facts.append(f"same samples and learning rates at every step; the probe agrees {agreement}")
+        if parity.loss_drift is not None:
+            facts.append(f"losses drift apart by at most {parity.loss_drift:.2g}")
+    return (
+        f"{comparison.baseline} against {comparison.candidate}: {parity.level} ({'; '.join(facts)})"
+    )
+
+
+def projections(group: Group) -> list[str]:
+    lines = []
+    for arm in group.arms.values():
+        if hours := arm.figure(lambda summary: summary.projected_train_seconds):
+            total = arm.completed[0].summary.job_steps
+            lines.append(
+                f"{arm.label} would train the full job's {total:,} steps in "
+                f"{with_interval(hours, units.duration)}"
+            )
+    return lines
+
+
+def with_interval(interval: Interval | None, show: Callable[[float], str] = units.number) -> str:
+    if interval is None:
+        return units.UNKNOWN
+    if interval.low is None or interval.high is None:
+        return show(interval.estimate)
+    return f"{show(interval.estimate)} ({show(interval.low)} to {show(interval.high)})"
+
+
+def outcome_cells(outcome: Outcome) -> list[str]:
+    """Metric, estimate with interval, limit, verdict."""
+    metric = outcome.metric
+    higher = metric.direction == "higher"
+    change = -metric.threshold if higher else metric.threshold
+    show: Callable[[float], str] = "{:.3f}".format if metric.unit == "ratio" else "{:+.2f}".format
+    limit = show(1 + change if metric.unit == "ratio" else change)
+    return [
+        f"{metric.name} ({metric.unit})",
+        with_interval(outcome.interval, show),
+        f"at {'least' if higher else 'most'} {limit}",
+        outcome.verdict + ("" if outcome.gates else " (one seed; not gating)"),
+    ]
+
+
+def package_changes(comparison: Comparison) -> str:
+    return ", ".join(
+        f"{name} {old} to {new}" for name, (old, new) in comparison.changed_packages.items()
+    )
+
+
+def _alone(arm: ArmRuns) -> str:
+    if not arm.completed:
+        return f"{arm.label} has no completed run"
+    facts = []
+    if arm.speed:
+        facts.append(f"trained {with_interval(arm.speed)} samples/s")
+    if scores := {name: s for key, name in SCORE_NAMES.items() if (s := arm.score(key))}:
+        values = "/".join(f"{score.estimate:.2f}" for score in scores.values())
+        facts.append(f"scored {'/'.join(scores)} {values}")
+    return f"{arm.label} {' and '.join(facts) or 'completed'}, with no other arm to compare"
+
+
+def _speed_clause(comparison: Comparison, group: Group) -> str:
+    new, old, speed = comparison.candidate, comparison.baseline, comparison.speed
+    arms = [group.arms[new], group.arms[old]]
+    for arm in arms:
+        if any(run.summary.status == "failed" for run in arm.runs):
+            return f"{arm.label} failed, so {new} cannot be compared with {old}"
+    if speed is None:
+        return f"there is no speed by which to compare {new} with {old}"
+    if speed.low is None or speed.high is None:
+        why = (
+            "one run per arm gives"
+            if arms[0].experiment == arms[1].experiment
+            else "separate experiments give"
+        )
+        return (
+            f"{new} ran at {speed.estimate:.2f} times the speed of {old}, which is unresolved: "
+            f"{why} no interval"
+        )
+    estimate, low, high = (f"{x - 1:+.1%}" for x in (speed.estimate, speed.low, speed.high))
+    span = f"95% interval {low} to {high}"
+    if comparison.disturbed:
+        return f"{new} against {old} is unresolved, as the GPU was throttled or shared ({estimate})"
+    if speed.low >= 1 - _CLOSE and speed.high <= 1 + _CLOSE:
+        return f"the speed of {new} is within {_CLOSE:.0%} of {old} ({estimate}, {span})"
+    if speed.low > 1 or speed.high < 1:
+        word = "faster" if speed.low > 1 else "slower"
+        return f"{new} is {abs(speed.estimate - 1):.1%} {word} than {old} ({span})"
+    return f"the speed of {new} against {old} is unresolved ({estimate}, {span})"
+
+
+def _parity_clause(parity: Parity) -> str:
+    return {
+        "identical": "they did the same work",
+        "equivalent": "they did the same work under different settings",
+        "unknown": "it is not known whether they did the same work",
+        "different": "they did different work, so this is not a fair comparison",
+    }[parity.level]

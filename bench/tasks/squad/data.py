@@ -1,0 +1,135 @@
+"""Read SQuAD questions: official 1.1 or 2.0 JSON, or hub-style rows as JSON Lines or Parquet."""
+
+import json
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from bench.errors import BenchError
+from bench.textfile import decode, parse_json, read_bytes
+
+_FORMATS = (
+    "Give SQuAD 1.1 or 2.0 JSON, or JSON Lines or Parquet rows with id, context, question and "
+    "answers."
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Answer:
+    text: str
+    start: int | None
+
+
+@dataclass(frozen=True, slots=True)
+class Question:
+    id: str
+    text: str
+    context: str
+    answers: tuple[Answer, ...]
+    """Empty when the context does not answer the question."""
+
+
+def read_questions(path: Path) -> list[Question]:
+    data = read_bytes(path)
+    rows = _parquet_rows(data, path) if data.startswith(b"PAR1") else _json_rows(data, path)
+    return questions_from_rows(rows, path)
+
+
+def questions_from_rows(rows: Iterable[Any], source: object) -> list[Question]:
+    questions: dict[str, Question] = {}
+    contexts: dict[str, str] = {}
+    try:
+        for row in rows:
+            context = _text(row["context"], "context")
+            question = Question(
+                id=str(row["id"]) if type(row["id"]) is int else _text(row["id"], "id"),
+                text=_text(row["question"], "question"),
+                context=contexts.setdefault(context, context),
+                answers=_answers(row["answers"]),
+            )
+            if question.id in questions:
+                raise BenchError(
+                    f"{source}: the id {question.id!r} is used twice. Make ids unique."
+                )
+            questions[question.id] = question
+    except (KeyError, TypeError, ValueError) as error:
+        cause = f"has no field {error}" if isinstance(error, KeyError) else f"is malformed: {error}"
+        raise BenchError(f"{source}: question {len(questions) + 1} {cause}. {_FORMATS}") from None
+    if not questions:
+        raise BenchError(f"{source} holds no questions. {_FORMATS}")
+    return list(questions.values())
+
+
+def check_answer_offsets(questions: Iterable[Question], source: object) -> None:
+    """Training reads answers by position, so a wrong offset would teach the wrong span."""
+    for question in questions:
+        for answer in question.answers[:1]:
+            start = answer.start
+            if start is None or start < 0 or not question.context.startswith(answer.text, start):
+                raise BenchError(
+                    f"{source}: question {question.id!r} has answer_start {start}, but its "
+                    f"context does not read {answer.text!r} there. Correct the offset."
+                )
+
+
+def _text(value: Any, field: str) -> str:
+    if not isinstance(value, str):
+        raise TypeError(f"{field} is {value!r:.40}, not text")
+    value.encode()  # refuses lone surrogates here, not deep inside the tokenizer
+    return value
+
+
+def _answers(answers: Any) -> tuple[Answer, ...]:
+    if isinstance(answers, dict):
+        texts = answers["text"]
+        if not isinstance(texts, list):
+            raise TypeError("answers.text is not a list")
+        pairs = list(zip(texts, answers.get("answer_start") or [None] * len(texts), strict=True))
+    elif isinstance(answers, list):
+        pairs = [(answer["text"], answer.get("answer_start")) for answer in answers]
+    else:
+        raise TypeError(f"answers is {answers!r:.40}, not a list or a table")
+    return tuple(Answer(_text(text, "an answer"), _offset(start)) for text, start in pairs)
+
+
+def _offset(start: Any) -> int | None:
+    if start is not None and not float(start).is_integer():
+        raise ValueError(f"answer_start is {start!r}, not a whole number")
+    return None if start is None else int(float(start))
+
+
+def _json_rows(data: bytes, path: Path) -> Iterator[Any]:
+    text = decode(data, path)
+    lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
+    if len(lines) > 1 and _is_json(lines[0][1]):
+        yield from (parse_json(line, f"{path}, line {number},") for number, line in lines)
+        return
+    document = parse_json(text, path)
+    if isinstance(document, dict):
+        document = document.get("data", [document])
+    for item in document:
+        if "paragraphs" not in item:
+            yield item
+            continue
+        for paragraph in item["paragraphs"]:
+            yield from ({**qa, "context": paragraph["context"]} for qa in paragraph["qas"])
+
+
+def _is_json(line: str) -> bool:
+    try:
+        json.loads(line)
+    except (ValueError, RecursionError):
+        return False
+    return True
+
+
+def _parquet_rows(data: bytes, path: Path) -> Iterator[Any]:
+    import pyarrow
+    import pyarrow.parquet
+
+    try:
+        for batch in pyarrow.parquet.ParquetFile(pyarrow.BufferReader(data)).iter_batches(4096):
+            yield from batch.to_pylist()
+    except (pyarrow.ArrowException, OSError) as error:
+        raise BenchError(f"{path} is a damaged Parquet file ({error}). Copy it again.") from None

@@ -1,0 +1,51 @@
+"""What `data.train` and `data.eval` can name: an official file, synthetic questions, or a path."""
+
+import functools
+from pathlib import Path
+
+from bench.cache import cache_dir
+from bench.download import Download
+from bench.errors import BenchError
+from bench.tasks.squad import synthetic
+from bench.tasks.squad.data import Question, read_questions
+
+_HOST = "https://rajpurkar.github.io/SQuAD-explorer/dataset"
+OFFICIAL = {
+    "squad2:train": Download(
+        f"{_HOST}/train-v2.0.json",
+        "68dcfbb971bd3e96d5b46c7177b16c1a4e7d4bdef19fb204502738552dede002",
+    ),
+    "squad2:dev": Download(
+        f"{_HOST}/dev-v2.0.json",
+        "80a5225e94905956a6446d296ca1093975c4d3b3260f1d6c8f68bc2ab77182d8",
+    ),
+}
+SYNTHETIC = {f"synthetic:{split}": split for split in synthetic.SIZES}
+
+
+def cached_path(source: str) -> Path:
+    return cache_dir() / "data" / OFFICIAL[source].name
+
+
+def is_missing(source: str) -> bool:
+    return source in OFFICIAL and not cached_path(source).exists()
+
+
+def fetch(source: str) -> None:
+    if source in OFFICIAL:
+        OFFICIAL[source].fetch(cached_path(source))
+
+
+@functools.lru_cache(maxsize=4)
+def questions(source: str) -> list[Question]:
+    """Read once per process, so that a file edited during a run cannot change its score."""
+    if source in SYNTHETIC:
+        return synthetic.generate(SYNTHETIC[source])
+    if source in OFFICIAL:
+        return read_questions(OFFICIAL[source].fetch(cached_path(source)))
+    if not Path(source).exists():
+        raise BenchError(
+            f"The data {source!r} does not exist. Give a SQuAD file's path, or one of: "
+            f"{', '.join([*OFFICIAL, *SYNTHETIC])}."
+        )
+    return read_questions(Path(source))

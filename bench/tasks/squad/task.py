@@ -1,0 +1,109 @@
+"""SQuAD outside the ranks: data, cached windows, and the final score."""
+
+import dataclasses
+import hashlib
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from bench.cache import cache_dir, content_key, ensure, file_sha256
+from bench.jobs.model import Job, Keys, Number, Positive
+from bench.tasks.protocol import Split
+from bench.tasks.squad import decoding, features, scoring, sources
+from bench.tasks.squad.data import Question, check_answer_offsets
+from bench.tasks.squad.windows import Windows
+
+
+class SquadSettings(Keys):
+    doc_stride: Positive
+    max_question_length: Positive
+    n_best: Positive
+    max_answer_length: Positive
+    null_threshold: Number
+
+
+class Squad:
+    Settings = SquadSettings
+    workload = "bench.tasks.squad.training:SquadWorkload"
+
+    def is_synthetic(self, job: Job) -> bool:
+        return any(source in sources.SYNTHETIC for source, _ in _used(job).values())
+
+    def missing(self, job: Job) -> list[str]:
+        return [
+            f"the data {source} ({sources.cached_path(source)})"
+            for source, _ in _used(job).values()
+            if sources.is_missing(source)
+        ]
+
+    def check(self, job: Job) -> None:
+        for role, (source, _) in _used(job).items():
+            if not sources.is_missing(source):
+                _questions(job, role)
+
+    def fetch(self, job: Job) -> None:
+        for source, _ in _used(job).values():
+            sources.fetch(source)
+
+    def prepare(self, job: Job, model_dir: Path) -> tuple[Split | None, Split | None]:
+        splits = {role: _split(job, _questions(job, role), model_dir) for role in _used(job)}
+        return splits.get("train"), splits.get("eval")
+
+    def score(
+        self, job: Job, split: Split, outputs: Sequence[Path], run_dir: Path
+    ) -> dict[str, float]:
+        questions = _questions(job, "eval")
+        spans = np.concatenate([np.load(path) for path in outputs])
+        found = decoding.answers(Windows(split.folder), spans, [q.context for q in questions])
+        # In SQuAD 1.1 every question has an answer, so abstaining is never right.
+        may_abstain = any(not q.answers for q in sources.questions(job.recipe.eval_data))
+        threshold = _settings(job).null_threshold if may_abstain else float("inf")
+        predictions, null_odds = {}, {}
+        for question, (text, odds) in zip(questions, found, strict=True):
+            predictions[question.id] = "" if odds > threshold else text
+            null_odds[question.id] = odds
+        for name, table in (("predictions.json", predictions), ("null_odds.json", null_odds)):
+            (run_dir / name).write_text(json.dumps(table, indent=1) + "\n")
+        return scoring.score(questions, predictions, null_odds if may_abstain else None, threshold)
+
+
+def _settings(job: Job) -> SquadSettings:
+    assert isinstance(job.task_settings, SquadSettings)
+    return job.task_settings
+
+
+def _used(job: Job) -> dict[str, tuple[str, int | None]]:
+    """The source and question limit of each split that the job reads."""
+    recipe, used = job.recipe, {}
+    if recipe.max_steps != 0:
+        used["train"] = (recipe.train_data, recipe.max_train_examples)
+    if recipe.max_eval_examples != 0:
+        used["eval"] = (recipe.eval_data, recipe.max_eval_examples)
+    return used
+
+
+def _questions(job: Job, role: str) -> list[Question]:
+    source, limit = _used(job)[role]
+    questions = sources.questions(source)[:limit]
+    if role == "train":
+        check_answer_offsets(questions, source)
+    return questions
+
+
+def _split(job: Job, questions: Sequence[Question], model_dir: Path) -> Split:
+    content = hashlib.sha256()
+    for q in questions:
+        answers = [(answer.text, answer.start) for answer in q.answers]
+        content.update(json.dumps([q.id, q.text, q.context, answers]).encode())
+    digest = content.hexdigest()[:16]
+    settings = _settings(job)
+    shape = features.Shape(job.recipe.max_length, settings.doc_stride, settings.max_question_length)
+    tokenizer = [file_sha256(model_dir / name) for name in ("tokenizer.json", "facts.json")]
+    key = content_key(features.LAYOUT_VERSION, digest, tokenizer, dataclasses.asdict(shape))
+    folder = ensure(
+        cache_dir() / "features" / key,
+        lambda partial: features.write_windows(questions, model_dir, shape, partial),
+    )
+    return Split(folder, digest, len(Windows(folder)))

@@ -1,0 +1,60 @@
+"""SQuAD inside a rank: batches, the loss, and decoding."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.nn.functional import cross_entropy
+
+from bench.tasks.squad.decoding import best_spans
+from bench.tasks.squad.windows import Integers, Windows
+from bench.worker.protocol import Batch
+
+
+class SquadWorkload:
+    model_class = "AutoModelForQuestionAnswering"
+
+    def __init__(self, folder: Path, settings: Mapping[str, Any]) -> None:
+        self._windows = Windows(folder)
+        self._settings = settings
+
+    def __len__(self) -> int:
+        return len(self._windows)
+
+    def lengths(self, indices: Integers) -> Integers:
+        return self._windows.lengths(indices)
+
+    def weight(self, indices: Integers) -> float:
+        return len(indices)
+
+    def collate(self, indices: Integers, width: int) -> Batch:
+        windows, positions = self._windows, np.arange(width)
+        real = positions < windows.lengths(indices)[:, None]
+        inputs = {"input_ids": windows.input_ids(indices, width), "attention_mask": real}
+        if windows.template.context_type:
+            in_context = real & (positions >= windows.context_starts(indices)[:, None])
+            inputs["token_type_ids"] = in_context * windows.template.context_type
+        rows = windows.rows[indices]
+        return Batch.from_numpy(inputs, {"start": rows["start"], "end": rows["end"]})
+
+    def loss(self, outputs: Any, batch: Batch) -> torch.Tensor:
+        # The model's own loss counts padding in its softmax, so it would change with the width.
+        padding = batch.inputs["attention_mask"] == 0
+        start, end = (
+            cross_entropy(logits.float().masked_fill(padding, -torch.inf), target, reduction="sum")
+            for logits, target in (
+                (outputs.start_logits, batch.targets["start"]),
+                (outputs.end_logits, batch.targets["end"]),
+            )
+        )
+        return (start + end) / 2
+
+    def predict(self, outputs: Any, indices: Integers) -> NDArray[Any]:
+        start, end = (x.float().cpu().numpy() for x in (outputs.start_logits, outputs.end_logits))
+        n_best, longest = self._settings["n_best"], self._settings["max_answer_length"]
+        return best_spans(self._windows, indices, (start, end), n_best, longest)

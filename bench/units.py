@@ -1,0 +1,53 @@
+"""Figures as people read them. An unknown one is a dash, never a zero."""
+
+import math
+import re
+
+from bench.errors import BenchError
+
+UNKNOWN = "-"
+_SECONDS = {"s": 1, "m": 60, "h": 3600}
+
+
+def number(value: float | None, decimals: int | None = None) -> str:
+    if value is None or not math.isfinite(value):
+        return UNKNOWN
+    if decimals is None:
+        decimals = max(0, 2 - math.floor(math.log10(abs(value)))) if value else 0
+    return f"{value:,.{decimals}f}"
+
+
+def percent(share: float | None, decimals: int = 1) -> str:
+    return UNKNOWN if share is None else f"{100 * share:.{decimals}f}%"
+
+
+def size(count: float | None) -> str:
+    if count is None:
+        return UNKNOWN
+    return f"{count / 2**30:.2f} GiB" if count >= 2**30 else f"{count / 2**20:.0f} MiB"
+
+
+def duration(seconds: float | None) -> str:
+    if seconds is None:
+        return UNKNOWN
+    if seconds < 100:
+        return f"{seconds:.1f} s"
+    return f"{seconds / 60:.1f} min" if seconds < 5400 else f"{seconds / 3600:,.2f} h"
+
+
+def count(amount: int, noun: str) -> str:
+    return f"{amount:,} {noun}{'' if amount == 1 else 's'}"
+
+
+def parse_duration(text: str) -> float:
+    part = r"(\d+(?:\.\d+)?)\s*(h|m|s)(?:in)?\s*"
+    parts = re.findall(part, text) if re.fullmatch(f"({part})+", text.strip()) else []
+    seconds = sum(float(amount) * _SECONDS[unit] for amount, unit in parts)
+    if not 0 < seconds < math.inf:
+        raise BenchError(f"{text!r} is not a duration. Write it like 90s, 20m or 1h30m.")
+    return seconds
+
+
+def printable(text: str) -> str:
+    """Text from files and labels, without the control characters that a terminal would obey."""
+    return "".join(c if c.isprintable() or c == "\n" else " " for c in text)

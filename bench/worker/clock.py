@@ -1,0 +1,51 @@
+"""Time stamps in the device's own order of work, read only after the fact."""
+
+from __future__ import annotations
+
+import time
+from typing import Any, Protocol
+
+import torch
+
+
+class Clock(Protocol):
+    def stamp(self) -> Any: ...
+
+    def reached(self, stamp: Any) -> bool: ...
+
+    def seconds(self, earlier: Any, later: Any) -> float: ...
+
+    def drain(self) -> None:
+        """Wait until the device is idle."""
+
+
+class HostClock:
+    def stamp(self) -> float:
+        return time.perf_counter()
+
+    def reached(self, stamp: float) -> bool:
+        return True
+
+    def seconds(self, earlier: float, later: float) -> float:
+        return later - earlier
+
+    def drain(self) -> None:
+        """Work on a CPU is done when its call returns."""
+
+
+class CudaClock:
+    """Events on the current stream. Synchronising in the step would stall the launch queue."""
+
+    def stamp(self) -> torch.cuda.Event:
+        event = torch.cuda.Event(enable_timing=True)
+        event.record()
+        return event
+
+    def reached(self, stamp: torch.cuda.Event) -> bool:
+        return bool(stamp.query())
+
+    def seconds(self, earlier: torch.cuda.Event, later: torch.cuda.Event) -> float:
+        return float(earlier.elapsed_time(later)) / 1000
+
+    def drain(self) -> None:
+        torch.cuda.synchronize()

@@ -1,0 +1,30 @@
+"""This rank's part of the evaluation."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from bench.worker import stream
+from bench.worker.order import Order
+from bench.worker.protocol import Runner, Workload
+from bench.worker.step import autocast
+
+
+def evaluate(order: Order, runner: Runner, workload: Workload, output: Path) -> None:
+    place = runner.place
+    # Longest first: batches of like length pad least, and running out of memory shows at once.
+    indices = np.argsort(-workload.lengths(np.arange(len(workload))), kind="stable")
+    size = order.job["micro_batch"] * place.size
+    results = []
+    runner.model.eval()
+    for first in range(0, len(indices), size):
+        own = indices[first : first + size][place.rank :: place.size]
+        # A sharded model needs every rank in every pass, so one with nothing left repeats a sample.
+        run = own if len(own) else indices[-1:]
+        with torch.no_grad(), autocast(order):
+            outputs = runner.model(**stream.load(workload, run, order, place.device).inputs)
+        results.append(workload.predict(outputs, run)[: len(own)])
+    np.save(output, np.concatenate(results))

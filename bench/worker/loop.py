@@ -1,0 +1,88 @@
+"""The one training loop. It does not know which stack it serves."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+
+import torch
+
+from bench.worker import stream
+from bench.worker.channel import Channel
+from bench.worker.order import Order
+from bench.worker.protocol import Runner, Step, Workload
+from bench.worker.recipe import make_schedule
+from bench.worker.recorder import Recorder
+from bench.worker.step import TrainingStep, make_scaler
+
+
+def steps(
+    order: Order, runner: Runner, workload: Workload, recorder: Recorder, channel: Channel
+) -> Iterator[Step]:
+    """Yield steps for the runner to perform, for as long as the launcher grants them."""
+    job, place = order.job, runner.place
+    samples = stream.SampleStream(len(workload), job["global_batch"], job["seed"])
+    schedule = make_schedule(runner.optimizer, order)
+    scaler = make_scaler(order)
+    meter = _UpdateMeter(runner) if order.probe else None
+
+    for number, turn in _granted(recorder, channel):
+        began = time.perf_counter()
+        indices = samples.step(number)
+        batches = [
+            stream.load(workload, part, order, place.device)
+            for part in stream.share(indices, place, order)
+        ]
+        weight = workload.weight(indices)
+        recorder.mark("data")
+
+        yield TrainingStep(number, batches, weight, order, place, workload, scaler, recorder)
+
+        schedule.step()
+        if meter:
+            with recorder.paused():
+                recorder.note(update_norm=meter.measure())
+        elif job["added_delay"]:
+            recorder.drain()
+            _spin(job["added_delay"] * (time.perf_counter() - began))
+        recorder.end_step(number, turn)
+
+
+def _granted(recorder: Recorder, channel: Channel) -> Iterator[tuple[int, int]]:
+    """Step and turn numbers. Between turns the clock is stopped, and so may this process be."""
+    done = turn = 0
+    while True:
+        with recorder.paused():
+            count = channel.wait()
+        if not count:
+            return
+        turn += 1
+        yield from ((number, turn) for number in range(done + 1, done + count + 1))
+        done += count
+
+
+def _spin(seconds: float) -> None:
+    """Sleeping would overshoot, and would let the core cool down for the next step."""
+    end = time.perf_counter() + seconds
+    while time.perf_counter() < end:
+        pass
+
+
+class _UpdateMeter:
+    """The length of each step's change of the weights. Only rank 0 pays for the copy."""
+
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
+        weights = runner.weights()
+        self._before = {
+            name: weights[name].detach().to("cpu", torch.float32, copy=True)
+            for name in (weights if runner.place.rank == 0 else ())
+        }
+
+    def measure(self) -> float | None:
+        weights, squares = self._runner.weights(), 0.0
+        for name, before in self._before.items():
+            after = weights[name].detach().cpu()
+            squares += float(before.sub_(after).square_().sum())
+            before.copy_(after)
+        return squares**0.5 if self._before else None

@@ -1,0 +1,143 @@
+"""What the training loop asks of a runner (how ranks share work) and of a task's workload."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar, Protocol
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from bench.worker.place import Place
+
+MakeOptimizer = Callable[[torch.nn.Module], torch.optim.Optimizer]
+
+
+@dataclass(frozen=True)
+class Batch:
+    """A micro-batch. `inputs` go to the model and hold `input_ids` and `attention_mask`."""
+
+    inputs: dict[str, torch.Tensor]
+    targets: dict[str, torch.Tensor]
+
+    @classmethod
+    def from_numpy(cls, *tables: Mapping[str, NDArray[Any]]) -> Batch:
+        inputs, targets = (
+            {name: torch.from_numpy(array.astype(np.int64)) for name, array in table.items()}
+            for table in tables
+        )
+        return cls(inputs, targets)
+
+    def map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> Batch:
+        return Batch(
+            {name: change(tensor) for name, tensor in self.inputs.items()},
+            {name: change(tensor) for name, tensor in self.targets.items()},
+        )
+
+
+class Step(Protocol):
+    """One optimizer step, as the harness hands it to a runner."""
+
+    @property
+    def number(self) -> int:
+        """Counted from 1."""
+
+    @property
+    def batches(self) -> Sequence[Batch]:
+        """This rank's micro-batches. Every rank has as many."""
+
+    def loss(self, model: torch.nn.Module, batch: Batch) -> torch.Tensor:
+        """Run the forward pass and give the batch's share of the whole step's loss.
+
+        The step's gradient is the *sum* of these losses' gradients over all batches and ranks.
+        """
+
+    def update(self, optimizer: torch.optim.Optimizer) -> None:
+        """Unscale and clip the reduced gradients, step the optimizer and clear them."""
+
+    def record_update(self, gradient_norm: torch.Tensor, learning_rate: float) -> None:
+        """Call this in place of `update` when the stack clips and steps by itself."""
+
+
+@dataclass(frozen=True)
+class NoOptions:
+    pass
+
+
+class Runner(ABC):
+    """Drives one stack inside a rank. Importing its module raises ImportError, with the fix as
+    its message, where the stack is not installed."""
+
+    Options: ClassVar[type] = NoOptions
+    """A dataclass whose fields, each with a default, are the arm's own keys."""
+
+    model: torch.nn.Module
+    """Set by `prepare`. Every rank calls it equally often in evaluation, so it may be sharded."""
+
+    optimizer: torch.optim.Optimizer
+    """Set by `prepare`. The harness sets its learning rate before each step."""
+
+    def __init__(self, place: Place, options: Any) -> None:
+        self.place = place
+        self.options = options
+
+    @classmethod
+    def versions(cls) -> dict[str, str]:
+        """The stack's version and build, recorded with each run."""
+        return {}
+
+    @classmethod
+    def refusal(cls, settings: Mapping[str, Any]) -> str | None:
+        """Why the stack cannot run with these job keys and options, asked before any launch."""
+        return None
+
+    @abstractmethod
+    def prepare(
+        self, model: torch.nn.Module, make_optimizer: MakeOptimizer, micro_batches: int
+    ) -> None:
+        """Join the other ranks, and wrap the model and its optimizer."""
+
+    @abstractmethod
+    def step(self, step: Step) -> None:
+        """Perform one optimizer step, cancelling whatever scaling the stack applies."""
+
+    def train(self, steps: Iterable[Step]) -> None:
+        """A stack with its own loop overrides this. Asking for a step ends the one before."""
+        for step in steps:
+            self.step(step)
+
+    def weights(self) -> Mapping[str, torch.Tensor]:
+        """The whole parameters by their original names. All ranks call this together."""
+        return dict(self.model.named_parameters())
+
+    @abstractmethod
+    def close(self) -> None:
+        """Leave the group."""
+
+
+class Workload(Protocol):
+    """A task's prepared data inside a rank. Samples are addressed by index."""
+
+    model_class: ClassVar[str]
+    """The name of the transformers auto class."""
+
+    def __init__(self, folder: Path, settings: Mapping[str, Any]) -> None: ...
+
+    def __len__(self) -> int: ...
+
+    def lengths(self, indices: NDArray[np.int64]) -> NDArray[np.int64]: ...
+
+    def weight(self, indices: NDArray[np.int64]) -> float:
+        """What the summed loss of these samples is divided by."""
+
+    def collate(self, indices: NDArray[np.int64], width: int) -> Batch: ...
+
+    def loss(self, outputs: Any, batch: Batch) -> torch.Tensor:
+        """Summed over the batch, and independent of its padding."""
+
+    def predict(self, outputs: Any, indices: NDArray[np.int64]) -> NDArray[Any]:
+        """One row per sample, for the task to score."""

@@ -1,0 +1,56 @@
+"""The job's model, optimizer and schedule."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import transformers
+
+from bench.worker.order import Order
+
+
+def load_model(model_class: str, order: Order) -> torch.nn.Module:
+    config = transformers.AutoConfig.from_pretrained(order.initial_state)
+    for key, value in config.to_dict().items():
+        if key.endswith(("dropout", "dropout_prob", "dropout_rate", "pdrop")):
+            # None means "as the other layers", and 0 that the architecture has no such layer.
+            if type(value) is float and value > 0:
+                setattr(config, key, order.job["dropout"])
+    model, report = getattr(transformers, model_class).from_pretrained(
+        order.initial_state, config=config, output_loading_info=True
+    )
+    if report["missing_keys"]:
+        raise RuntimeError(
+            f"transformers {transformers.__version__} finds no saved value for "
+            f"{sorted(report['missing_keys'])[:3]}, so this arm would start from other weights"
+        )
+    for parameter in model.parameters():
+        # Some releases leave weights mapped from the file, at whatever alignment it has.
+        parameter.data = parameter.data.to(order.device, torch.float32, copy=True)
+    trainable: torch.nn.Module = model.to(order.device).train()
+    return trainable
+
+
+def make_optimizer(model: torch.nn.Module, job: Mapping[str, Any]) -> torch.optim.Optimizer:
+    # Biases and the scales of norms, which take no decay, are the one-dimensional parameters.
+    parameters = [p for p in model.parameters() if p.requires_grad]
+    return torch.optim.AdamW(
+        [
+            {"params": [p for p in parameters if p.ndim > 1], "weight_decay": job["weight_decay"]},
+            {"params": [p for p in parameters if p.ndim <= 1], "weight_decay": 0.0},
+        ],
+        lr=job["learning_rate"],
+        betas=(job["adam_beta1"], job["adam_beta2"]),
+        eps=job["adam_epsilon"],
+    )
+
+
+def make_schedule(optimizer: torch.optim.Optimizer, order: Order) -> Any:
+    if order.probe:
+        # Warm-up starts at zero, and a step that changes nothing proves nothing.
+        return transformers.get_constant_schedule(optimizer)
+    warmup = math.ceil(round(order.job["warmup_ratio"] * order.schedule_steps, 9))
+    return transformers.get_linear_schedule_with_warmup(optimizer, warmup, order.schedule_steps)

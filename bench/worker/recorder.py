@@ -1,0 +1,117 @@
+"""Turns what happens in a step into one event, without waiting for the device."""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from bench.worker.clock import Clock, CudaClock, HostClock
+from bench.worker.digests import SampleHasher, sample_digest
+from bench.worker.events import EventFile
+from bench.worker.protocol import Batch
+
+PARTS = ("data", "forward_backward", "optimizer", "other")
+_PAUSE = "pause"
+
+
+@dataclass
+class _Record:
+    stamps: list[tuple[str, Any]]
+    """Each stamp ends the part that it names. The first is the boundary before the step."""
+    rows: list[torch.Tensor] = field(default_factory=list)
+    losses: list[torch.Tensor] = field(default_factory=list)
+    gradient_norm: torch.Tensor | None = None
+    fields: dict[str, Any] = field(default_factory=lambda: {"padded_tokens": 0})
+
+
+class Recorder:
+    """A step runs from one boundary to the next, so writing one step's event is the next's cost."""
+
+    def __init__(
+        self, events: EventFile, device: torch.device, max_length: int, scales_loss: bool
+    ) -> None:
+        self._events, self._device, self._scales_loss = events, device, scales_loss
+        self._clock: Clock = CudaClock() if device.type == "cuda" else HostClock()
+        self._hasher = SampleHasher(max_length, device)
+        self._current = _Record([(_PAUSE, self._clock.stamp())])
+        self._pending: deque[tuple[_Record, torch.Tensor, torch.Tensor]] = deque()
+
+    def mark(self, part: str) -> None:
+        self._current.stamps.append((part, self._clock.stamp()))
+
+    def consumed(self, batch: Batch, loss: torch.Tensor) -> None:
+        self._current.rows.append(self._hasher.rows(batch.inputs))
+        self._current.losses.append(loss.detach())
+        self._current.fields["padded_tokens"] += batch.inputs["input_ids"].numel()
+
+    def updated(self, gradient_norm: torch.Tensor, learning_rate: float) -> None:
+        self._current.gradient_norm = gradient_norm
+        self.note(learning_rate=learning_rate)
+
+    def note(self, **fields: Any) -> None:
+        self._current.fields.update(fields)
+
+    def end_step(self, number: int, turn: int) -> None:
+        record = self._current
+        if not record.losses or record.gradient_norm is None:
+            raise RuntimeError(
+                f"the runner ended step {number} without calling step.loss and step.update"
+            )
+        self.note(step=number, turn=turn)
+        if self._device.type == "cuda":
+            self.note(gpu_reserved_bytes=torch.cuda.memory_reserved(self._device))
+        loss = torch.stack(record.losses).sum()
+        numbers = torch.stack((loss, record.gradient_norm.to(loss)))
+        # These copies are queued before the boundary's stamp, so they are whole once it is reached.
+        rows = torch.cat(record.rows, 1).to("cpu", non_blocking=True)
+        self._pending.append((record, rows, numbers.to("cpu", non_blocking=True)))
+        self.mark("other")
+        self._current = _Record([record.stamps[-1]])
+        self._flush()
+
+    def drain(self) -> None:
+        self._clock.drain()
+        self._flush()
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Stop the clock. The device is idle on entry, so no work hides in the pause."""
+        self.drain()
+        self.mark("other")
+        yield
+        self.mark(_PAUSE)
+
+    def _flush(self) -> None:
+        while self._pending and self._clock.reached(self._pending[0][0].stamps[-1][1]):
+            self._write(*self._pending.popleft())
+
+    def _write(self, record: _Record, rows: torch.Tensor, numbers: torch.Tensor) -> None:
+        seconds = dict.fromkeys(PARTS, 0.0)
+        for (_, earlier), (part, later) in zip(record.stamps, record.stamps[1:], strict=False):
+            if part != _PAUSE:
+                seconds[part] += self._clock.seconds(earlier, later)
+        hashes, lengths = rows.numpy()
+        loss, gradient_norm = numbers.tolist()
+        skipped = self._scales_loss and not math.isfinite(gradient_norm)
+        self._events.write(
+            "step",
+            **record.fields,
+            **{f"{part}_seconds": round(value, 7) for part, value in seconds.items()},
+            samples=len(hashes),
+            tokens=int(lengths.sum()),
+            digest=sample_digest(hashes),
+            loss=loss,
+            gradient_norm=gradient_norm,
+            skipped=skipped,
+        )
+        if not skipped and not math.isfinite(loss + gradient_norm):
+            raise FloatingPointError(
+                f"at step {record.fields['step']} the loss is {loss} and the gradient norm "
+                f"{gradient_norm}. Lower learning_rate or raise precision."
+            )

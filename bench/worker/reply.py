@@ -1,0 +1,20 @@
+"""Answer one question from the launcher, in the interpreter that it was asked of."""
+
+from __future__ import annotations
+
+import json
+import os
+import pkgutil
+import traceback
+from pathlib import Path
+from typing import Any
+
+
+def main(function: str, arguments: list[Any], output: str) -> None:
+    try:
+        reply = {"value": pkgutil.resolve_name(function)(*arguments)}
+    except Exception as error:
+        traceback.print_exc()
+        reply = {"error": f"{type(error).__name__}: {error}"}
+    Path(output).write_text(json.dumps(reply))
+    os._exit(0)

@@ -1,0 +1,77 @@
+"""The arithmetic of a step, which is the same for every stack."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from bench.worker.order import Order
+from bench.worker.place import Place
+from bench.worker.protocol import Batch, Workload
+from bench.worker.recorder import Recorder
+
+_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def autocast(order: Order) -> torch.autocast:
+    dtype = _DTYPES.get(order.job["precision"])
+    return torch.autocast(order.device, dtype, enabled=dtype is not None)
+
+
+def make_scaler(order: Order) -> Any:
+    # Training skips its first steps while the usual scale settles; the probe has none to spare.
+    return torch.amp.GradScaler(  # type: ignore[attr-defined, unused-ignore]
+        order.device, 2.0**7 if order.probe else 2.0**16, enabled=order.job["precision"] == "fp16"
+    )
+
+
+@dataclass
+class TrainingStep:
+    """Implements bench.worker.protocol.Step."""
+
+    number: int
+    batches: Sequence[Batch]
+    _weight: float
+    _order: Order
+    _place: Place
+    _workload: Workload
+    _scaler: Any
+    _recorder: Recorder
+    _passes: int = 0
+
+    def loss(self, model: torch.nn.Module, batch: Batch) -> torch.Tensor:
+        self._seed_dropout()
+        with autocast(self._order):
+            outputs = model(**batch.inputs)
+        loss = self._workload.loss(outputs, batch) / self._weight
+        self._recorder.consumed(batch, loss)
+        scaled: torch.Tensor = self._scaler.scale(loss)
+        return scaled
+
+    def update(self, optimizer: torch.optim.Optimizer) -> None:
+        self._recorder.mark("forward_backward")
+        self._scaler.unscale_(optimizer)
+        parameters = [p for group in optimizer.param_groups for p in group["params"]]
+        norm = torch.nn.utils.clip_grad_norm_(parameters, self._order.job["max_grad_norm"])
+        self._scaler.step(optimizer)
+        self._scaler.update()
+        optimizer.zero_grad()
+        self._recorder.mark("optimizer")
+        self.record_update(norm, optimizer.param_groups[0]["lr"])
+
+    def record_update(self, gradient_norm: torch.Tensor, learning_rate: float) -> None:
+        self._recorder.updated(gradient_norm, learning_rate)
+
+    def _seed_dropout(self) -> None:
+        """The masks then depend on nothing that a stack, or an earlier step, has drawn."""
+        where = (self._order.job["seed"], self.number, self._place.rank, self._passes)
+        seed = int.from_bytes(hashlib.sha256(repr(where).encode()).digest()[:7], "big")
+        self._passes += 1
+        if self._order.device == "cuda":
+            torch.cuda.manual_seed(seed)
+        else:
+            torch.default_generator.manual_seed(seed)

@@ -1,0 +1,56 @@
+"""What an environment has: its packages, its GPUs and its working stacks."""
+
+from __future__ import annotations
+
+import dataclasses
+import pkgutil
+import platform
+from importlib import metadata
+from typing import Any
+
+import numpy
+import torch
+
+from bench.worker.protocol import Runner
+
+
+def survey(runners: dict[str, str]) -> dict[str, Any]:
+    gpus = [torch.cuda.get_device_properties(n) for n in range(torch.cuda.device_count())]
+    versions = {
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+        "transformers": metadata.version("transformers"),
+        "numpy": numpy.__version__,
+    }
+    if gpus:
+        versions["cuda"] = str(torch.version.cuda)
+        versions["nccl"] = ".".join(map(str, torch.cuda.nccl.version()))
+    names = {str(d.metadata["Name"]) for d in metadata.distributions() if d.metadata["Name"]}
+    return {
+        "versions": versions,
+        "packages": {name.lower().replace("_", "-"): metadata.version(name) for name in names},
+        # torch's own test for bf16 also accepts slow emulation on older cards.
+        "gpus": [
+            {"name": gpu.name, "memory_bytes": gpu.total_memory, "bf16": gpu.major >= 8}
+            for gpu in gpus
+        ],
+        "stacks": {name: _stack(reference) for name, reference in runners.items()},
+    }
+
+
+def refusal(runner: str, settings: dict[str, Any]) -> str | None:
+    runner_class: type[Runner] = pkgutil.resolve_name(runner)
+    return runner_class.refusal(settings)
+
+
+def _stack(reference: str) -> dict[str, Any]:
+    try:
+        runner = pkgutil.resolve_name(reference)
+        return {
+            "description": (runner.__doc__ or "").strip().split("\n")[0],
+            "versions": runner.versions(),
+            "options": dataclasses.asdict(runner.Options()),
+            "may_refuse": runner.refusal.__func__ is not vars(Runner)["refusal"].__func__,
+        }
+    except Exception as error:  # one broken plugin must not hide the others
+        return {"problem": str(error) or type(error).__name__}
