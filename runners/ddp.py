@@ -20,9 +20,10 @@ class DDP(Runner):
         place, on_gpu = self.place, self.place.device.type == "cuda"
         # A TCPStore would listen on every interface; a file and a named interface do not.
         os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = place.interface
+        store = dist.FileStore(str(place.meeting_dir / "ddp"), place.size)  # type: ignore[attr-defined]
         dist.init_process_group(
             "nccl" if on_gpu else "gloo",
-            store=dist.FileStore(str(place.meeting_dir / "ddp-store"), place.size),
+            store=store,
             rank=place.rank,
             world_size=place.size,
             timeout=timedelta(seconds=place.timeout_seconds),

@@ -47,9 +47,8 @@ def compare_arms(baseline: ArmRuns, candidate: ArmRuns, rules: Rules) -> Compari
     old, new = ({run.record.repeat: run for run in arm.runs} for arm in (baseline, candidate))
     faults = unfinished([*candidate.runs, *baseline.runs])
     for arm, own, other in ((candidate, new, old), (baseline, old, new)):
-        if missing := sorted(other.keys() - own.keys()) or not own:
-            which = f"repeat {', '.join(map(str, missing))}" if isinstance(missing, list) else "it"
-            faults.append(f"{arm.label} has no run for {which}. Run `bench resume`.")
+        if missing := ", ".join(map(str, sorted((other.keys() or {1}) - own.keys()))):
+            faults.append(f"{arm.label} has no run for repeat {missing}. Run `bench resume`.")
     pairs = [(old[repeat], new[repeat]) for repeat in old if repeat in new]
     good = [(a, b) for a, b in pairs if a.completed and b.completed]
     outcomes = []

@@ -65,17 +65,16 @@ def paired_outcome(metric: Metric, pairs: Sequence[tuple[float, float]]) -> Outc
     verdict = metric.judge(interval)
     if verdict != "inconclusive":
         return Outcome(metric, interval, verdict)
-    what = "repeat" if ratio else "seed"
-    if len(pairs) == 1:
-        advice = f"one {what} gives no interval. Add 5 with `bench resume --add-repeats 5`"
-        return Outcome(metric, interval, verdict, advice, 6)
     needed = metric.repeats_to_settle(differences)
-    advice = f"it lies so near the threshold that {MOST_REPEATS} {what}s would not settle it"
-    if needed:
-        advice = f"about {needed} {what}s in all would settle it"
-        if ratio:
-            advice += f": `bench resume --add-repeats {needed - len(pairs)}`"
-    return Outcome(metric, interval, verdict, advice, needed if ratio else None)
+    if not ratio:
+        return Outcome(metric, interval, verdict, f"about {needed} seeds in all would settle it")
+    command = f"`bench resume PATH --add-repeats {needed - len(pairs)}`"
+    advice = f"about {needed} repeats in all would settle it: {command}"
+    if len(pairs) == 1:
+        advice = f"one repeat gives no interval, and gating takes {needed}: {command}"
+    elif needed >= MOST_REPEATS:
+        advice = f"it lies so near the limit that settling it may take over {MOST_REPEATS} repeats"
+    return Outcome(metric, interval, verdict, advice, needed)
 
 
 def quality_outcomes(old: Sequence[Result], new: Sequence[Result], rules: Rules) -> list[Outcome]:

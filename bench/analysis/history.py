@@ -1,5 +1,6 @@
 """Lasting shifts in a series of experiments. They annotate charts and never gate."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -46,6 +47,6 @@ def find_shifts(values: Sequence[float]) -> list[Shift]:
     while cuts[0]:
         cuts.insert(0, int(start_of[cuts[0]]))
 
-    levels = [np.median(logs[first:end]) for first, end in zip(cuts, cuts[1:], strict=False)]
+    levels = [np.median(logs[first:end]) for first, end in itertools.pairwise(cuts)]
     shifts = map(Shift, cuts[1:-1], np.exp(np.diff(levels)).tolist())
     return [shift for shift in shifts if abs(shift.ratio - 1) >= SMALLEST_SHIFT]

@@ -12,6 +12,7 @@ from bench.errors import BenchError, suggest
 Verdict = Literal["pass", "inconclusive", "regression", "invalid"]
 _SEVERITY: tuple[Verdict, ...] = ("pass", "inconclusive", "regression", "invalid")
 EXIT_CODES: dict[Verdict, int] = {"pass": 0, "regression": 1, "invalid": 1, "inconclusive": 3}
+GATING_REPEATS = 6
 MOST_REPEATS = 200
 
 
@@ -37,16 +38,16 @@ class Metric:
             regressed &= interval.estimate > limit
         return "pass" if passed else "regression" if regressed else "inconclusive"
 
-    def repeats_to_settle(self, differences: Sequence[float]) -> int | None:
+    def repeats_to_settle(self, differences: Sequence[float]) -> int:
         """In all, if the mean and spread of these paired (for a ratio: log) differences held."""
         if len(differences) < 2:
-            return None
+            return GATING_REPEATS
         centre, spread = fmean(differences), stdev(differences)
         for count in range(len(differences) + 1, MOST_REPEATS + 1):
             interval = t_interval(centre, spread / math.sqrt(count), count - 1)
             if self.judge(interval.exp() if self.unit == "ratio" else interval) != "inconclusive":
                 return count
-        return None
+        return max(MOST_REPEATS, len(differences) + 1)
 
 
 METRICS = {
@@ -59,6 +60,12 @@ METRICS = {
     )
 }
 _ALIASES = {"memory": "peak_memory", "em": "exact", "samples_per_second": "speed"}
+
+
+def repeats_to_add(done: int, needed: int) -> int:
+    """Few large additions: each look at the verdict is another chance of a false alarm. The
+    estimate of `needed` is rough, so no addition more than doubles the experiment."""
+    return min(max(needed - done, 3), max(done, 3))
 
 
 def worst(verdicts: Iterable[Verdict]) -> Verdict:

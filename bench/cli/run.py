@@ -180,7 +180,9 @@ def _print_plan(plan: "Plan") -> None:
         output.say(line)
     columns = []
     for arm in plan.arms:
-        job = {key: "all" if v is None else v for key, v in arm.job.values().items()}
+        job: dict[str, Any] = {
+            key: "all" if v is None else v for key, v in arm.job.values().items()
+        }
         env = redacted(dict(arm.environment.variables))
         columns.append(
             {"stack": arm.stack, "workers": arm.workers}

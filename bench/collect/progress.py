@@ -38,7 +38,7 @@ class RunProgress:
         memory = [("GPU", self.gpu_memory_bytes), ("host", self.host_memory_bytes)]
         return [
             self.phase,
-            f"step {self.steps}/{self.total_steps}" if self.total_steps else "",
+            f"step {self.steps}/{self.total_steps}" if self.steps else "",
             f"{units.number(self.samples_per_second)} samples/s" if self.samples_per_second else "",
             f"ETA {units.duration(self.eta_seconds)}" if self.eta_seconds else "",
             ", ".join(f"{where} {units.size(size)}" for where, size in memory if size),

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from bench import units
+from bench.analysis.verdicts import GATING_REPEATS
 from bench.errors import BenchError
 
-GATING_REPEATS = 6
 _FEWEST_STEPS = 4
 _ENOUGH_STEPS = 20
 _MARGIN = 0.95

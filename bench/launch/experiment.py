@@ -198,8 +198,8 @@ class Experiment:
         for where, (needed, there) in needs.items():
             if _MEMORY_MARGIN * needed > there:
                 note = (
-                    f"Together the arms need about {units.size(_MEMORY_MARGIN * needed)} of {where} "
-                    f"memory and there is {units.size(there)}, so they ran as sequential repeats, "
+                    f"Together the arms need about {units.size(_MEMORY_MARGIN * needed)} of "
+                    f"{where} memory and there is {units.size(there)}, so repeats are sequential, "
                     "not in lockstep. Expect wider intervals, and add repeats to narrow them."
                 )
                 self._display.say(note)

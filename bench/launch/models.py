@@ -3,6 +3,7 @@
 import functools
 import json
 import re
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -86,7 +87,10 @@ def _digest(folder: Path) -> str:
 
 def _download(model: str, folder: Path, weights: bool) -> None:
     from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import disable_progress_bars
 
+    if not sys.stderr.isatty():
+        disable_progress_bars()
     try:
         # Into a plain folder, not the hub's tree of links, so that the cache can be copied.
         snapshot_download(

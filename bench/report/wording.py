@@ -56,8 +56,10 @@ def parity_line(comparison: Comparison) -> str:
     if parity.level in ("identical", "equivalent") and parity.probe_deviation is not None:
         agreement = f"within {parity.probe_deviation:.1e}" if parity.probe_deviation else "exactly"
         facts.append(f"same samples and learning rates at every step; the probe agrees {agreement}")
-        if parity.loss_drift is not None:
-            facts.append(f"losses drift apart by at most {parity.loss_drift:.2g}")
+        if drift := parity.loss_drift:
+            facts.append(f"losses drift apart by at most {drift:.2g}")
+        elif drift == 0:
+            facts.append("every loss is equal")
     return (
         f"{comparison.baseline} against {comparison.candidate}: {parity.level} ({'; '.join(facts)})"
     )

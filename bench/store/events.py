@@ -84,7 +84,7 @@ class Sample(Stored):
     rank_memory_bytes: list[int | None]
     cpu_seconds: float | None
     """Used by all ranks since launch."""
-    gpus: list[GpuSample] = []
+    gpus: list[GpuSample]
 
 
 @dataclass

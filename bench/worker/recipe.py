@@ -11,14 +11,15 @@ import transformers
 
 from bench.worker.order import Order
 
+_DROPOUT_KEYS = ("dropout", "dropout_prob", "dropout_rate", "pdrop", "layerdrop")
+
 
 def load_model(model_class: str, order: Order) -> torch.nn.Module:
     config = transformers.AutoConfig.from_pretrained(order.initial_state)
     for key, value in config.to_dict().items():
-        if key.endswith(("dropout", "dropout_prob", "dropout_rate", "pdrop")):
-            # None means "as the other layers", and 0 that the architecture has no such layer.
-            if type(value) is float and value > 0:
-                setattr(config, key, order.job["dropout"])
+        # None means "as the other layers", and 0 that the architecture has no such layer.
+        if key.endswith(_DROPOUT_KEYS) and type(value) is float and value > 0:
+            setattr(config, key, order.job["dropout"])
     model, report = getattr(transformers, model_class).from_pretrained(
         order.initial_state, config=config, output_loading_info=True
     )

@@ -1,0 +1,111 @@
+# The reusable gate. Its steps live in .ci/nightly.py; docs/nightly.md shows how to call it.
+name: gate
+
+on:
+  workflow_call:
+    inputs:
+      bench-repository:
+        description: The owner/name of the repository that holds bench
+        type: string
+        required: true
+      bench-ref:
+        description: The commit of bench to use
+        type: string
+        required: true
+      lock:
+        description: The baseline's exact versions, in the calling repository
+        type: string
+        required: true
+      candidate:
+        description: The requirements to install at their newest, in the calling repository
+        type: string
+        required: true
+      name:
+        description: Keeps the histories of several gates apart
+        type: string
+        default: bench
+      stack:
+        description: The arm to run in both environments
+        type: string
+        default: ddp
+      run-args:
+        description: More arguments for bench run
+        type: string
+        default: --job smoke
+      compare-args:
+        description: More arguments for bench compare
+        type: string
+        default: ""
+      extra:
+        description: The time that an inconclusive verdict may spend on more repeats
+        type: string
+        default: 30m
+      runs-on:
+        description: The runner's label
+        type: string
+        default: ubuntu-latest
+    secrets:
+      bench-token:
+        description: Needed only if bench's repository is private
+        required: false
+
+permissions:
+  contents: read
+
+jobs:
+  gate:
+    runs-on: ${{ inputs.runs-on }}
+    timeout-minutes: 180
+    concurrency: bench-gate-${{ inputs.name }}
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          persist-credentials: false
+      - uses: actions/checkout@v4
+        with:
+          repository: ${{ inputs.bench-repository }}
+          ref: ${{ inputs.bench-ref }}
+          token: ${{ secrets.bench-token || github.token }}
+          path: .bench
+          persist-credentials: false
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - name: Install bench
+        # bench only prepares the job here, so its own torch needs no CUDA.
+        run: |
+          python -m venv .bench/.venv
+          .bench/.venv/bin/pip install --constraint .bench/requirements/pinned.txt \
+            --extra-index-url https://download.pytorch.org/whl/cpu ./.bench
+      - name: Restore earlier nights
+        uses: actions/cache/restore@v4
+        with:
+          path: nightly/state
+          key: gate/${{ inputs.name }}/${{ github.run_id }}-${{ github.run_attempt }}
+          restore-keys: gate/${{ inputs.name }}/
+      - name: Compare the candidate with the baseline
+        env:
+          LOCK: ${{ inputs.lock }}
+          CANDIDATE: ${{ inputs.candidate }}
+          STACK: ${{ inputs.stack }}
+          EXTRA: ${{ inputs.extra }}
+          RUN_ARGS: ${{ inputs.run-args }}
+          COMPARE_ARGS: ${{ inputs.compare-args }}
+          PIP_NO_CACHE_DIR: "1"
+        run: |
+          .bench/.venv/bin/python .bench/.ci/nightly.py --lock "$LOCK" --candidate "$CANDIDATE" \
+            --stack "$STACK" --extra "$EXTRA" --run-args "$RUN_ARGS" --compare-args "$COMPARE_ARGS"
+      - name: Keep tonight for later nights
+        if: ${{ !cancelled() }}
+        uses: actions/cache/save@v4
+        with:
+          path: nightly/state
+          key: gate/${{ inputs.name }}/${{ github.run_id }}-${{ github.run_attempt }}
+      - name: Keep the results and the report
+        if: ${{ !cancelled() }}
+        uses: actions/upload-artifact@v4
+        with:
+          name: ${{ inputs.name }}-${{ github.run_attempt }}
+          path: |
+            nightly/out
+            nightly/state

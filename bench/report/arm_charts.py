@@ -1,0 +1,197 @@
+"""Charts with a bar or a point per arm."""
+
+from collections.abc import Callable, Sequence
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from bench import units
+from bench.analysis import intervals
+from bench.analysis.groups import Group
+from bench.analysis.intervals import Interval
+from bench.analysis.verdicts import METRICS
+from bench.report import style, wording
+
+_PHASES = {
+    "startup": ("start-up", "#b9bec6"),
+    "data": ("waiting for data", "#E69F00"),
+    "forward_backward": ("forward, backward and all-reduce", "#3d5a80"),
+    "optimizer": ("optimizer", "#98c1d9"),
+    "evaluation": ("evaluation", "#009E73"),
+    "other": ("other", "#e3e5e8"),
+}
+_INTERVALS = "Whiskers are 95% intervals over launches."
+
+
+def headline(group: Group) -> Figure:
+    """The finding, to be read alone: each arm's speed, and its ratio to the baseline."""
+    sentence = wording.finding(group)
+    note = f"{wording.setting(group)}. {_INTERVALS}"
+    if group.comparisons:
+        note += " The ratio pairs launches, so the machine's drift drops out of it."
+    height = 1.5 + 0.5 * len(group.arms) + 0.21 * style.wrapped(sentence, 84).count("\n")
+    figure = style.new_figure(sentence, height + 0.4, note)
+    panels = figure.subplots(1, 2 if group.comparisons else 1, sharey=True, squeeze=False)[0]
+    _bars(panels[0], group, [arm.speed for arm in group.arms.values()], units.number)
+    panels[0].set_xlabel("samples per second")
+    if group.comparisons:
+        _ratios(panels[1], group)
+    return figure
+
+
+def speed_against_quality(group: Group) -> Figure | None:
+    arms = [(n, arm) for n, arm in enumerate(group.arms.values()) if arm.speed and arm.score("f1")]
+    if not arms:
+        return None
+    one_seed = all((score := arm.score("f1")) and score.low is None for _, arm in arms)
+    note = f"{wording.setting(group)}. Scores are at the fixed no-answer threshold. "
+    note += "One seed gives them no interval. " if one_seed else "Their intervals are over seeds. "
+    figure = style.new_figure(
+        f"Speed against EM and F1: {wording.title(group)}", 3.9, note + _INTERVALS
+    )
+    panels = figure.subplots(1, 2, sharex=True)
+    for axes, (name, title) in zip(panels, wording.SCORE_NAMES.items(), strict=True):
+        points = []
+        for index, arm in arms:
+            speed, score = arm.speed, arm.score(name)
+            assert speed and score
+            point = axes.errorbar(
+                speed.estimate,
+                score.estimate,
+                xerr=style.whiskers(speed),
+                yerr=style.whiskers(score),
+                marker=style.marker(index),
+                color=style.colour(index),
+                markersize=8,
+                capsize=3,
+            )
+            points.append(point[0])
+            axes.annotate(
+                f"{score.estimate:.2f}",
+                (speed.estimate, score.estimate),
+                xytext=(0, (11 + 11 * (index // 2)) * (-1 if index % 2 else 1)),
+                textcoords="offset points",
+                ha="center",
+                va="center",
+                color=style.colour(index),
+                fontsize=9,
+            )
+        # At least five points tall, so that rounding noise does not look like a gap.
+        low, high = axes.get_ylim()
+        middle, half = (low + high) / 2, max(2.5, 0.65 * (high - low))
+        axes.set(title=title, xlabel="samples per second")
+        axes.set_ylim(max(middle - half, -1), min(middle + half, 101))
+        axes.margins(x=0.15)
+    style.legend(figure, points, [arm.label for _, arm in arms])
+    return figure
+
+
+def wall_clock(group: Group) -> Figure | None:
+    arms = group.arms.values()
+    totals = [arm.figure(lambda summary: summary.wall_seconds) for arm in arms]
+    if not any(totals):
+        return None
+    note = f"The mean of completed launches, less lockstep pauses. {_INTERVALS}"
+    figure = style.new_figure("Where the wall clock went", 2.3 + 0.45 * len(arms), note)
+    axes = figure.subplots()
+    unit, per_unit = time_unit(max(total.estimate for total in totals if total))
+    lefts, bars = [0.0] * len(arms), []
+    for phase, (_, shade) in _PHASES.items():
+        widths = [
+            sum(run.summary.phase_seconds.get(phase, 0) for run in arm.completed)
+            / (len(arm.completed) or 1)
+            / per_unit
+            for arm in arms
+        ]
+        bars.append(axes.barh(range(len(arms)), widths, 0.6, lefts, color=shade))
+        lefts = [left + width for left, width in zip(lefts, widths, strict=True)]
+    for row, arm in enumerate(arms):
+        if walls := [run.summary.wall_seconds or 0 for run in arm.completed]:
+            _end_of_bar(axes, row, intervals.mean(walls), units.duration, 1 / per_unit)
+    _label_rows(axes, group)
+    axes.set_xlabel(unit)
+    style.legend(figure, bars, [name for name, _ in _PHASES.values()])
+    return figure
+
+
+def projection(group: Group) -> Figure | None:
+    arms = group.arms.values()
+    times = [arm.figure(lambda summary: summary.projected_train_seconds) for arm in arms]
+    if not any(times):
+        return None
+    note = f"Projected from shortened runs, without start-up or evaluation. {_INTERVALS}"
+    figure = style.new_figure("Training time of the full job", 1.7 + 0.45 * len(arms), note)
+    axes = figure.subplots()
+    unit, per_unit = time_unit(max(time.estimate for time in times if time))
+    _bars(axes, group, times, units.duration, 1 / per_unit)
+    axes.set_xlabel(unit)
+    return figure
+
+
+def time_unit(longest_seconds: float) -> tuple[str, float]:
+    if longest_seconds < 300:
+        return "seconds", 1
+    return ("minutes", 60) if longest_seconds < 3 * 3600 else ("hours", 3600)
+
+
+def _bars(
+    axes: Axes,
+    group: Group,
+    values: Sequence[Interval | None],
+    show: Callable[[float], str],
+    scale: float = 1,
+) -> None:
+    for row, value in enumerate(values):
+        if value:
+            axes.barh(row, scale * value.estimate, 0.6, color=style.colour(row))
+            _end_of_bar(axes, row, value, show, scale)
+        else:
+            axes.text(0, row, " no figure", va="center", color=style.GREY)
+    _label_rows(axes, group)
+
+
+def _end_of_bar(
+    axes: Axes, row: int, value: Interval, show: Callable[[float], str], scale: float
+) -> None:
+    if whiskers := style.whiskers(value, scale):
+        axes.errorbar(scale * value.estimate, row, xerr=whiskers, color="black", capsize=3, lw=1)
+    end = (scale * (value.high or value.estimate), row)
+    axes.annotate(show(value.estimate), end, (5, 0), textcoords="offset points", va="center")
+
+
+def _label_rows(axes: Axes, group: Group) -> None:
+    axes.set_yticks(range(len(group.arms)), [style.wrapped(label) for label in group.arms])
+    axes.set_ylim(len(group.arms) - 0.4, -0.6)
+    axes.set_xlim(0, 1.15 * axes.get_xlim()[1])
+    axes.grid(axis="y", visible=False)
+
+
+def _ratios(axes: Axes, group: Group) -> None:
+    rows, close = list(group.arms), 100 * METRICS["speed"].threshold
+    axes.axvspan(-close, close, color="#eef0f2", zorder=0)
+    axes.axvline(0, color=style.GREY, lw=1)
+    axes.annotate(
+        "baseline",
+        (0, rows.index(group.baseline)),
+        (5, 0),
+        textcoords="offset points",
+        va="center",
+        color=style.GREY,
+    )
+    for comparison in group.comparisons:
+        if speed := comparison.speed:
+            row, change = rows.index(comparison.candidate), 100 * (speed.estimate - 1)
+            axes.errorbar(
+                change,
+                row,
+                xerr=style.whiskers(speed, 100),
+                marker=style.marker(row),
+                color=style.colour(row),
+                capsize=3,
+            )
+            axes.annotate(
+                f"{change:+.1f}%", (change, row), (0, 7), textcoords="offset points", ha="center"
+            )
+    axes.margins(x=0.15)
+    axes.grid(axis="y", visible=False)
+    axes.set_xlabel(style.wrapped(f"speed against {group.baseline}, % (band: {close:.0f}%)", 45))

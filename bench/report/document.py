@@ -1,0 +1,138 @@
+"""Assemble the report: its sections, their charts, and the files."""
+
+import base64
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import jinja2
+from matplotlib.figure import Figure
+
+from bench.analysis.groups import Group, groups
+from bench.analysis.summary import Result
+from bench.errors import BenchError
+from bench.report import arm_charts, history, plain, style, tables, time_charts, wording
+
+_CHARTS = {
+    "speed-quality": arm_charts.speed_against_quality,
+    "projection": arm_charts.projection,
+    "headline": arm_charts.headline,
+    "throughput": time_charts.throughput,
+    "loss": time_charts.loss,
+    "memory": time_charts.memory,
+    "eta": time_charts.eta,
+    "wall-clock": arm_charts.wall_clock,
+}
+_OUR_CHART = re.compile(rf"({'|'.join(_CHARTS)}|history-\d+)(-group\d+)?\.(png|svg)")
+
+
+@dataclass(frozen=True)
+class Chart:
+    stem: Path
+    title: str
+
+    @property
+    def data_uri(self) -> str:
+        encoded = base64.b64encode(self.stem.with_suffix(".svg").read_bytes()).decode()
+        return f"data:image/svg+xml;base64,{encoded}"
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    finding: str
+    setting: str
+    parities: list[tuple[str, str]]
+    """The level, and the line that explains it."""
+    projections: list[str]
+    warnings: list[str]
+    arms: tables.Table
+    details: tables.Table
+    charts: list[Chart]
+    shifts: list[str]
+    versions: dict[str, str]
+
+
+def write_report(
+    results: Sequence[Result], baseline: str | None, out: Path, skipped: Sequence[str] = ()
+) -> str:
+    """Returns the headline sentence."""
+    found = groups(results, baseline)
+    summaries = [result.summary for result in results]
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        _remove_old_charts(out)
+        with style.styled():
+            sections = [_section(group, number, out) for number, group in enumerate(found, 1)]
+        context = {"sections": sections, "runs": tables.runs(results), "skipped": skipped}
+        for name, text in {
+            "index.html": _templates(html=True).get_template("index.html.j2").render(context),
+            "report.md": _templates(html=False).get_template("report.md.j2").render(context),
+            "summary.json": plain.summaries_json(summaries),
+            "summary.csv": plain.summaries_csv(summaries),
+        }.items():
+            (out / name).write_text(text, encoding="utf-8", newline="")
+    except OSError as error:
+        raise BenchError(
+            f"Cannot write the report to {out}: {error.strerror}. Choose another --out."
+        ) from None
+    return sections[0].finding
+
+
+def _remove_old_charts(out: Path) -> None:
+    """A chart that the new report does not draw would pass for one of its own. Only those that
+    the last report lists are removed, since the folder may hold anything."""
+    listing = out / "report.md"
+    if listing.is_file():
+        for name in re.findall(r"\]\(([\w-]+)\.png\)", listing.read_text(errors="replace")):
+            if _OUR_CHART.fullmatch(f"{name}.png"):
+                for suffix in ("png", "svg"):
+                    (out / f"{name}.{suffix}").unlink(missing_ok=True)
+
+
+def _section(group: Group, number: int, out: Path) -> Section:
+    charts = []
+    for name, figure in _figures(group):
+        if figure:
+            stem = out / (name if number == 1 else f"{name}-group{number}")
+            style.save(figure, stem)
+            charts.append(Chart(stem, figure.get_suptitle().replace("\n", " ")))
+    return Section(
+        title=wording.title(group),
+        finding=wording.finding(group),
+        setting=wording.setting(group),
+        parities=[(each.parity.level, wording.parity_line(each)) for each in group.comparisons],
+        projections=wording.projections(group),
+        warnings=tables.warnings(group),
+        arms=tables.arms(group),
+        details=tables.details(group),
+        charts=charts,
+        shifts=history.shift_notes(group),
+        versions={
+            label: ", ".join(f"{name} {v}" for name, v in arm.runs[-1].record.versions.items())
+            for label, arm in group.arms.items()
+            if arm.runs
+        },
+    )
+
+
+def _figures(group: Group) -> Iterator[tuple[str, Figure | None]]:
+    for name, draw in _CHARTS.items():
+        yield name, draw(group)
+    for number, label in enumerate(group.arms, 1):
+        yield f"history-{number}", history.chart(group, label)
+
+
+def _templates(html: bool) -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=html,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    environment.filters["md"] = plain.markdown
+    environment.filters["table"] = lambda table: plain.markdown_table(*table)
+    return environment

@@ -1,0 +1,101 @@
+"""An arm's speed over its experiments, with lasting shifts and what changed at them."""
+
+from dataclasses import dataclass
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from bench.analysis.arms import ArmRuns
+from bench.analysis.calibration import log_ratios
+from bench.analysis.comparison import changed_packages
+from bench.analysis.groups import Group
+from bench.analysis.history import SHORTEST_LEVEL, Shift, find_shifts
+from bench.analysis.intervals import Interval, mean
+from bench.report import style
+
+
+@dataclass(frozen=True)
+class Track:
+    name: str
+    arms: list[ArmRuns]
+    values: list[Interval]
+
+    @property
+    def shifts(self) -> list[Shift]:
+        return find_shifts([value.estimate for value in self.values])
+
+    def date(self, index: int) -> str:
+        return self.arms[index].runs[0].record.created[:10]
+
+    def changes(self, shift: Shift) -> list[str]:
+        before, after = (self.arms[shift.index + n].completed[-1] for n in (-1, 0))
+        return [
+            f"{name} {old} to {new}" for name, (old, new) in changed_packages(before, after).items()
+        ]
+
+
+def tracks(group: Group, label: str) -> list[Track]:
+    """Absolute speed, and the ratio to the baseline, which the machine's drift does not move."""
+    speed = Track("samples per second", [], [])
+    ratio = Track(f"speed over {group.baseline}", [], [])
+    for experiment in group.experiments:
+        arm, baseline = experiment.arms.get(label), experiment.arms.get(group.baseline)
+        if arm and arm.speed:
+            speed.arms.append(arm)
+            speed.values.append(arm.speed)
+            if baseline and baseline is not arm and (logs := log_ratios(baseline, arm)):
+                ratio.arms.append(arm)
+                ratio.values.append(mean(logs).exp())
+    return [track for track in (speed, ratio) if len(track.values) > 1]
+
+
+def shift_notes(group: Group) -> list[str]:
+    return [
+        f"{label}: {track.name} shifted by {shift.ratio - 1:+.1%} on {track.date(shift.index)}; "
+        f"{', '.join(track.changes(shift)) or 'no package changed then'}."
+        for label in group.arms
+        for track in tracks(group, label)
+        for shift in track.shifts
+    ]
+
+
+def chart(group: Group, label: str) -> Figure | None:
+    if not (found := tracks(group, label)):
+        return None
+    note = (
+        "A point per experiment, with its 95% interval over launches. Dashed lines mark shifts "
+        f"that lasted {SHORTEST_LEVEL} experiments or more. History never gates."
+    )
+    figure = style.new_figure(f"History of {label}", 1 + 2.5 * len(found), note)
+    for axes, track in zip(figure.subplots(len(found), squeeze=False)[:, 0], found, strict=True):
+        _draw(axes, track, style.colour(list(group.arms).index(label)))
+    return figure
+
+
+def _draw(axes: Axes, track: Track, colour: str) -> None:
+    count, values = len(track.values), track.values
+    axes.plot([value.estimate for value in values], "o-", color=colour, lw=0.8, markersize=4)
+    lows = [value.low or value.estimate for value in values]
+    highs = [value.high or value.estimate for value in values]
+    axes.vlines(range(count), lows, highs, color=colour, lw=1, alpha=0.6)
+    ticks = range(0, count, -(-count // 6))
+    axes.set_xticks(ticks, [track.date(index) for index in ticks])
+    axes.set_ylabel(style.wrapped(track.name))
+    if shifts := track.shifts:
+        bottom, top = axes.get_ylim()
+        axes.set_ylim(bottom, top + 0.45 * (top - bottom))
+    for shift in shifts:
+        changes = track.changes(shift) or ["no package changed"]
+        shown = changes if len(changes) <= 2 else [changes[0], f"and {len(changes) - 1} more"]
+        late = shift.index > 0.8 * count
+        axes.axvline(shift.index - 0.5, color=style.GREY, ls="--", lw=1)
+        axes.annotate(
+            "\n".join([f"{shift.ratio - 1:+.1%}", *(style.wrapped(line, 40) for line in shown)]),
+            (shift.index - 0.5, 1),
+            (-4 if late else 4, -2),
+            xycoords=("data", "axes fraction"),
+            textcoords="offset points",
+            ha="right" if late else "left",
+            va="top",
+            fontsize=8,
+        )

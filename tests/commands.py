@@ -1,0 +1,103 @@
+"""Run the real command."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import psutil
+from click.testing import CliRunner
+
+from bench.cli import main
+
+ROOT = Path(__file__).parent.parent
+BENCH = str(Path(sys.executable).with_name("bench"))
+SHORT = ["--job", "smoke", "--set", "max_steps=6", "--set", "max_eval_examples=25"]
+
+
+def stacks(*arms):
+    return [word for arm in arms for word in ("--stack", arm)]
+
+
+def bench(*arguments, code=0, env=None, cwd=None, program=(BENCH,)):
+    done = subprocess.run(
+        [*map(str, program), *map(str, arguments)],
+        env=os.environ | (env or {}),
+        cwd=cwd,
+        capture_output=True,
+        text=True,
+        timeout=900,
+    )
+    assert done.returncode == code, done.stdout + done.stderr
+    return done
+
+
+def invoke(*arguments, code=0):
+    """The same in this process, which saves a second where nothing is launched."""
+    result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+    assert result.exit_code == code, result.output
+    return result
+
+
+def show(path):
+    return json.loads(invoke("show", path, "--json").stdout)
+
+
+def compare(*arguments):
+    """Each candidate's comparison. The exit code must fit the verdict."""
+    result = CliRunner().invoke(
+        main, ["compare", *map(str, arguments), "--json"], catch_exceptions=False
+    )
+    assert result.stdout, result.stderr
+    answer = json.loads(result.stdout)
+    codes = {"pass": 0, "regression": 1, "invalid": 1, "inconclusive": 3}
+    assert result.exit_code == codes[answer["verdict"]]
+    return {each["candidate"]: each for each in answer["comparisons"]}
+
+
+def events(run, name, kind):
+    lines = Path(run, "events", f"{name}.jsonl").read_text().splitlines()
+    return [event for event in map(json.loads, lines) if event["event"] == kind]
+
+
+@contextmanager
+def running(*arguments, log, env=None):
+    with log.open("w") as file:
+        process = psutil.Popen(
+            [BENCH, *map(str, arguments)], stdout=file, stderr=file, env=os.environ | (env or {})
+        )
+    try:
+        yield process
+    finally:
+        if process.poll() is None:
+            process.kill()
+        process.wait()
+
+
+def wait_for(condition, seconds=180):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.02)
+    return value
+
+
+def training_ranks(results, pattern):
+    """Wait until the run whose folder matches has taken a step, and give its processes."""
+
+    def folder():
+        files = results.glob(f"*/{pattern}/events/rank-0.jsonl")
+        return next((file.parent.parent for file in files if '"step"' in file.read_text()), None)
+
+    run = wait_for(folder)
+    return [psutil.Process(events(run, f"rank-{n}", "start")[0]["pid"]) for n in (0, 1)]
+
+
+def alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False

@@ -1,0 +1,64 @@
+"""Real runners with one flaw each, installed as a third party's would be."""
+
+import subprocess
+import time
+from dataclasses import dataclass
+
+from bench_runners.ddp import DDP
+
+
+class Undivided(DDP):
+    """Adds up its micro-batches' mean losses without dividing by their number."""
+
+    def step(self, step):
+        for batch in step.batches:
+            (step.loss(self.wrapped, batch) * self.place.size * len(step.batches)).backward()
+        step.update(self.optimizer)
+
+
+class Unreduced(DDP):
+    def step(self, step):
+        with self.wrapped.no_sync():
+            super().step(step)
+
+    def prepare(self, *arguments):
+        super().prepare(*arguments)
+        self.wrapped.require_backward_grad_sync = False
+
+
+class Dropping(DDP):
+    @dataclass
+    class Options:
+        from_step: int = 1
+
+    def step(self, step):
+        if self.place.rank == 1 and step.number >= self.options.from_step:
+            step.batches[0] = step.batches[0].map(lambda tensor: tensor[1:])
+        super().step(step)
+
+
+class Troubled(DDP):
+    """Honest until step 4, which the probe does not reach."""
+
+    @dataclass
+    class Options:
+        trouble: str = "none"
+        seconds: float = 0.0
+        at_step: int = 4
+
+    def step(self, step):
+        if step.number == self.options.at_step and self.place.rank == 1:
+            time.sleep(self.options.seconds)
+            if self.options.trouble == "raise":
+                raise ValueError("the gasket blew")
+            if self.options.trouble == "nan":
+                next(self.model.parameters()).data.fill_(float("nan"))
+            if self.options.trouble == "child":
+                subprocess.Popen(["sleep", "600"])
+        super().step(step)
+
+
+class Choosy(DDP):
+    @classmethod
+    def refusal(cls, settings):
+        return "It has no fp16; set precision=bf16." if settings["precision"] == "fp16" else None

@@ -1,0 +1,158 @@
+import csv
+import json
+import re
+import sys
+from xml.etree import ElementTree
+
+import pytest
+
+from bench.analysis.groups import groups
+from bench.cli.output import load
+from bench.report import wording
+from tests.commands import BENCH, bench, invoke, show
+from tests.made_up import HOST, WOBBLE, write_experiment, write_run
+
+CHARTS = ["headline", "speed-quality", "throughput", "loss", "memory", "eta", "wall-clock"]
+
+
+def report(results, *arguments):
+    out = results / "report"
+    invoke("report", results, "--out", out, *arguments)
+    return out
+
+
+def test_the_report_has_all_its_files_and_stands_alone(tmp_path):
+    out = report(write_experiment(tmp_path, [1.2 * ratio for ratio in WOBBLE]))
+    html = (out / "index.html").read_text()
+    assert "<h1>On job, new is 20.0% faster than old (95% interval +19.6% to +20.4%)" in html
+    assert html.index("Parity") < html.index("Speed against EM and F1") < html.index("Throughput")
+    assert "Host memory" in html
+    assert "Tuned EM/F1" in html
+    assert [link[:5] for link in re.findall(r'(?:src|href)="([^"]*)', html)] == ["data:"] * len(
+        CHARTS
+    )
+    for name in CHARTS:
+        assert (out / f"{name}.png").read_bytes().startswith(b"\x89PNG")
+        assert ElementTree.parse(out / f"{name}.svg").getroot().tag.endswith("svg")
+        assert f"({name}.png)" in (out / "report.md").read_text()
+    assert json.loads((out / "summary.json").read_text()) == show(tmp_path)
+    with (out / "summary.csv").open() as file:
+        row = next(csv.DictReader(file))
+    assert (row["label"], row["quality.f1"], row["peak_gpu_memory_bytes"]) == ("old", "80.0", "")
+
+
+@pytest.mark.parametrize(
+    ("changes", "baseline", "words"),
+    [
+        ({"ratios": [0.9, 0.901, 0.899]}, "old", "new is 10.0% slower than old"),
+        ({"ratios": [0.8, 0.801, 0.799]}, "new", "old is 25.0% faster than new"),
+        ({}, "old", "within 3% of old"),
+        ({"ratios": [0.9, 1.0, 1.1]}, "old", "is unresolved"),
+        (
+            {"ratios": [1.5]},
+            "old",
+            "1.50 times the speed of old, which is unresolved: one run per arm gives no interval",
+        ),
+        ({"status": "failed"}, "old", "new failed"),
+        ({"recipe": {"seed": 1}}, "old", "not a fair comparison"),
+        ({"execution": {"padding": "max_length"}}, "old", "same work under different settings"),
+    ],
+)
+def test_the_finding(tmp_path, changes, baseline, words):
+    (group,) = groups(load([write_experiment(tmp_path, **changes)]), baseline)
+    assert words in wording.finding(group)
+
+
+def test_unlike_runs_are_grouped_and_like_ones_meet(tmp_path):
+    write_run(tmp_path, "a", 100, experiment="1")
+    write_run(tmp_path, "b", 200, experiment="2")
+    write_run(tmp_path, "a", 900, experiment="3", recipe={"max_length": 64})
+    write_run(tmp_path, "a", 800, experiment="4", hosts=[HOST.model_copy(update={"cpu": "other"})])
+    write_run(tmp_path, "a", 700, experiment="5", mode="sequential")
+    found = groups(load([tmp_path]))
+    speeds = [[round(arm.speed.estimate) for arm in group.arms.values()] for group in found]
+    assert speeds == [[700], [800], [900], [100, 200]]
+    assert "separate experiments give no interval" in wording.finding(found[-1])
+
+
+def test_a_shortened_run_shows_a_projection_and_no_stale_score_chart(tmp_path):
+    out = report(write_experiment(tmp_path))
+    write_experiment(tmp_path / "short", experiment="s", both={"job_steps": 90_000, "f1": None})
+    invoke("report", tmp_path / "short", "--out", out)
+    text = (out / "report.md").read_text()
+    assert "(shortened)" in text.splitlines()[0]
+    assert re.search(r"full job's 90,000 steps in 8\.49 h \(\S+ h to \S+ h\)", text)
+    assert (out / "projection.png").exists()
+    assert not (out / "speed-quality.png").exists()
+
+
+def test_history_marks_each_shift_with_what_changed(tmp_path):
+    for night, (ratio, torch) in enumerate(
+        [(1, "2.0")] * 4 + [(0.7, "2.1")] * 4 + [(0.63, "2.2")] * 4
+    ):
+        write_experiment(
+            tmp_path, [ratio, 1.002 * ratio], experiment=f"n{night}", versions={"torch": torch}
+        )
+    out = report(tmp_path)
+    text = (out / "report.md").read_text()
+    assert "speed over old shifted by -30.0% on 2026-01-01; torch 2.0 to 2.1" in text
+    assert "speed over old shifted by -10.0% on 2026-01-01; torch 2.1 to 2.2" in text
+    assert "History of old: " not in text
+    assert (out / "history-2.png").exists()
+
+
+def test_failed_and_empty_runs_are_reported(tmp_path):
+    write_run(tmp_path, "a", steps=0, status="failed", arms=["a", "never ran"])
+    assert "rank 1: it broke" in (report(tmp_path) / "index.html").read_text()
+
+
+def test_a_label_stays_text(tmp_path):
+    label = "=<script>$\\x$|[a](b)\x1b[31m東"
+    write_run(tmp_path, "_old")
+    write_run(tmp_path, label)
+    out = report(tmp_path)
+    assert "<script>" not in (out / "index.html").read_text() + (out / "report.md").read_text()
+    assert "\\|\\[a\\]" in (out / "report.md").read_text()
+    assert ",'=<script>" in (out / "summary.csv").read_text()
+    assert "\x1b" not in bench("show", tmp_path).stdout
+    invoke("compare", tmp_path, "--baseline", "_old", "--junit", out / "j.xml", code=3)
+    assert "<script>" in ElementTree.parse(out / "j.xml").find("testsuite").get("name")
+
+
+def test_exports(tmp_path):
+    write_experiment(tmp_path, [0.9, 0.95, 1.0])
+
+    def export(*arguments):
+        return json.loads(invoke("export", tmp_path, "--format", *arguments).stdout)
+
+    ratio = export("bencher")["job / new"]["speed-ratio"]
+    assert ratio == pytest.approx(
+        {"value": 0.9491, "lower_value": 0.8327, "upper_value": 1.0818}, abs=1e-4
+    )
+    higher = export("github-action-benchmark")
+    assert all(
+        {"name", "unit", "value"} <= entry.keys() <= {"name", "unit", "value", "range", "extra"}
+        for entry in higher
+    )
+    assert {entry["unit"] for entry in higher} == {"samples/s", "times old", "points"}
+    lower = export("github-action-benchmark", "--direction", "lower")
+    assert [entry["value"] for entry in lower] == pytest.approx([2**30] * 2)
+
+
+def imported_by(*arguments):
+    done = bench(*arguments, program=[sys.executable, "-X", "importtime", BENCH])
+    return {line.split("|")[-1].strip().split(".")[0] for line in done.stderr.splitlines()}
+
+
+def test_help_imports_nothing_heavy_and_readers_never_import_torch(tmp_path):
+    assert not imported_by("--help") & {"numpy", "pydantic", "rich", "scipy", "matplotlib", "torch"}
+    write_run(tmp_path, "a")
+    (tmp_path / "p.json").write_text('{"dev-0": ""}')
+    for arguments in (
+        ["show", tmp_path],
+        ["report", tmp_path, "--out", tmp_path / "out"],
+        ["score", "synthetic:dev", tmp_path / "p.json", "--subset"],
+    ):
+        modules = imported_by(*arguments)
+        assert "bench" in modules
+        assert not modules & {"torch", "transformers"}

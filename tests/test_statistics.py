@@ -1,0 +1,133 @@
+"""Known answers, and seeded simulations of the noise that shared machines have."""
+
+from collections import Counter
+
+import numpy as np
+import pytest
+import scipy.stats
+from hypothesis import given
+from hypothesis import strategies as st
+
+from bench.analysis import intervals
+from bench.analysis.calibration import resolution
+from bench.analysis.comparison import paired_outcome
+from bench.analysis.history import find_shifts
+from bench.analysis.intervals import Interval
+from bench.analysis.verdicts import METRICS, repeats_to_add
+from bench.launch.turns import balanced
+
+SPEED = METRICS["speed"]
+STEPS = 40
+TURN = np.argsort(
+    [arm for n in range(STEPS) for arm in balanced([0, 1], n)], kind="stable"
+).reshape(2, -1)
+samples = st.lists(st.integers(-1000, 1000), min_size=2, max_size=12, unique=True)
+
+
+@given(samples, samples)
+def test_intervals_equal_scipys(old, new):
+    for ours, theirs in (
+        (intervals.mean(old), scipy.stats.ttest_1samp(old, 0)),
+        (intervals.difference(old, new), scipy.stats.ttest_ind(new, old, equal_var=False)),
+    ):
+        assert (ours.low, ours.high) == pytest.approx(tuple(theirs.confidence_interval()), abs=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("metric", "interval", "verdict"),
+    [
+        ("speed", (0.99, 0.97, 1.01), "pass"),
+        ("speed", (0.98, 0.975, 0.985), "pass"),
+        ("speed", (0.96, 0.93, 0.99), "regression"),
+        ("speed", (0.975, 0.96, 0.99), "inconclusive"),
+        ("speed", (0.90, 0.80, 1.0), "inconclusive"),
+        ("speed", (0.5,), "inconclusive"),
+        ("peak_memory", (0.5, 0.4, 0.6), "pass"),
+        ("peak_memory", (1.2, 1.05, 1.3), "regression"),
+        ("peak_memory", (1.08, 1.01, 1.15), "inconclusive"),
+        ("f1", (-0.2, -0.9, 0.5), "pass"),
+        ("f1", (-1.5, -2.5, -0.5), "regression"),
+    ],
+)
+def test_the_verdict_table(metric, interval, verdict):
+    assert METRICS[metric].judge(Interval(*interval)) == verdict
+
+
+def launches(rng, count, bias, slowdown=1.0):
+    """Lockstep repeats: drift of about 2x, steps stalled up to 3x, and a bias for each launch."""
+    drift = np.exp(
+        np.cumsum(rng.normal(0, 0.02, (count, 2 * STEPS)), 1) + rng.uniform(0, 0.7, (count, 1))
+    )
+    stalls = np.where(rng.random(drift.shape) < 0.01, rng.uniform(1.5, 3, drift.shape), 1)
+    seconds = (drift * stalls * rng.lognormal(0, 0.04, drift.shape))[:, TURN].sum(2)
+    seconds *= rng.lognormal(0, bias, (count, 2)) * [1, slowdown]
+    return (1 / seconds).tolist()
+
+
+def gate(pairs):
+    """As the nightly script does it: six repeats, then more while they are needed and allowed."""
+    done = 6
+    while (outcome := paired_outcome(SPEED, pairs[:done])).repeats_needed and done < len(pairs):
+        done = min(len(pairs), done + repeats_to_add(done, outcome.repeats_needed))
+    return outcome.verdict
+
+
+@pytest.mark.parametrize("repeats", [3, 6])
+@pytest.mark.parametrize("bias", [0.01, 0.08])
+def test_intervals_cover_the_truth_95_times_in_100(repeats, bias):
+    rng = np.random.default_rng(1)
+    found = [
+        paired_outcome(SPEED, launches(rng, repeats, bias, 1.25)).interval for _ in range(2000)
+    ]
+    coverage = np.mean([interval.low <= 0.8 <= interval.high for interval in found])
+    print(f"coverage {coverage:.3f}")
+    assert 0.935 < coverage < 0.97
+
+
+@pytest.mark.parametrize(("bias", "most"), [(0.005, 0.01), (0.015, 0.01), (0.08, 0.06)])
+def test_identical_arms_rarely_regress_even_with_added_repeats(bias, most):
+    """The last case is as noisy as separate runs are. docs/statistics.md states that limit."""
+    rng = np.random.default_rng(2)
+    verdicts = Counter(gate(launches(rng, 24, bias)) for _ in range(2000))
+    print(verdicts, f"spread {np.std(np.diff(np.log(launches(rng, 2000, bias)))):.3f}")
+    assert verdicts["regression"] < most * 2000
+
+
+def test_a_five_percent_slowdown_is_caught():
+    rng = np.random.default_rng(3)
+    verdicts = Counter(gate(launches(rng, 24, 0.005, 1.05)) for _ in range(500))
+    print(verdicts)
+    assert verdicts["regression"] > 0.95 * 500
+    assert verdicts["pass"] < 0.01 * 500
+
+
+def test_the_repeats_said_to_be_needed_settle_the_verdict():
+    logs = [-0.03, 0.03, -0.03, 0.03]
+    needed = SPEED.repeats_to_settle(logs)
+    for count, verdict in ((needed, "pass"), (needed - 1, "inconclusive")):
+        half = scipy.stats.t.ppf(0.975, count - 1) * np.std(logs, ddof=1) / count**0.5
+        assert SPEED.judge(Interval(0, -half, half).exp()) == verdict
+
+
+def test_calibration_names_a_change_that_is_found_four_times_in_five():
+    rng = np.random.default_rng(4)
+    twin = rng.normal(size=6)
+    found = resolution(0.02 * twin / twin.std(ddof=1), threshold=0.03)
+    shifted = rng.normal(np.log(1 - found.smallest_change), 0.02, (2000, 6))
+    assert 0.75 < np.mean([intervals.mean(list(logs)).high < 0 for logs in shifted]) < 0.85
+    assert found.repeats_needed == 6
+
+
+def test_an_old_shift_does_not_hide_the_next_and_one_odd_night_is_none():
+    noise = np.random.default_rng(5).lognormal(0, 0.008, 45)
+    values = np.repeat([100, 50, 46], [20, 20, 5]) * noise
+    values[9] *= 0.6
+    shifts = find_shifts(list(values))
+    assert [shift.index for shift in shifts] == [20, 40]
+    assert [shift.ratio for shift in shifts] == pytest.approx([0.5, 0.92], abs=0.015)
+
+
+@pytest.mark.parametrize("nights", [8, 30, 200])
+def test_noise_alone_is_rarely_a_shift(nights):
+    rng = np.random.default_rng(6)
+    assert sum(bool(find_shifts(list(rng.lognormal(0, 0.08, nights)))) for _ in range(200)) < 10

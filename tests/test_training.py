@@ -1,0 +1,145 @@
+"""Real ranks: what they train, and what parity makes of it."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+from bench.tasks.squad import synthetic
+from tests.commands import SHORT, bench, compare, events, invoke, show, stacks
+
+pytestmark = pytest.mark.slow
+
+HONEST = [
+    "ddp",
+    "ddp:padding=max_length,label=padded",
+    "horovod:workers=3,label=three",
+    "horovod:workers=1,label=one",
+]
+FLAWED = ["undivided", "unreduced", "dropping", "dropping:from_step=5,label=late"]
+BASELINES = ["ddp", "padded", "three", "one"]
+
+
+@pytest.fixture(scope="module")
+def experiment(tmp_path_factory, plugins):
+    results = tmp_path_factory.mktemp("results")
+    arms = stacks(*HONEST, "horovod:env.MY_TOKEN=hunter2,label=horovod", *FLAWED)
+    env = plugins | {"HF_SECRET": "hunter2", "NCCL_AUTH": "hunter2"}
+    done = bench(
+        "run", *SHORT, *arms, "--mode", "sequential", "--repeat", 1, "--out", results, env=env
+    )
+    (results / "output.txt").write_text(done.stdout + done.stderr)
+    return results
+
+
+def by_label(results):
+    return {run["label"]: run for run in show(results)}
+
+
+def test_every_arm_trains_and_is_counted(experiment):
+    runs = by_label(experiment)
+    assert {(run["status"], run["steps"]) for run in runs.values()} == {("completed", 6)}
+    for run in runs.values():
+        assert 0 < run["train_seconds"] < run["wall_seconds"]
+        assert run["peak_host_memory_bytes"] > 10**8
+        assert run["peak_gpu_memory_bytes"] is None
+        assert sum(run["phase_seconds"].values()) == pytest.approx(run["wall_seconds"], rel=0.01)
+    assert runs["padded"]["padding_share"] > 0.6 > runs["ddp"]["padding_share"] > 0
+    assert runs["ddp"]["quality"] == runs["horovod"]["quality"]
+    assert "Parity of ddp against padded: equivalent" in (experiment / "output.txt").read_text()
+
+
+@pytest.mark.parametrize("baseline", BASELINES)
+def test_honest_arms_that_differ_in_padding_or_workers_are_equivalent(experiment, baseline):
+    found = compare(experiment, "--baseline", baseline)
+    for label in set(BASELINES) - {baseline}:
+        assert found[label]["parity"] == "equivalent"
+        assert {text.split(":")[0] for text in found[label]["differences"]} <= {
+            "padding",
+            "workers",
+        }
+        assert found[label]["probe_deviation"] < 1e-4
+
+
+@pytest.mark.parametrize("baseline", BASELINES)
+@pytest.mark.parametrize(
+    ("label", "words"),
+    [
+        ("undivided", "probe step 1 (fp32): gradient norm"),
+        ("unreduced", "probe step 1 (fp32): gradient norm"),
+        ("dropping", "probe step 1 (fp32): samples 48 against 47"),
+        ("late", "step 5: samples 48 against 47"),
+    ],
+)
+def test_a_flawed_runner_is_caught_at_its_step_and_quantity(experiment, baseline, label, words):
+    found = compare(experiment, "--baseline", baseline)[label]
+    assert (found["parity"], found["verdict"]) == ("different", "invalid")
+    assert found["differences"][0].startswith(words)
+
+
+def test_replicas_that_part_ways_are_noticed_without_a_second_arm(experiment):
+    runs = by_label(experiment)
+    assert [label for label, run in runs.items() if not run["replicas_agree"]] == ["unreduced"]
+
+
+@pytest.mark.parametrize("label", BASELINES)
+def test_each_question_is_answered_once_and_the_files_give_the_same_score(experiment, label):
+    run = by_label(experiment)[label]
+    predictions, odds = (Path(run["path"], name) for name in ("predictions.json", "null_odds.json"))
+    assert list(json.loads(predictions.read_text())) == [f"dev-{n}" for n in range(25)]
+    scored = invoke(
+        "score", "synthetic:dev", predictions, "--null-odds", odds, "--threshold", 0, "--subset"
+    )
+    assert json.loads(scored.stdout) == run["quality"]
+
+
+def test_no_secret_is_stored_or_printed(experiment):
+    files = [path for path in experiment.rglob("*") if path.is_file()]
+    assert [path for path in files if b"hunter2" in path.read_bytes()] == []
+    assert "Set MY_TOKEN" in bench("resume", experiment, "--add-repeats", 1, code=2).stderr
+
+
+def test_smoke_learns_alike_on_both_stacks(tmp_path):
+    done = bench("run", *stacks("horovod", "ddp"), "--repeat", 1, "--out", tmp_path)
+    assert "Parity of horovod against ddp: identical" in done.stdout
+    assert "no interval" in done.stdout
+    questions = synthetic.generate("dev")
+    abstaining = 100 * sum(not question.answers for question in questions) / len(questions)
+    assert [run["quality"]["f1"] > abstaining + 15 for run in show(tmp_path)] == [True, True]
+
+
+def test_low_precision(tmp_path):
+    arms = stacks(
+        "ddp:precision=fp16,label=a",
+        "horovod:precision=fp16,label=b",
+        "horovod:precision=bf16,label=c",
+    )
+    bench("run", *SHORT, *arms, "--set", "global_batch=4", "--repeat", 1, "--out", tmp_path)
+    found, runs = compare(tmp_path, "--baseline", "a"), by_label(tmp_path)
+    assert (found["b"]["parity"], found["c"]["parity"]) == ("identical", "equivalent")
+    assert found["c"]["loss_drift"] > 0
+    skipped = sum(step["skipped"] for step in events(runs["a"]["path"], "rank-0", "step"))
+    assert runs["a"]["skipped_steps"] == runs["b"]["skipped_steps"] == skipped > 0
+    assert runs["c"]["skipped_steps"] == 0
+
+
+def test_a_trained_model_is_only_evaluated_on_real_questions(tmp_path, data):
+    settings = {"model": "deepset/tinyroberta-squad2", "data.eval": data / "squad/dev-v2.0.json"}
+    settings |= {"max_steps": 0, "max_eval_examples": 61, "max_length": 192}
+    overrides = [word for key, value in settings.items() for word in ("--set", f"{key}={value}")]
+    bench(
+        "run", "--job", "squad2-roberta-large", "--stack", "horovod", *overrides, "--out", tmp_path
+    )
+    (run,) = show(tmp_path)
+    assert (run["steps"], run["samples_per_second"], run["quality"]["total"]) == (0, None, 61)
+    assert min(run["quality"]["HasAns_f1"], run["quality"]["NoAns_f1"]) > 65
+
+
+def test_seeds_give_scores_an_interval(tmp_path):
+    done = bench("run", *SHORT, "--stack", "ddp", "--seeds", "1,2", "--out", tmp_path)
+    first, second = show(tmp_path)
+    assert (first["seed"], second["seed"]) == (1, 2)
+    assert first["final_loss"] != second["final_loss"]
+    assert first["fingerprint"] == second["fingerprint"]
+    assert len(re.findall(r"\(\S+ to \S+\)", done.stdout.splitlines()[2])) == 3
