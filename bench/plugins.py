@@ -1,5 +1,6 @@
 """Runners and tasks are found by entry point, built-in ones like anyone's."""
 
+import functools
 from importlib.metadata import entry_points
 
 from bench.errors import BenchError, suggest
@@ -7,6 +8,7 @@ from bench.errors import BenchError, suggest
 _GROUPS = {"stack": "bench.runners", "task": "bench.tasks"}
 
 
+@functools.cache
 def references(kind: str) -> dict[str, str]:
     """Each installed plugin's name and `module:Class`. Nothing is imported."""
     return dict(sorted((point.name, point.value) for point in entry_points(group=_GROUPS[kind])))

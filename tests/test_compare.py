@@ -45,6 +45,13 @@ def test_pairing_takes_the_drift_out(tmp_path):
     assert metric(found, "speed")["estimate"] == found["speed_ratio"]
 
 
+def test_only_a_narrow_regression_asks_to_be_confirmed(tmp_path):
+    clear = judged(write_experiment(tmp_path / "clear", SLOWER))
+    narrow = judged(write_experiment(tmp_path / "narrow", [0.93 * ratio for ratio in NOISY]))
+    assert (clear["verdict"], clear["repeats_needed"]) == ("regression", None)
+    assert (narrow["verdict"], narrow["repeats_needed"]) == ("regression", 12)
+
+
 def test_one_repeat_has_no_interval(tmp_path):
     found = judged(write_experiment(tmp_path, [0.5]))
     assert (found["verdict"], found["low"], found["repeats_needed"]) == ("inconclusive", None, 6)

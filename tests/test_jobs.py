@@ -49,7 +49,7 @@ def test_a_job_file_builds_on_its_base_and_finds_files_beside_it(tmp_path, encod
     (tmp_path / "job.toml").write_bytes(codecs.encode(text, encoding))
     job = read_job(str(tmp_path / "job.toml")).updated({"max_steps": "5"}, "--set").checked()
     assert (job.name, job.recipe.seed, job.recipe.max_steps) == ("job", 7, 5)
-    assert job.recipe.train_data == str(tmp_path.resolve() / "mine.json")
+    assert job.recipe.train_data == str(tmp_path / "mine.json")
     assert job.recipe.eval_data == "synthetic:dev"
 
 

@@ -84,7 +84,9 @@ def test_intervals_cover_the_truth_95_times_in_100(repeats, bias):
     assert 0.935 < coverage < 0.97
 
 
-@pytest.mark.parametrize(("bias", "most"), [(0.005, 0.01), (0.015, 0.01), (0.08, 0.06)])
+@pytest.mark.parametrize(
+    ("bias", "most"), [(0.005, 0.01), (0.015, 0.01), (0.03, 0.01), (0.08, 0.035)]
+)
 def test_identical_arms_rarely_regress_even_with_added_repeats(bias, most):
     """The last case is as noisy as separate runs are. docs/statistics.md states that limit."""
     rng = np.random.default_rng(2)

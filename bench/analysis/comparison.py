@@ -30,7 +30,7 @@ class Outcome:
     verdict: Verdict
     reason: str | None = None
     repeats_needed: int | None = None
-    """In all, to settle an inconclusive verdict."""
+    """In all, to settle an inconclusive verdict or to confirm a narrow regression."""
     gates: bool = True
 
 
@@ -54,8 +54,11 @@ class Comparison:
 
     @property
     def repeats_needed(self) -> int | None:
-        needed = [o.repeats_needed for o in self.outcomes if o.gates and o.repeats_needed]
-        return max(needed, default=None) if self.verdict == "inconclusive" else None
+        deciding = [o for o in self.outcomes if o.gates and o.verdict == self.verdict]
+        needed = [o.repeats_needed for o in deciding if o.repeats_needed]
+        if self.verdict == "regression" and len(needed) < len(deciding):
+            return None  # one regression is beyond doubt already
+        return max(needed, default=None)
 
 
 def paired_outcome(metric: Metric, pairs: Sequence[tuple[float, float]]) -> Outcome:
@@ -63,6 +66,9 @@ def paired_outcome(metric: Metric, pairs: Sequence[tuple[float, float]]) -> Outc
     differences = [math.log(new / old) if ratio else new - old for old, new in pairs]
     interval = intervals.mean(differences).exp() if ratio else intervals.mean(differences)
     verdict = metric.judge(interval)
+    if verdict == "regression" and ratio and not intervals.is_beyond_doubt(differences):
+        advice = f"noise gives this now and then; {len(pairs)} more repeats would confirm it"
+        return Outcome(metric, interval, verdict, advice, 2 * len(pairs))
     if verdict != "inconclusive":
         return Outcome(metric, interval, verdict)
     needed = metric.repeats_to_settle(differences)
@@ -81,9 +87,11 @@ def quality_outcomes(old: Sequence[Result], new: Sequence[Result], rules: Rules)
     outcomes = []
     for metric in (metric for metric in rules.metrics.values() if metric.unit == "points"):
         before, after = (scores_by_seed(runs, metric.name) for runs in (old, new))
-        if not before or (not after and all(run.summary.shortened for run in new)):
+        scored = [run.summary.quality or {} for run in new if not run.summary.shortened]
+        if not before or not scored:
             continue
-        if not after or not all(map(math.isfinite, [*before.values(), *after.values()])):
+        scores = [*before.values(), *(quality.get(metric.name, math.nan) for quality in scored)]
+        if not all(map(math.isfinite, scores)):
             outcomes.append(Outcome(metric, None, "invalid", "a score is missing or NaN"))
             continue
         pairs = [(score, after[seed]) for seed, score in before.items() if seed in after]

@@ -35,6 +35,12 @@ def mean(values: Sequence[float]) -> Interval:
     return t_interval(fmean(values), math.sqrt(variance(values) / len(values)), len(values) - 1)
 
 
+def is_beyond_doubt(values: Sequence[float]) -> bool:
+    """Whether noise would put the mean this far to its side of 0 only once in a thousand."""
+    error = math.sqrt(variance(values) / len(values))
+    return abs(fmean(values)) >= float(stdtrit(len(values) - 1, 0.999)) * error
+
+
 def geometric_mean(values: Sequence[float]) -> Interval:
     return mean([math.log(value) for value in values]).exp()
 

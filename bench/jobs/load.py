@@ -1,5 +1,6 @@
 """From a job's name or file, and overrides, to a checked Job."""
 
+import os
 import tomllib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -135,5 +136,6 @@ def _anchored(value: Any, folder: Path) -> Any:
     """A path is relative to where it was written. Anything else is a hub or data set name."""
     if not isinstance(value, str) or not value:
         return value
-    path = folder / Path(value).expanduser()
-    return str(path.resolve()) if path.exists() or value.startswith((".", "~")) else value
+    path = os.path.join(folder, os.path.expanduser(value))  # noqa: PTH111, PTH118 (never raise)
+    is_path = os.path.exists(path) or value.startswith((".", "~"))  # noqa: PTH110
+    return os.path.normpath(path) if is_path else value
