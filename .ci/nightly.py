@@ -20,6 +20,7 @@ from bench import units
 from bench.analysis.verdicts import GATING_REPEATS, repeats_to_add
 from bench.cache import file_sha256
 from bench.errors import BenchError
+from bench.jobs.arms import parse_arm, resupply_name
 
 BENCH = [sys.executable, "-P", "-m", "bench"]
 INCONCLUSIVE_NIGHTS = 3
@@ -138,6 +139,8 @@ def main(
         folder.mkdir(parents=True, exist_ok=True)
     try:
         extra_seconds = units.parse_duration(extra)
+        for name, value in parse_arm(stack).env.items():  # for `bench resume`
+            os.environ.update({resupply_name(number, name): value for number in (1, 2)})
         arms = []
         for label, file in (("baseline", lock), ("candidate", candidate)):
             python = build(envs / label, file, stack, locked=label == "baseline")

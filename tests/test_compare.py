@@ -3,6 +3,8 @@ from xml.etree import ElementTree
 
 import pytest
 
+from bench.store.schema import ExperimentRecord, StoredArm
+from bench.store.write import write_record
 from tests.commands import bench, compare, invoke
 from tests.made_up import HOST, WOBBLE, probe, write_experiment, write_run
 
@@ -270,14 +272,41 @@ def test_unlike_runs_are_refused_or_marked(tmp_path):
     assert "Left out 4 experiments" in mixed["reasons"][-1]
 
 
+def test_other_settings_are_not_pooled_and_shared_runs_count_once(tmp_path):
+    accepted = nights(tmp_path / "all/accepted", [100, 101, 99])
+    nights(tmp_path / "all/tonight", [90])
+    assert compare(accepted, tmp_path / "all")["ddp"]["speed_ratio"] == pytest.approx(0.9, 1e-3)
+    nights(tmp_path / "all/padded", [30, 31], execution={"padding": "max_length"})
+    found = compare(tmp_path / "all", tmp_path / "all/tonight")["ddp"]
+    assert (found["verdict"], found["parity"]) == ("regression", "identical")
+
+
+def test_an_experiment_killed_before_its_first_run_is_not_passed_over(tmp_path):
+    write_experiment(tmp_path)
+    arm = {"stack": "ddp", "python": None, "workers": 2}
+    arm |= {key: {} for key in ("env", "options", "job", "versions", "contents")}
+    arms = [StoredArm(label=label, **arm) for label in ("old", "new")]
+    record = ExperimentRecord(
+        id="late", created="2026-02", job="job", mode="lockstep", repeats=6, host=HOST, arms=arms
+    )
+    write_record(tmp_path / "experiment.json", record)
+    assert judged(tmp_path)["verdict"] == "invalid"
+
+
+def test_horovod_without_nccl_on_a_gpu_is_not_judged(tmp_path):
+    write_experiment(tmp_path, SLOWER, both={"device": "cuda"}, versions={"horovod_nccl": "none"})
+    assert judged(tmp_path)["verdict"] == "inconclusive"
+
+
 def test_markdown_and_junit(tmp_path):
-    write_experiment(tmp_path / "r", SLOWER)
+    write_experiment(tmp_path / "r", SLOWER, both={"synthetic": True})
     files = ["--markdown", tmp_path / "v.md", "--junit", tmp_path / "v.xml"]
     invoke("compare", tmp_path / "r", "--baseline", "old", *files, code=1)
     assert (
         "| speed (ratio) | 0.950 (0.947 to 0.953) | at least 0.970 | regression |"
         in (tmp_path / "v.md").read_text()
     )
+    assert "(synthetic data)" in (tmp_path / "v.md").read_text()
     root = ElementTree.parse(tmp_path / "v.xml").getroot()
     assert (root.get("tests"), root.get("failures"), root.get("errors")) == ("4", "1", "0")
     assert root.find(".//testcase[failure]").get("name") == "speed"

@@ -227,10 +227,10 @@ def test_bad_options_are_refused_with_the_fix(tmp_path, monkeypatch):
     refusals = {
         "is not a program": set_up("--python", tmp_path / "absent"),
         "install torch there first": set_up("--python", no_torch),
-        "like 80,90": set_up("--cuda-archs", "8.0"),
+        "like 80,90": set_up("--cuda-arch", "8.0"),
     }
     monkeypatch.setattr(install, "inspect_target", lambda python: CPU)
-    refusals["has no CUDA"] = set_up("--cuda-archs", "80")
+    refusals["has no CUDA"] = set_up("--cuda-arch", "80")
     for fix, result in refusals.items():
         assert result.exit_code == 2
         assert fix in result.stderr

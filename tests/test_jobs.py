@@ -111,9 +111,11 @@ def test_any_arm_is_parsed_or_refused_clearly(text):
 
 
 def test_secrets_stay_out_of_the_label_and_the_store():
-    arm = parse_arm("ddp:env.HF_TOKEN=hunter2,env.NCCL_DEBUG=INFO,env.NCCL_AUTH_KEY=hunter2")
-    assert "hunter2" not in arm.label + str(redacted(arm.env))
-    assert redacted(arm.env)["NCCL_DEBUG"] == "INFO"
+    secrets = "env.HF_TOKEN=hunter2,env.NCCL_AUTH_KEY=hunter2,env.TORCH_INDEX=https://a:hunter2@b"
+    arm = parse_arm(f"ddp:{secrets},env.NCCL_DEBUG=INFO")
+    stored = redacted(arm.env, [{"HF_TOKEN": "another"}, arm.env])
+    assert "hunter2" not in arm.label + str(stored)
+    assert (stored["NCCL_DEBUG"], stored["HF_TOKEN"]) == ("INFO", "<redacted>2")
     assert arm.env["HF_TOKEN"] == "hunter2"
 
 

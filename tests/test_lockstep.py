@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from bench.launch import experiment
+from bench.launch import budget, experiment
 from tests.commands import (
     SHORT,
     bench,
@@ -136,6 +136,15 @@ def test_a_budget_shortens_the_job_but_keeps_its_schedule(tmp_path):
         assert run["projected_train_seconds"] == pytest.approx(
             100_000 * 48 / run["samples_per_second"], rel=0.01
         )
+
+
+@pytest.mark.parametrize("mode", ["sequential", "lockstep"])
+def test_a_run_stops_at_the_cap_when_the_plan_was_too_hopeful(tmp_path, monkeypatch, mode):
+    monkeypatch.setattr(budget, "first_fit", lambda *_: (3, 60))
+    invoke("run", "--stack", "ddp", "--budget", "1s", "--mode", mode, "--out", tmp_path)
+    (run,) = show(tmp_path)
+    assert (run["status"], run["steps"]) == ("completed", 6)
+    assert run["projected_train_seconds"] > run["train_seconds"]
 
 
 def test_calibrate_finds_a_known_delay(tmp_path):

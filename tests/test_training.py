@@ -97,7 +97,9 @@ def test_each_question_is_answered_once_and_the_files_give_the_same_score(experi
 def test_no_secret_is_stored_or_printed(experiment):
     files = [path for path in experiment.rglob("*") if path.is_file()]
     assert [path for path in files if b"hunter2" in path.read_bytes()] == []
-    assert "Set MY_TOKEN" in bench("resume", experiment, "--add-repeats", 1, code=2).stderr
+    assert (
+        "Set BENCH_ARM5_MY_TOKEN" in bench("resume", experiment, "--add-repeats", 1, code=2).stderr
+    )
 
 
 def test_smoke_learns_alike_on_both_stacks(tmp_path):

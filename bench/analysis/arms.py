@@ -8,6 +8,7 @@ from statistics import fmean
 from bench.analysis import intervals
 from bench.analysis.intervals import Interval
 from bench.analysis.summary import Result, Summary
+from bench.store.schema import ExperimentRecord
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,19 @@ def experiments(results: Iterable[Result]) -> list[ExperimentRuns]:
         arms = {label: _arm(label, runs) for label in labels}
         found.append(ExperimentRuns(name, min(run.record.created for run in runs), arms))
     return sorted(found, key=lambda experiment: experiment.created)
+
+
+def latest_experiment(
+    results: Iterable[Result], records: Iterable[ExperimentRecord]
+) -> ExperimentRuns:
+    """One that was killed before its first run counts too, or yesterday's would be judged."""
+    started = experiments(results)
+    empty = [
+        ExperimentRuns(r.id, r.created, {arm.label: ArmRuns(arm.label, ()) for arm in r.arms})
+        for r in records
+        if r.id not in {experiment.id for experiment in started}
+    ]
+    return max(started + empty, key=lambda experiment: experiment.created)
 
 
 def _arm(label: str, runs: list[Result]) -> ArmRuns:

@@ -1,9 +1,11 @@
 """The two forms of `bench compare`: arms of one experiment, and two sets of experiments."""
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from statistics import fmean
+from typing import NamedTuple
 
 from bench import units
 from bench.analysis import intervals
@@ -26,6 +28,15 @@ _FIGURES: dict[str, Callable[[Summary], float | None]] = {
     "speed": lambda summary: summary.samples_per_second,
     "peak_memory": peak_memory_bytes,
 }
+
+
+class _Kind(NamedTuple):
+    """Only experiments that agree in all of this are pooled."""
+
+    machine: str | None
+    mode: str | None
+    fingerprint: str | None
+    settings: list[object]
 
 
 def compare_experiment(experiment: ExperimentRuns, baseline: str, rules: Rules) -> list[Comparison]:
@@ -67,9 +78,12 @@ def compare_arms(baseline: ArmRuns, candidate: ArmRuns, rules: Rules) -> Compari
 
 
 def compare_sets(old: Sequence[Result], new: Sequence[Result], rules: Rules) -> list[Comparison]:
-    """Match arms by label. Runs that NEW has too are not part of the baseline."""
-    shared = {run.summary.id for run in new}
-    old = [run for run in old if run.summary.id not in shared] or old
+    """Match arms by label. Runs that both sides hold count for the smaller side alone."""
+    shared = {run.summary.id for run in old} & {run.summary.id for run in new}
+    if len(shared) < len(old):
+        old = [run for run in old if run.summary.id not in shared]
+    elif len(shared) < len(new):
+        new = [run for run in new if run.summary.id not in shared]
     before, after = _arms_by_label(old), _arms_by_label(new)
     comparisons = [
         _compare_label(label, before[label], after.get(label, []), rules) for label in before
@@ -140,9 +154,10 @@ def _arms_by_label(results: Sequence[Result]) -> dict[str, list[ArmRuns]]:
 
 
 def _compare_label(label: str, old: list[ArmRuns], new: list[ArmRuns], rules: Rules) -> Comparison:
-    def kind(arm: ArmRuns) -> tuple[str | None, ...]:
-        summary = arm.runs[0].summary
-        return summary.fingerprint, summary.machine, summary.mode
+    def kind(arm: ArmRuns) -> _Kind:
+        summary, record = arm.runs[0].summary, arm.runs[0].record
+        settings = [record.stack, record.workers, record.execution, record.options, record.env]
+        return _Kind(summary.machine, summary.mode, summary.fingerprint, settings)
 
     def like(model: ArmRuns, arms: list[ArmRuns]) -> list[ArmRuns]:
         return [arm for arm in arms if not arm.runs or kind(arm) == kind(model)]
@@ -151,10 +166,11 @@ def _compare_label(label: str, old: list[ArmRuns], new: list[ArmRuns], rules: Ru
     started = [arm for arm in new if arm.runs]
     if not old or not started:
         return compare_unpaired((label, label), old, new, rules)
-    # Each side is of one kind: that of the latest new experiment, wherever the old ones have it.
-    kept_new = like(started[-1], new)
-    kept_old = like(started[-1], old) or like(old[-1], old)
-    (_, old_machine, old_mode), (_, new_machine, new_mode) = kind(kept_old[-1]), kind(started[-1])
+    # Each side is of one kind: that of the latest new experiment, and the old one nearest to it.
+    wanted = kind(started[-1])
+    nearest = max(reversed(old), key=lambda arm: list(map(operator.eq, kind(arm), wanted)))
+    kept_old, kept_new = like(nearest, old), like(started[-1], new)
+    (old_machine, old_mode, *_), (new_machine, new_mode, *_) = kind(nearest), wanted
     if old_mode != new_mode:
         raise BenchError(
             f"The old runs of {label} are {old_mode} and the new ones {new_mode}, and step times "
@@ -167,7 +183,8 @@ def _compare_label(label: str, old: list[ArmRuns], new: list[ArmRuns], rules: Ru
             raise BenchError(f"{notes[0]} To compare them all the same, pass --allow machine.")
     if left_out := len(old) + len(new) - len(kept_old) - len(kept_new):
         notes.append(
-            f"Left out {units.count(left_out, 'experiment')} of another recipe, machine or mode."
+            f"Left out {units.count(left_out, 'experiment')} of another machine, mode, recipe "
+            "or settings."
         )
     comparison = compare_unpaired((label, label), kept_old, kept_new, rules)
     return replace(comparison, reasons=[*comparison.reasons, *notes])

@@ -10,7 +10,7 @@ from bench.analysis import intervals
 from bench.analysis.arms import scores_by_seed
 from bench.analysis.intervals import Interval
 from bench.analysis.parity import Parity
-from bench.analysis.summary import Result
+from bench.analysis.summary import Result, lacks_nccl
 from bench.analysis.verdicts import METRICS, MOST_REPEATS, Metric, Verdict, worst
 
 _THROTTLING_GAP = 0.1
@@ -45,8 +45,10 @@ class Comparison:
     """Why the verdict is not a pass, and whatever else the reader must know."""
     repeats: int
     changed_packages: dict[str, tuple[str | None, str | None]]
-    disturbed: bool
-    """Throttling or a foreign process makes the speed ratio unsafe."""
+    disturbances: list[str]
+    """What made the race unfair, so that the speed ratio is unsafe."""
+    example: Result | None
+    """A run of the candidate, or else of the baseline."""
 
     @property
     def speed(self) -> Interval | None:
@@ -153,7 +155,8 @@ def conclude(
         reasons=reasons,
         repeats=min(len(old), len(new)),
         changed_packages=changed_packages(old[-1], new[-1]) if old and new else {},
-        disturbed=bool(disturbances),
+        disturbances=disturbances,
+        example=(new or old or [None])[-1],
     )
 
 
@@ -183,6 +186,8 @@ def _disturbances(old: Sequence[Result], new: Sequence[Result]) -> list[str]:
     found = []
     if any(run.summary.nvml_foreign_processes for run in (*old, *new)):
         found.append("Another process used the GPU. Run again on an idle card.")
+    if any(lacks_nccl(run.record) for run in (*old, *new)):
+        found.append("Horovod had no NCCL on the GPU. Run `bench setup horovod --force`.")
     shares = [
         [share for run in side if (share := run.summary.nvml_throttled_share) is not None]
         for side in (old, new)

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
@@ -107,10 +107,8 @@ def fingerprint(record: RunRecord) -> str | None:
     return hashlib.sha256(text.encode()).hexdigest()[:12] if values else None
 
 
-def headline_scores(quality: Mapping[str, float] | None) -> dict[str, float]:
-    """Those at a fixed threshold and over all questions."""
-    detail = ("best_", "HasAns_", "NoAns_", "total")
-    return {name: score for name, score in (quality or {}).items() if not name.startswith(detail)}
+def lacks_nccl(record: RunRecord) -> bool:
+    return record.device == "cuda" and record.versions.get("horovod_nccl") == "none"
 
 
 def _summarise(run: Run, steps: Steps) -> Summary:
@@ -252,7 +250,7 @@ def _warnings(run: Run, steps: Steps, gpus: list[GpuSample]) -> list[str]:
             f"Loss scaling skipped the update of {units.count(skipped, 'step')}. A few at the "
             "start are normal; if there are many, use bf16."
         )
-    if record.device == "cuda" and record.versions.get("horovod_nccl") == "none":
+    if lacks_nccl(record):
         warnings.append(
             "This Horovod has no NCCL, so gradients went through the CPU: an unfair race. "
             "Rebuild it with `bench setup horovod --force`."

@@ -48,11 +48,12 @@ def compare(
 
     Exit code: 0 pass; 1 regression or invalid; 2 bad usage; 3 inconclusive.
     """
-    from bench.analysis.arms import experiments
+    from bench.analysis.arms import latest_experiment
     from bench.analysis.compare import compare_experiment, compare_sets
     from bench.analysis.comparison import Rules
     from bench.analysis.verdicts import EXIT_CODES, metrics_with
     from bench.report import plain, verdict_files, wording
+    from bench.store.read import read_experiments
 
     if (new is None) == (baseline is None):
         raise BenchError("Write `bench compare PATH --baseline LABEL` or `bench compare OLD NEW`.")
@@ -64,8 +65,8 @@ def compare(
     if new:
         comparisons = compare_sets(results, output.load([new], strict=True), rules)
     else:
-        latest = experiments(results)[-1]
-        output.note(f"Experiment {latest.id}: {wording.job_title(latest.runs[0])}")
+        latest = latest_experiment(results, read_experiments(path).values())
+        output.note(f"Experiment {latest.id}")
         comparisons = compare_experiment(latest, baseline or "", rules)
 
     if markdown:

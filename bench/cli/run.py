@@ -124,8 +124,9 @@ def run_plan(plan: "Plan", out: Path, name: str | None) -> Path:
 @contextmanager
 def _interruptible(folder: Path) -> Iterator[None]:
     """A scheduler's SIGTERM and a closed terminal end the runs as Ctrl-C does."""
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) == signal.SIG_DFL:  # nohup has its say
+    # SIGINT is set too, because a script's background job starts with it ignored.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # under nohup
             signal.signal(number, signal.default_int_handler)
     try:
         yield
@@ -173,7 +174,6 @@ def _describe(plan: "Plan") -> str:
 
 
 def _print_plan(plan: "Plan") -> None:
-    from bench.jobs.arms import redacted
     from bench.launch.assets import missing
 
     for line in [*plan.notes, f"Job: {_describe(plan)}", f"Machine: {plan.host.hardware}", ""]:
@@ -183,7 +183,7 @@ def _print_plan(plan: "Plan") -> None:
         job: dict[str, Any] = {
             key: "all" if v is None else v for key, v in arm.job.values().items()
         }
-        env = redacted(dict(arm.environment.variables))
+        env = plan.stored_env(arm)
         columns.append(
             {"stack": arm.stack, "workers": arm.workers}
             | {"accumulation": job["global_batch"] // arm.workers // job["micro_batch"]}

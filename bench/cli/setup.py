@@ -24,7 +24,8 @@ def _parse_archs(context: click.Context, option: click.Parameter, text: str | No
 @click.option("--offline", is_flag=True, help="Never touch the network; list what is missing.")
 @click.option("--force", is_flag=True, help="Rebuild and reinstall, even if Horovod works.")
 @click.option(
-    "--cuda-archs",
+    "--cuda-arch",
+    "cuda_archs",
     metavar="80,90",
     callback=_parse_archs,
     help="The GPUs to compile for. Default: those present, or else all that torch supports.",

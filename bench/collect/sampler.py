@@ -43,7 +43,7 @@ class Sampler:
             else:
                 self._energy_joules[uuid] = total + now - before
 
-    def sample(self, t: float, phase: str, sibling_pids: Collection[int]) -> None:
+    def sample(self, t: float, phase: str, siblings: Sequence["Sampler"]) -> None:
         usage = [_usage(rank) for rank in self._ranks]
         known = [rank for rank in usage if rank]
         self.largest_memory_bytes = max((memory for memory, _ in known), default=None)
@@ -54,14 +54,15 @@ class Sampler:
             phase=phase,
             rank_memory_bytes=[rank and rank[0] for rank in usage],
             cpu_seconds=sum(seconds for _, seconds in known) if known == usage else None,
-            gpus=[self._gpu(uuid, sibling_pids) for uuid in self._gpus],
+            gpus=[self._gpu(uuid, siblings) for uuid in self._gpus],
         )
 
     def close(self) -> None:
         self._events.close()
 
-    def _gpu(self, uuid: str, sibling_pids: Collection[int]) -> dict[str, Any]:
+    def _gpu(self, uuid: str, siblings: Sequence["Sampler"]) -> dict[str, Any]:
         assert self._nvml
+        sibling_pids = [pid for sibling in siblings for pid in sibling._gpus.get(uuid, ())]
         fields = dataclasses.asdict(self._nvml.read(uuid, self._gpus[uuid], sibling_pids))
         fields["energy_joules"] = self._energy_joules[uuid]
         if self._shares_devices:

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from bench.errors import BenchError
@@ -28,12 +28,24 @@ class Arm:
     """`workers`, the runner's options and job keys, as typed."""
 
 
-def is_safe_to_store(variable: str) -> bool:
-    return bool(_SAFE_VARIABLE.fullmatch(variable)) and not _SECRET_WORD.search(variable)
+def is_safe_to_store(variable: str, value: str) -> bool:
+    tuning = _SAFE_VARIABLE.fullmatch(variable) and not _SECRET_WORD.search(variable)
+    return bool(tuning) and "://" not in value  # an address can carry a password
 
 
-def redacted(env: Mapping[str, str]) -> dict[str, str]:
-    return {name: value if is_safe_to_store(name) else REDACTED for name, value in env.items()}
+def redacted(env: Mapping[str, str], all_envs: Sequence[Mapping[str, str]]) -> dict[str, str]:
+    """Hidden values are numbered across the arms, so that parity still sees which ones differ."""
+
+    def hidden(name: str) -> str:
+        values = list(dict.fromkeys(each[name] for each in all_envs if name in each))
+        return f"{REDACTED}{values.index(env[name]) + 1}"
+
+    return {n: value if is_safe_to_store(n, value) else hidden(n) for n, value in env.items()}
+
+
+def resupply_name(arm_number: int, variable: str) -> str:
+    """Where `bench resume` finds a hidden value. Under its own name it would reach every arm."""
+    return f"BENCH_ARM{arm_number}_{variable}"
 
 
 def parse_arms(texts: Iterable[str]) -> list[Arm]:
@@ -62,7 +74,7 @@ def parse_arm(text: str) -> Arm:
             raise BenchError(f"--stack {stack}: {key} is given twice. Keep one.")
         options[key] = match[2] or match[3] or (match[4] or "").strip()
         # The default label is stored, so it must not hold what `redacted` would hide.
-        secret = key.startswith("env.") and not is_safe_to_store(key.removeprefix("env."))
+        secret = key.startswith("env.") and not is_safe_to_store(key[4:], options[key])
         rest = rest[match.end() :]
         shown += f"{key}={REDACTED}{',' if rest else ''}" if secret else match[0]
     label = options.pop("label", shown)

@@ -20,7 +20,9 @@ class Controls:
     timeout_seconds: int
 
     def recorded(self) -> dict[str, object]:
-        inherited = {name: value for name, value in os.environ.items() if is_safe_to_store(name)}
+        inherited = {
+            name: value for name, value in os.environ.items() if is_safe_to_store(name, value)
+        }
         return {
             "variables": self.variables,
             "pinned_cores": self.cores or None,

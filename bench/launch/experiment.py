@@ -3,16 +3,20 @@
 import dataclasses
 import shutil
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+
+from filelock import FileLock, Timeout
 
 from bench import units
 from bench.analysis.steps import join_ranks
 from bench.collect.machine import available_memory_bytes
 from bench.collect.nvml import Nvml
 from bench.collect.progress import Display
+from bench.errors import BenchError
 from bench.launch import assets, budget, launches
-from bench.launch.live import Launch, LiveRun
+from bench.launch.live import LiveRun
 from bench.launch.plan import ArmPlan, Plan
 from bench.launch.turns import balanced, drive
 from bench.store import write
@@ -24,6 +28,22 @@ _GPU_TURN_SECONDS = 2.0
 _GPU_CONTEXT_BYTES = 2**30
 _MEMORY_MARGIN = 1.25
 """The probe sees three batches, and has no dropout masks to keep."""
+
+
+@contextmanager
+def exclusive(folder: Path) -> Iterator[None]:
+    """Only one process adds runs to an experiment."""
+    lock = FileLock(folder / ".lock", timeout=0)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise BenchError(f"{folder} is still running. Wait for it, or interrupt it.") from None
+    except OSError as error:
+        raise BenchError(f"Cannot lock {folder}: {error.strerror}. Use a writable one.") from None
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 class Experiment:
@@ -39,7 +59,7 @@ class Experiment:
     @classmethod
     def create(cls, plan: Plan, results: Path, name: str | None, display: Display) -> "Experiment":
         job = plan.arms[0].job.name
-        arms = [launches.stored_arm(arm, assets.prepare(arm.job)) for arm in plan.arms]
+        arms = [launches.stored_arm(arm, plan, assets.prepare(arm.job)) for arm in plan.arms]
         folder = write.new_experiment_folder(results, name or job)
         record = ExperimentRecord(
             id=folder.name,
@@ -56,15 +76,16 @@ class Experiment:
 
     def run(self) -> None:
         began = time.monotonic()
-        self.probe()
-        if not self._probes:
-            return
-        self._fall_back_if_too_large()
-        if self.plan.budget_seconds:
-            self._run_within(began + self.plan.budget_seconds)
-        else:
-            for repeat in range(1, self.record.repeats + 1):
-                self.run_repeat(repeat)
+        with exclusive(self.folder):
+            self.probe()
+            if not self._probes:
+                return
+            self.fall_back_if_too_large()
+            if self.plan.budget_seconds:
+                self._run_within(began + self.plan.budget_seconds)
+            else:
+                for repeat in range(1, self.record.repeats + 1):
+                    self.run_repeat(repeat)
 
     def probe(self) -> None:
         """Each probe is a launch of its own, so that it leaves nothing behind in a timed run."""
@@ -88,15 +109,27 @@ class Experiment:
         ]
         for arm in arms:  # another seed's initial state must not be made beside living ranks
             self._assets_of(arm)
-        lockstep, finished = self.plan.mode == "lockstep", []
-        for together in [arms] if lockstep and arms else [[arm] for arm in arms]:
-            runs = [self._new_run(arm, repeat) for arm in together]
-            turn_steps = self._turn_steps(runs) if lockstep else runs[0].launch.steps
-            drive(runs, turn_steps, self._display, deadline)
-            for run in runs:
-                self._announce(run)
-            finished += runs
+        if self.plan.mode == "lockstep":
+            runs = [self._new_run(arm, repeat) for arm in arms]
+            return self._drive(runs, self._turn_steps(runs), deadline) if runs else []
+        finished: list[LiveRun] = []
+        for number, arm in enumerate(arms):
+            run = self._new_run(arm, repeat)
+            steps, own_deadline = run.launch.steps, None
+            if deadline:
+                # The arm gets its share of the time, and is asked ten times whether to stop.
+                costs = [self._probes[each.label][-1].step_seconds for each in arms[number:]]
+                now = time.monotonic()
+                own_deadline = now + (deadline - now) * costs[0] / sum(costs)
+                steps = max(1, steps // 10)
+            finished += self._drive([run], steps, own_deadline)
         return finished
+
+    def _drive(self, runs: list[LiveRun], turn_steps: int, deadline: float | None) -> list[LiveRun]:
+        drive(runs, turn_steps, self._display, deadline)
+        for run in runs:
+            self._announce(run)
+        return runs
 
     def update(self, **changes: object) -> None:
         self.record = self.record.model_copy(update=changes)
@@ -158,9 +191,7 @@ class Experiment:
     def _new_run(self, arm: ArmPlan, repeat: int) -> LiveRun:
         prepared = self._assets_of(arm)
         title = f"{arm.label} (repeat {repeat})"
-        launch: Launch = launches.timed_launch(
-            title, arm, self.plan, prepared, self.record.shortened_steps
-        )
+        launch = launches.timed_launch(title, arm, self.plan, prepared, self.record.shortened_steps)
         probes, attempt = self._probes.get(arm.label, []), 0
         while True:
             attempt += 1
@@ -185,7 +216,7 @@ class Experiment:
         steps = round(_GPU_TURN_SECONDS / min(probe.step_seconds for probe in probes))
         return max(1, min(steps, min(run.launch.steps for run in runs) // 4))
 
-    def _fall_back_if_too_large(self) -> None:
+    def fall_back_if_too_large(self) -> None:
         probes = [probes[-1] for probes in self._probes.values() if probes]
         if self.plan.mode != "lockstep" or len(probes) < 2:
             return

@@ -6,7 +6,6 @@ from functools import partial
 from pathlib import Path
 
 from bench.analysis.steps import join_ranks, replicas_agree
-from bench.jobs.arms import redacted
 from bench.launch.assets import Assets
 from bench.launch.controls import controls_for
 from bench.launch.live import Launch
@@ -95,7 +94,7 @@ def run_record(
         contents=assets.contents,
         execution=arm.job.execution.values(),
         options=arm.options,
-        env=redacted(dict(arm.environment.variables)),
+        env=plan.stored_env(arm),
         controls=launch.controls.recorded(),
         job_steps=assets.job_steps,
         planned_steps=launch.steps,
@@ -110,12 +109,12 @@ def run_record(
     )
 
 
-def stored_arm(arm: ArmPlan, assets: Assets) -> StoredArm:
+def stored_arm(arm: ArmPlan, plan: Plan, assets: Assets) -> StoredArm:
     return StoredArm(
         label=arm.label,
         stack=arm.stack,
         python=arm.environment.python,
-        env=redacted(dict(arm.environment.variables)),
+        env=plan.stored_env(arm),
         workers=arm.workers,
         options=arm.options,
         job=arm.job.values(),

@@ -1,7 +1,7 @@
 """One run while it lives: its phases, its clock, its samples and how it ends."""
 
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -52,10 +52,6 @@ class LiveRun:
         self._paused_at: float | None = None
 
     @property
-    def pids(self) -> list[int]:
-        return self._ranks.pids
-
-    @property
     def seconds(self) -> float:
         """Since launch, less pauses."""
         return self._seconds + (time.monotonic() - self._turn_began if self._turn_began else 0)
@@ -65,7 +61,7 @@ class LiveRun:
             self._enter("startup")
             self._ranks.start(self.launch.order, self.launch.environment, self.launch.controls)
             samples = EventFile(self.folder / "events/host-0.jsonl")
-            self._sampler = Sampler(samples, self.pids, self._nvml, self._lockstep)
+            self._sampler = Sampler(samples, self._ranks.pids, self._nvml, self._lockstep)
             self._ranks.wait(tick)
             self._sampler.watch_gpus(self._pids_by_gpu())
             self._enter("training")
@@ -79,7 +75,7 @@ class LiveRun:
             self._ranks.wait(tick)
             self.steps_done += steps
 
-    def finish(self, tick: Callable[[], None], siblings: Collection[int]) -> None:
+    def finish(self, tick: Callable[[], None], siblings: Sequence["LiveRun"]) -> None:
         if self.status != "running":
             return
         with self._turn(tick):
@@ -94,11 +90,12 @@ class LiveRun:
             self._ranks.wait_for_exit()
             self.end("completed")
 
-    def sample(self, siblings: Collection[int], force: bool = False) -> None:
+    def sample(self, siblings: Sequence["LiveRun"], force: bool = False) -> None:
         due = force or self.seconds - self._sampled_at >= _SAMPLE_SECONDS
         if due and self._sampler and self._turn_began and self.status == "running":
             self._sampled_at = self.seconds
-            self._sampler.sample(self.seconds, self._phase, siblings)
+            alive = [run._sampler for run in siblings if run._sampler and run.status == "running"]
+            self._sampler.sample(self.seconds, self._phase, alive)
 
     def check(self) -> None:
         """Notice a rank that died while this run was waiting for its turn."""
@@ -128,7 +125,9 @@ class LiveRun:
     @contextmanager
     def _turn(self, tick: Callable[[], None]) -> Iterator[None]:
         began = time.monotonic()
-        if self._paused_at and self._lockstep:
+        if self._paused_at and not self._lockstep:
+            began = self._paused_at  # no other arm ran meanwhile, so the time is this run's
+        elif self._paused_at:
             pause = round(began - self._paused_at, 4)
             self._events.write("pause", t=round(self._seconds, 4), seconds=pause)
         if self._sampler:

@@ -10,7 +10,7 @@ from pydantic import TypeAdapter, ValidationError
 from bench import plugins
 from bench.collect.machine import describe_host, physical_cores
 from bench.errors import BenchError, suggest
-from bench.jobs.arms import Arm
+from bench.jobs.arms import Arm, redacted
 from bench.jobs.load import FULL_JOB, SMOKE_JOB, JobDraft, read_job
 from bench.jobs.model import Job, Measurement
 from bench.launch import assets, auto
@@ -65,6 +65,10 @@ class Plan:
     @property
     def device(self) -> str:
         return "cuda" if self.host.gpus else "cpu"
+
+    def stored_env(self, arm: ArmPlan) -> dict[str, str]:
+        everyone = [dict(each.environment.variables) for each in self.arms]
+        return redacted(dict(arm.environment.variables), everyone)
 
     def arms_of(self, repeat: int) -> list[ArmPlan]:
         if not self.seeds:

@@ -27,8 +27,8 @@ def drive(
 ) -> None:
     """Take `runs` from launch to exit. Past `deadline` they all stop at the same step."""
 
-    def siblings(run: LiveRun) -> list[int]:
-        return [pid for other in runs if other is not run for pid in other.pids]
+    def siblings(run: LiveRun) -> list[LiveRun]:
+        return [other for other in runs if other is not run]
 
     def tick() -> None:
         for run in runs:

@@ -26,6 +26,8 @@ def heading(comparison: Comparison) -> str:
 
 def remarks(comparison: Comparison) -> list[str]:
     lines = [f"Parity of {wording.parity_line(comparison)}", *comparison.reasons]
+    if comparison.example:
+        lines.insert(0, f"Job: {wording.job_title(comparison.example)}")
     if comparison.changed_packages:
         lines.append(f"Changed packages: {wording.package_changes(comparison)}.")
     return lines
@@ -79,6 +81,8 @@ def _data(comparison: Comparison) -> dict[str, Any]:
     return {
         "baseline": comparison.baseline,
         "candidate": comparison.candidate,
+        "synthetic": comparison.example and comparison.example.summary.synthetic,
+        "shortened": comparison.example and comparison.example.summary.shortened,
         "speed_ratio": speed.pop("estimate"),
         **speed,
         "verdict": comparison.verdict,

@@ -126,6 +126,9 @@ def _speed_clause(comparison: Comparison, group: Group) -> str:
             return f"{arm.label} failed, so {new} cannot be compared with {old}"
     if speed is None:
         return f"there is no speed by which to compare {new} with {old}"
+    if comparison.disturbances:
+        cause = comparison.disturbances[0].split(". ")[0]
+        return f"{new} against {old} is unresolved, as the race was not fair ({cause})"
     if speed.low is None or speed.high is None:
         why = (
             "one run per arm gives"
@@ -138,8 +141,6 @@ def _speed_clause(comparison: Comparison, group: Group) -> str:
         )
     estimate, low, high = (f"{x - 1:+.1%}" for x in (speed.estimate, speed.low, speed.high))
     span = f"95% interval {low} to {high}"
-    if comparison.disturbed:
-        return f"{new} against {old} is unresolved, as the GPU was throttled or shared ({estimate})"
     if speed.low >= 1 - _CLOSE and speed.high <= 1 + _CLOSE:
         return f"the speed of {new} is within {_CLOSE:.0%} of {old} ({estimate}, {span})"
     if speed.low > 1 or speed.high < 1:

@@ -13,7 +13,15 @@ from pydantic import ValidationError
 from bench.errors import BenchError
 from bench.store import events as ev
 from bench.store.owner import is_gone
-from bench.store.schema import FORMAT_VERSION, RUN_FILE, RunRecord, Status, Stored
+from bench.store.schema import (
+    EXPERIMENT_FILE,
+    FORMAT_VERSION,
+    RUN_FILE,
+    ExperimentRecord,
+    RunRecord,
+    Status,
+    Stored,
+)
 from bench.textfile import parse_json, read_text
 
 S = TypeVar("S", bound=Stored)
@@ -47,6 +55,12 @@ def read_runs(paths: Iterable[Path], skip: Callable[[str], None] | None = None) 
         where = ", ".join(map(str, paths))
         raise BenchError(f"There are no readable runs in {where}. Make some with `bench run`.")
     return sorted(runs.values(), key=lambda run: (run.record.created, run.record.id))
+
+
+def read_experiments(path: Path) -> dict[Path, ExperimentRecord]:
+    """Those at or under `path` by folder, oldest first, also those that have no run yet."""
+    found = {f.parent: read_record(f, ExperimentRecord) for f in path.rglob(EXPERIMENT_FILE)}
+    return dict(sorted(found.items(), key=lambda item: item[1].created))
 
 
 def read_run(folder: Path) -> Run:

@@ -58,3 +58,4 @@ def host_horovod(place: Place) -> None:
         "GLOO_TIMEOUT_SECONDS": place.timeout_seconds,
     }
     os.environ.update({f"HOROVOD_{name}": str(value) for name, value in settings.items()})
+    os.environ["NCCL_SOCKET_IFNAME"] = place.interface

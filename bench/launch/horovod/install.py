@@ -28,7 +28,7 @@ def set_up_horovod(
     target = inspect_target(find_python(python))
     if cuda_archs and not target.cuda_version:
         raise BenchError(
-            f"--cuda-archs was given, but torch {target.torch_version} has no CUDA. "
+            f"--cuda-arch was given, but torch {target.torch_version} has no CUDA. "
             "Leave it out, or install a CUDA build of torch first."
         )
     if not force and (description := _working_horovod(target)):
