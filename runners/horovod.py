@@ -37,12 +37,13 @@ class Horovod(Runner):
             make_optimizer(model),
             named_parameters=model.named_parameters(),
             backward_passes_per_step=micro_batches,
-            op=hvd.Sum,  # the step's gradient is the sum over ranks
         )
 
     def step(self, step: Step) -> None:
         for batch in step.batches:
-            step.loss(self.model, batch).backward()
+            # Horovod sums over passes and averages over ranks. op=Sum would spare this factor,
+            # but fp16 would then overflow at another loss scale than under DDP.
+            (step.loss(self.model, batch) * self.place.size).backward()
         # The all-reduce must end before the gradients are unscaled and clipped.
         self.optimizer.synchronize()
         with self.optimizer.skip_synchronize():

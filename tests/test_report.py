@@ -63,6 +63,15 @@ def test_the_finding(tmp_path, changes, baseline, words):
     assert words in wording.finding(group)
 
 
+def test_among_many_arms_the_finding_names_the_fastest_fair_one(tmp_path):
+    for label, speed in (("a", 100), ("b", 120), ("c", 150)):
+        write_run(tmp_path, label, speed)
+    write_run(tmp_path, "cheat", 900, step={3: {"samples": 1}})
+    (group,) = groups(load([tmp_path]))
+    assert "the fastest rival of a is c: c ran at 1.50 times" in wording.finding(group)
+    assert "cheat cannot be compared with a" in wording.finding(group)
+
+
 def test_unlike_runs_are_grouped_and_like_ones_meet(tmp_path):
     write_run(tmp_path, "a", 100, experiment="1")
     write_run(tmp_path, "b", 200, experiment="2")

@@ -36,7 +36,7 @@ class _Kind(NamedTuple):
     machine: str | None
     mode: str | None
     fingerprint: str | None
-    settings: list[object]
+    settings: Sequence[object]
 
 
 def compare_experiment(experiment: ExperimentRuns, baseline: str, rules: Rules) -> list[Comparison]:

@@ -156,7 +156,7 @@ def conclude(
         repeats=min(len(old), len(new)),
         changed_packages=changed_packages(old[-1], new[-1]) if old and new else {},
         disturbances=disturbances,
-        example=(new or old or [None])[-1],
+        example=next(reversed([*old, *new]), None),
     )
 
 

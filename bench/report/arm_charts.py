@@ -20,15 +20,15 @@ _PHASES = {
     "evaluation": ("evaluation", "#009E73"),
     "other": ("other", "#e3e5e8"),
 }
-_INTERVALS = "Whiskers are 95% intervals over launches."
+_MOST_LABELLED_POINTS = 4
 
 
 def headline(group: Group) -> Figure:
     """The finding, to be read alone: each arm's speed, and its ratio to the baseline."""
     sentence = wording.finding(group)
-    note = f"{wording.setting(group)}. {_INTERVALS}"
-    if group.comparisons:
-        note += " The ratio pairs launches, so the machine's drift drops out of it."
+    note = f"{wording.setting(group)}. {_about_whiskers(group)}"
+    if group.example.record.mode == "lockstep" and len(group.experiments[-1].arms) > 1:
+        note += " The arms took turns, so the machine's drift drops out of the ratio."
     height = 1.5 + 0.5 * len(group.arms) + 0.21 * style.wrapped(sentence, 84).count("\n")
     figure = style.new_figure(sentence, height + 0.4, note)
     panels = figure.subplots(1, 2 if group.comparisons else 1, sharey=True, squeeze=False)[0]
@@ -47,7 +47,7 @@ def speed_against_quality(group: Group) -> Figure | None:
     note = f"{wording.setting(group)}. Scores are at the fixed no-answer threshold. "
     note += "One seed gives them no interval. " if one_seed else "Their intervals are over seeds. "
     figure = style.new_figure(
-        f"Speed against EM and F1: {wording.title(group)}", 3.9, note + _INTERVALS
+        f"Speed against EM and F1: {wording.title(group)}", 3.9, note + _about_whiskers(group)
     )
     panels = figure.subplots(1, 2, sharex=True)
     for axes, (name, title) in zip(panels, wording.SCORE_NAMES.items(), strict=True):
@@ -66,6 +66,8 @@ def speed_against_quality(group: Group) -> Figure | None:
                 capsize=3,
             )
             points.append(point[0])
+            if len(arms) > _MOST_LABELLED_POINTS:
+                continue
             axes.annotate(
                 f"{score.estimate:.2f}",
                 (speed.estimate, score.estimate),
@@ -82,7 +84,7 @@ def speed_against_quality(group: Group) -> Figure | None:
         axes.set(title=title, xlabel="samples per second")
         axes.set_ylim(max(middle - half, -1), min(middle + half, 101))
         axes.margins(x=0.15)
-    style.legend(figure, points, [arm.label for _, arm in arms])
+    style.legend(figure, points, [_arm_name(group, arm.label) for _, arm in arms])
     return figure
 
 
@@ -91,7 +93,7 @@ def wall_clock(group: Group) -> Figure | None:
     totals = [arm.figure(lambda summary: summary.wall_seconds) for arm in arms]
     if not any(totals):
         return None
-    note = f"The mean of completed launches, less lockstep pauses. {_INTERVALS}"
+    note = f"The mean of completed launches, less lockstep pauses. {_about_whiskers(group)}"
     figure = style.new_figure("Where the wall clock went", 2.3 + 0.45 * len(arms), note)
     axes = figure.subplots()
     unit, per_unit = time_unit(max(total.estimate for total in totals if total))
@@ -119,7 +121,9 @@ def projection(group: Group) -> Figure | None:
     times = [arm.figure(lambda summary: summary.projected_train_seconds) for arm in arms]
     if not any(times):
         return None
-    note = f"Projected from shortened runs, without start-up or evaluation. {_INTERVALS}"
+    note = (
+        f"Projected from shortened runs, without start-up or evaluation. {_about_whiskers(group)}"
+    )
     figure = style.new_figure("Training time of the full job", 1.7 + 0.45 * len(arms), note)
     axes = figure.subplots()
     unit, per_unit = time_unit(max(time.estimate for time in times if time))
@@ -132,6 +136,18 @@ def time_unit(longest_seconds: float) -> tuple[str, float]:
     if longest_seconds < 300:
         return "seconds", 1
     return ("minutes", 60) if longest_seconds < 3 * 3600 else ("hours", 3600)
+
+
+def _about_whiskers(group: Group) -> str:
+    if any(len(arm.completed) > 1 for arm in group.arms.values()):
+        return "Whiskers are 95% intervals over launches."
+    return "One launch per arm gives no interval."
+
+
+def _arm_name(group: Group, label: str) -> str:
+    """A chart is passed around without the report, so it must carry this warning itself."""
+    unfair = any(c.candidate == label and c.parity.level == "different" for c in group.comparisons)
+    return f"{label} (different work)" if unfair else label
 
 
 def _bars(
@@ -160,7 +176,9 @@ def _end_of_bar(
 
 
 def _label_rows(axes: Axes, group: Group) -> None:
-    axes.set_yticks(range(len(group.arms)), [style.wrapped(label) for label in group.arms])
+    axes.set_yticks(
+        range(len(group.arms)), [style.wrapped(_arm_name(group, a)) for a in group.arms]
+    )
     axes.set_ylim(len(group.arms) - 0.4, -0.6)
     axes.set_xlim(0, 1.15 * axes.get_xlim()[1])
     axes.grid(axis="y", visible=False)

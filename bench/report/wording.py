@@ -39,6 +39,8 @@ def finding(group: Group) -> str:
     """One sentence: who is faster, by how much, how surely, and whether the work was the same."""
     if not group.comparisons:
         return f"On {title(group)}, {_alone(group.arms[group.baseline])}."
+    if len(group.comparisons) > 2:
+        return f"On {title(group)}, {_among_many(group)}."
     parities = {_parity_clause(comparison.parity) for comparison in group.comparisons}
     clauses = [_speed_clause(comparison, group) for comparison in group.comparisons]
     if len(parities) == 1:
@@ -116,6 +118,25 @@ def _alone(arm: ArmRuns) -> str:
         values = "/".join(f"{score.estimate:.2f}" for score in scores.values())
         facts.append(f"scored {'/'.join(scores)} {values}")
     return f"{arm.label} {' and '.join(facts) or 'completed'}, with no other arm to compare"
+
+
+def _among_many(group: Group) -> str:
+    """The fastest fair rival of the baseline, and the arms that are out of the race."""
+    invalid = [each.candidate for each in group.comparisons if each.verdict == "invalid"]
+    rivals = [each for each in group.comparisons if each.candidate not in invalid]
+    clauses = []
+    if rivals:
+        best = max(rivals, key=lambda each: each.speed.estimate if each.speed else 0)
+        clauses.append(
+            f"the fastest rival of {group.baseline} is {best.candidate}: "
+            f"{_speed_clause(best, group)}; {_parity_clause(best.parity)}"
+        )
+    if invalid:
+        clauses.append(
+            f"{', '.join(invalid)} cannot be compared with {group.baseline}, "
+            "for different work or an unfinished run"
+        )
+    return "; ".join(clauses)
 
 
 def _speed_clause(comparison: Comparison, group: Group) -> str:
