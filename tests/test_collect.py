@@ -62,3 +62,6 @@ def test_progress_follows_the_events(tmp_path, terminal):
     for words in ("[red]a", "step 2/10", "96.0 samples/s", "ETA 4.0 s", "host 1.00 GiB"):
         assert words in screen.getvalue()
     assert ("\x1b[" in screen.getvalue()) == terminal
+    with files[0].open("a") as file:
+        file.write('"evaluating", "share": 0.25}\n')
+    assert follower.progress("a", "evaluation", None).phase == "evaluation 25%"

@@ -52,6 +52,7 @@ class Follower:
         self._offsets = dict.fromkeys(files, 0)
         self._ranks = [RankEvents() for _ in files]
         self._total_steps, self._untimed = total_steps, untimed
+        self._evaluated_share = 0.0
 
     def progress(self, title: str, phase: str, host_memory_bytes: int | None) -> RunProgress:
         for path, rank in zip(self._offsets, self._ranks, strict=True):
@@ -62,6 +63,8 @@ class Follower:
             eta = float(steps.eta_seconds(self._total_steps)[-1])
             reserved = float(np.nan_to_num(steps.table["gpu_reserved_bytes"][-1])) or None
         rate = steps.rate("samples")
+        if phase == "evaluation":
+            phase += f" {self._evaluated_share:.0%}"
         return RunProgress(
             title, phase, len(steps), self._total_steps, rate, eta, host_memory_bytes, reserved
         )
@@ -73,7 +76,10 @@ class Follower:
                 file.seek(self._offsets[path])
                 lines = [line for line in file if line.endswith(b"\n")]
         self._offsets[path] += sum(map(len, lines))
-        events = map(json.loads, lines)
+        events = [json.loads(line) for line in lines]
+        for event in events:
+            if event["event"] == "evaluating":
+                self._evaluated_share = event["share"]
         return np.array([step_row(event) for event in events if event["event"] == "step"], STEP)
 
 

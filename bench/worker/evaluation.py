@@ -8,12 +8,15 @@ import numpy as np
 import torch
 
 from bench.worker import stream
+from bench.worker.events import EventFile
 from bench.worker.order import Order
 from bench.worker.protocol import Runner, Workload
 from bench.worker.step import autocast
 
 
-def evaluate(order: Order, runner: Runner, workload: Workload, output: Path) -> None:
+def evaluate(
+    order: Order, runner: Runner, workload: Workload, events: EventFile, output: Path
+) -> None:
     place = runner.place
     # Longest first: batches of like length pad least, and running out of memory shows at once.
     indices = np.argsort(-workload.lengths(np.arange(len(workload))), kind="stable")
@@ -27,4 +30,7 @@ def evaluate(order: Order, runner: Runner, workload: Workload, output: Path) -> 
         with torch.no_grad(), autocast(order):
             outputs = runner.model(**stream.load(workload, run, order, place.device).inputs)
         results.append(workload.predict(outputs, run)[: len(own)])
+        done = min(first + size, len(indices))
+        if 100 * done // len(indices) > 100 * first // len(indices):
+            events.write("evaluating", share=round(done / len(indices), 4))
     np.save(output, np.concatenate(results))

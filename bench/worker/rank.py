@@ -75,7 +75,7 @@ def _run(order: Order, rank: int, scratch: Path, channel: Channel, events: Event
 
     if order.eval_folder:
         workload = workload_class(Path(order.eval_folder), job)
-        evaluate(order, runner, workload, scratch / f"evaluation-{rank}.npy")
+        evaluate(order, runner, workload, events, scratch / f"evaluation-{rank}.npy")
     events.write("peaks", **_peak_memory(device))
     channel.wait()
     runner.close()
