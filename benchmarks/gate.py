@@ -28,9 +28,11 @@ def come_and_go(seed: int) -> None:
 @click.command(help=__doc__, context_settings={"ignore_unknown_options": True})
 @click.option("--experiments", default=10, show_default=True)
 @click.option("--busy", is_flag=True, help="Run a busy process on the same cores, on and off.")
+@click.option("--budget", default="5m", show_default=True, help="For each experiment.")
 @click.argument("calibrate_arguments", nargs=-1, type=click.UNPROCESSED)
-def main(experiments: int, busy: bool, calibrate_arguments: tuple[str, ...]) -> None:
+def main(experiments: int, busy: bool, budget: str, calibrate_arguments: tuple[str, ...]) -> None:
     command = [sys.executable, "-m", "bench", "calibrate", "--job", "smoke", "--json"]
+    command += ["--set", "epochs=100", "--budget", budget]  # so that the budget sets the length
     verdicts: Counter[tuple[str, str]] = Counter()
     for number in range(1, experiments + 1):
         neighbour = multiprocessing.Process(target=come_and_go, args=(number,), daemon=True)
