@@ -291,6 +291,7 @@ def test_an_experiment_killed_before_its_first_run_is_not_passed_over(tmp_path):
     )
     write_record(tmp_path / "experiment.json", record)
     assert judged(tmp_path)["verdict"] == "invalid"
+    assert "has no runs" in invoke("compare", tmp_path / "e", tmp_path, code=2).stderr
 
 
 def test_horovod_without_nccl_on_a_gpu_is_not_judged(tmp_path):

@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from bench.launch import budget, experiment
+from bench.launch import budget, memory
 from tests.commands import (
     SHORT,
     bench,
@@ -99,7 +99,7 @@ def test_horovod_survives_a_long_pause_and_no_clock_counts_it(watched):
 def test_arms_too_large_to_fit_together_run_in_sequence_with_the_same_losses(
     watched, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(experiment, "available_memory_bytes", lambda: 2**30)
+    monkeypatch.setattr(memory, "available_memory_bytes", lambda: 2**30)
     result = invoke("run", *SHORT, *stacks("horovod", "ddp"), "--repeat", 1, "--out", tmp_path)
     assert "repeats are sequential, not in lockstep" in result.stdout
     for sequential, lockstep in zip(show(tmp_path), show(watched["results"]), strict=False):

@@ -7,11 +7,11 @@ from hypothesis import strategies as st
 
 from bench.errors import BenchError
 from bench.jobs.load import read_job
-from bench.launch import auto, budget
+from bench.launch import auto, budget, memory
 from bench.launch.turns import balanced
 from bench.store.schema import Gpu
 from tests.commands import bench, stacks
-from tests.made_up import HOST
+from tests.made_up import HOST, probe
 
 
 @pytest.mark.parametrize("count", [2, 3, 4, 5])
@@ -70,6 +70,14 @@ def test_auto_is_the_same_for_all_arms_and_fits_their_workers(bf16, precision, w
     }
     assert execution.precision == precision
     assert all(48 % (count * execution.micro_batch) == 0 for count in workers)
+
+
+def test_arms_must_fit_the_gpu_together(monkeypatch):
+    monkeypatch.setattr(memory, "available_memory_bytes", lambda: 2**40)
+    host = HOST.model_copy(update={"gpus": [Gpu(name="g", memory_bytes=16 * 2**30, bf16=True)]})
+    arm = probe().model_copy(update={"gpu_memory_bytes": 5 * 2**30})
+    assert memory.shortfall([arm] * 2, host) is None
+    assert "22.50 GiB of GPU memory and there is 16.00 GiB" in memory.shortfall([arm] * 3, host)
 
 
 @pytest.mark.slow

@@ -63,7 +63,10 @@ def compare(
     for key in set(allowed) - known:
         raise BenchError(f"--allow {key}: not a recipe key. {suggest(key, known)}")
     if new:
-        comparisons = compare_sets(results, output.load([new], strict=True), rules)
+        candidates = output.load([new], strict=True)
+        if not (latest := latest_experiment(candidates, read_experiments(new).values())).runs:
+            raise BenchError(f"{latest.id} in {new} has no runs. Resume it, or remove it.")
+        comparisons = compare_sets(results, candidates, rules)
     else:
         latest = latest_experiment(results, read_experiments(path).values())
         output.note(f"Experiment {latest.id}")

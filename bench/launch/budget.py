@@ -1,10 +1,14 @@
 """Choose steps and repeats that fit a time budget."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from bench import units
+from bench.analysis.steps import join_ranks
 from bench.analysis.verdicts import GATING_REPEATS
 from bench.errors import BenchError
+from bench.launch.live import LiveRun
+from bench.store.read import read_events
 
 _FEWEST_STEPS = 4
 _ENOUGH_STEPS = 20
@@ -24,6 +28,19 @@ class Cost:
 
     def steps_within(self, seconds: float) -> int:
         return int((_MARGIN * seconds - self.overhead_seconds) / self.step_seconds)
+
+
+def measured_cost(runs: Sequence[LiveRun]) -> Cost | None:
+    """Evaluation, where there was one, is part of the overhead here."""
+    overhead = step = 0.0
+    for run in runs:
+        ranks = read_events(run.folder, run.launch.order.workers).ranks
+        steps = join_ranks(ranks, run.launch.untimed_steps)
+        if not steps.mean_seconds:
+            return None
+        step += steps.mean_seconds
+        overhead += max(0, run.seconds - len(steps) * steps.mean_seconds)
+    return Cost(overhead, step, 0)
 
 
 def first_fit(

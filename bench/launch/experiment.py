@@ -10,12 +10,10 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from bench import units
-from bench.analysis.steps import join_ranks
-from bench.collect.machine import available_memory_bytes
 from bench.collect.nvml import Nvml
 from bench.collect.progress import Display
 from bench.errors import BenchError
-from bench.launch import assets, budget, launches
+from bench.launch import assets, budget, launches, memory
 from bench.launch.live import LiveRun
 from bench.launch.plan import ArmPlan, Plan
 from bench.launch.turns import balanced, drive
@@ -25,9 +23,6 @@ from bench.store.schema import EXPERIMENT_FILE, ExperimentRecord, Probe
 
 _GPU_TURN_SECONDS = 2.0
 """Long enough for the card's clocks to recover from the pause, and for NVML's averages."""
-_GPU_CONTEXT_BYTES = 2**30
-_MEMORY_MARGIN = 1.25
-"""The probe sees three batches, and has no dropout masks to keep."""
 
 
 @contextmanager
@@ -99,6 +94,19 @@ class Experiment:
             else:
                 self._probes[arm.label] = probes
 
+    def fall_back_if_too_large(self) -> None:
+        probes = [probes[-1] for probes in self._probes.values() if probes]
+        if self.plan.mode != "lockstep" or len(probes) < 2:
+            return
+        if lacking := memory.shortfall(probes, self.plan.host):
+            note = (
+                f"{lacking}, so repeats are sequential, not in lockstep. Expect wider intervals, "
+                "and add repeats to narrow them."
+            )
+            self._display.say(note)
+            self.plan = dataclasses.replace(self.plan, mode="sequential")
+            self.update(mode="sequential", notes=[*self.record.notes, note])
+
     def run_repeat(
         self, repeat: int, only: Collection[str] | None = None, deadline: float | None = None
     ) -> list[LiveRun]:
@@ -125,15 +133,15 @@ class Experiment:
             finished += self._drive([run], steps, own_deadline)
         return finished
 
+    def update(self, **changes: object) -> None:
+        self.record = self.record.model_copy(update=changes)
+        write.write_record(self.folder / EXPERIMENT_FILE, self.record)
+
     def _drive(self, runs: list[LiveRun], turn_steps: int, deadline: float | None) -> list[LiveRun]:
         drive(runs, turn_steps, self._display, deadline)
         for run in runs:
             self._announce(run)
         return runs
-
-    def update(self, **changes: object) -> None:
-        self.record = self.record.model_copy(update=changes)
-        write.write_record(self.folder / EXPERIMENT_FILE, self.record)
 
     def _run_within(self, deadline: float) -> None:
         arms = [arm for arm in self.plan.arms_of(1) if arm.label in self._probes]
@@ -155,7 +163,7 @@ class Experiment:
             self.update(repeats=repeat, shortened_steps=steps)
             runs = self.run_repeat(repeat, deadline=deadline if steps else None)
             # Probes are a rough guide, and machines drift: each repeat sizes the next.
-            cost, seconds = _measured_cost(runs) or cost, deadline - time.monotonic()
+            cost, seconds = budget.measured_cost(runs) or cost, deadline - time.monotonic()
             if steps:
                 steps = budget.next_steps(seconds, cost, job_steps, repeats - repeat)
                 if not steps:
@@ -216,44 +224,9 @@ class Experiment:
         steps = round(_GPU_TURN_SECONDS / min(probe.step_seconds for probe in probes))
         return max(1, min(steps, min(run.launch.steps for run in runs) // 4))
 
-    def fall_back_if_too_large(self) -> None:
-        probes = [probes[-1] for probes in self._probes.values() if probes]
-        if self.plan.mode != "lockstep" or len(probes) < 2:
-            return
-        needs = {"host": (sum(p.host_memory_bytes for p in probes), available_memory_bytes())}
-        if self.plan.host.gpus:
-            needs["GPU"] = (
-                sum((p.gpu_memory_bytes or 0) + _GPU_CONTEXT_BYTES for p in probes),
-                min(gpu.memory_bytes for gpu in self.plan.host.gpus),
-            )
-        for where, (needed, there) in needs.items():
-            if _MEMORY_MARGIN * needed > there:
-                note = (
-                    f"Together the arms need about {units.size(_MEMORY_MARGIN * needed)} of "
-                    f"{where} memory and there is {units.size(there)}, so repeats are sequential, "
-                    "not in lockstep. Expect wider intervals, and add repeats to narrow them."
-                )
-                self._display.say(note)
-                self.plan = dataclasses.replace(self.plan, mode="sequential")
-                self.update(mode="sequential", notes=[*self.record.notes, note])
-                return
-
     def _announce(self, run: LiveRun) -> None:
         rate = run.progress().samples_per_second
         detail = f": {run.error}" if run.error else f" after {units.duration(run.seconds)}"
         if rate and not run.error:
             detail += f", {units.number(rate)} samples/s"
         self._display.say(f"{run.launch.title} {run.status}{detail}")
-
-
-def _measured_cost(runs: Sequence[LiveRun]) -> budget.Cost | None:
-    """Evaluation, where there was one, is part of the overhead here."""
-    overhead = step = 0.0
-    for run in runs:
-        ranks = read_events(run.folder, run.launch.order.workers).ranks
-        steps = join_ranks(ranks, run.launch.untimed_steps)
-        if not steps.mean_seconds:
-            return None
-        step += steps.mean_seconds
-        overhead += max(0, run.seconds - len(steps) * steps.mean_seconds)
-    return budget.Cost(overhead, step, 0)

@@ -27,8 +27,8 @@ def headline(group: Group) -> Figure:
     """The finding, to be read alone: each arm's speed, and its ratio to the baseline."""
     sentence = wording.finding(group)
     note = f"{wording.setting(group)}. {_about_whiskers(group)}"
-    if group.example.record.mode == "lockstep" and len(group.experiments[-1].arms) > 1:
-        note += " The arms took turns, so the machine's drift drops out of the ratio."
+    if group.example.record.mode == "lockstep" and _has_ratio_intervals(group):
+        note += " The arms took turns, so it drops out of the ratio."
     height = 1.5 + 0.5 * len(group.arms) + 0.21 * style.wrapped(sentence, 84).count("\n")
     figure = style.new_figure(sentence, height + 0.4, note)
     panels = figure.subplots(1, 2 if group.comparisons else 1, sharey=True, squeeze=False)[0]
@@ -44,10 +44,11 @@ def speed_against_quality(group: Group) -> Figure | None:
     if not arms:
         return None
     one_seed = all((score := arm.score("f1")) and score.low is None for _, arm in arms)
-    note = f"{wording.setting(group)}. Scores are at the fixed no-answer threshold. "
+    note = f"{wording.finding(group)} {wording.setting(group)}. "
+    note += "Scores are at the fixed no-answer threshold. "
     note += "One seed gives them no interval. " if one_seed else "Their intervals are over seeds. "
     figure = style.new_figure(
-        f"Speed against EM and F1: {wording.title(group)}", 3.9, note + _about_whiskers(group)
+        f"Speed against EM and F1: {wording.title(group)}", 4.1, note + _about_whiskers(group)
     )
     panels = figure.subplots(1, 2, sharex=True)
     for axes, (name, title) in zip(panels, wording.SCORE_NAMES.items(), strict=True):
@@ -140,8 +141,12 @@ def time_unit(longest_seconds: float) -> tuple[str, float]:
 
 def _about_whiskers(group: Group) -> str:
     if any(len(arm.completed) > 1 for arm in group.arms.values()):
-        return "Whiskers are 95% intervals over launches."
+        return "Whiskers are 95% intervals over launches; an arm's own include the machine's drift."
     return "One launch per arm gives no interval."
+
+
+def _has_ratio_intervals(group: Group) -> bool:
+    return any(each.speed and each.speed.low is not None for each in group.comparisons)
 
 
 def _arm_name(group: Group, label: str) -> str:

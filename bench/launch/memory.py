@@ -1,0 +1,28 @@
+"""Whether arms fit in memory together, as lockstep needs them to."""
+
+from collections.abc import Sequence
+
+from bench import units
+from bench.collect.machine import available_memory_bytes
+from bench.store.schema import Host, Probe
+
+_GPU_CONTEXT_BYTES = 2**30
+_MARGIN = 1.25
+"""The probe sees three batches, and has no dropout masks to keep."""
+
+
+def shortfall(probes: Sequence[Probe], host: Host) -> str | None:
+    """What is lacking, in words, given one probe per arm."""
+    needs = {"host": (sum(p.host_memory_bytes for p in probes), available_memory_bytes())}
+    if host.gpus:
+        needs["GPU"] = (
+            sum((probe.gpu_memory_bytes or 0) + _GPU_CONTEXT_BYTES for probe in probes),
+            min(gpu.memory_bytes for gpu in host.gpus),
+        )
+    for where, (needed, there) in needs.items():
+        if _MARGIN * needed > there:
+            return (
+                f"Together the arms need about {units.size(_MARGIN * needed)} of {where} memory "
+                f"and there is {units.size(there)}"
+            )
+    return None
