@@ -1,48 +1,64 @@
 """Read users' text files as people save them: any byte-order mark, UTF-16, CRLF, gzip."""
 
-import codecs
 import gzip
 import io
 import json
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from bench.errors import BenchError
 
 MAX_BYTES = 4 * 2**30
 
 
-def read_bytes(path: Path) -> bytes:
+class _Limited(io.RawIOBase):
+    """A small gzip file can unpack to any size."""
+
+    def __init__(self, file: Any, path: Path) -> None:
+        self._file, self._path, self._count = file, path, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        count: int = self._file.readinto1(buffer)
+        self._count += count
+        if self._count > MAX_BYTES:
+            raise _too_large(self._path)
+        return count
+
+
+@contextmanager
+def open_bytes(path: Path) -> Iterator[io.BufferedReader]:
+    """The content, unpacked. Whatever goes wrong in reading it becomes a BenchError."""
     try:
         with path.open("rb") as file:
-            data = file.read() if path.stat().st_size <= MAX_BYTES else None
-        if data and data.startswith(b"\x1f\x8b"):
-            data = _gunzip(data)
+            if path.stat().st_size > MAX_BYTES:
+                raise _too_large(path)
+            packed = file.peek(2).startswith(b"\x1f\x8b")
+            yield io.BufferedReader(_Limited(gzip.GzipFile(fileobj=file) if packed else file, path))
     except FileNotFoundError:
         raise BenchError(f"{path} does not exist. Check the path.") from None
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise BenchError(f"{path} is a damaged gzip file ({error}). Copy it again.") from None
     except OSError as error:
         raise BenchError(f"Cannot read {path}: {error.strerror}. Give a readable file.") from None
-    if data is None:
-        raise BenchError(f"{path} holds more than {MAX_BYTES >> 30} GiB. Give a smaller file.")
-    return data
+    except UnicodeError:
+        raise BenchError(f"{path} is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
 
 
-def decode(data: bytes, path: Path) -> str:
-    try:
-        # JSON's rule for telling the UTF encodings apart holds for any text that starts in ASCII.
-        text = codecs.decode(data, json.detect_encoding(data))
-    except UnicodeDecodeError as error:
-        raise BenchError(
-            f"{path} is not UTF-8 or UTF-16 text (byte {error.start}). Save it as UTF-8."
-        ) from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+def as_text(file: io.BufferedReader, errors: str = "strict") -> IO[str]:
+    """Any line end reads as a line feed."""
+    # JSON's rule for telling the UTF encodings apart holds for any text that starts in ASCII.
+    return io.TextIOWrapper(file, json.detect_encoding(file.peek(4)[:4]), errors)
 
 
 def read_text(path: Path) -> str:
-    return decode(read_bytes(path), path)
+    with open_bytes(path) as file:
+        return as_text(file).read()
 
 
 def parse_json(text: str, where: object) -> Any:
@@ -60,11 +76,5 @@ def parse_json(text: str, where: object) -> Any:
         ) from None
 
 
-def _gunzip(data: bytes) -> bytes | None:
-    parts: list[bytes] = []
-    with gzip.GzipFile(fileobj=io.BytesIO(data)) as file:
-        while part := file.read(2**24):
-            parts.append(part)
-            if len(parts) * 2**24 > MAX_BYTES:
-                return None
-    return b"".join(parts)
+def _too_large(path: Path) -> BenchError:
+    return BenchError(f"{path} holds more than {MAX_BYTES >> 30} GiB. Give a smaller file.")

@@ -17,6 +17,13 @@ def number(value: float | None, decimals: int | None = None) -> str:
     return f"{value:,.{decimals}f}"
 
 
+def prefixed(value: float | None) -> str:
+    if value is None or not math.isfinite(value):
+        return UNKNOWN
+    power = min(int(math.log10(max(value, 1)) // 3), 6)
+    return f"{number(value / 1000**power)} {' kMGTPE'[power]}".strip()
+
+
 def percent(share: float | None, decimals: int = 1) -> str:
     return UNKNOWN if share is None else f"{100 * share:.{decimals}f}%"
 
@@ -30,6 +37,8 @@ def size(count: float | None) -> str:
 def duration(seconds: float | None) -> str:
     if seconds is None:
         return UNKNOWN
+    if 0 < seconds < 1:
+        return f"{1000 * seconds:.{1 if seconds < 0.1 else 0}f} ms"
     if seconds < 100:
         return f"{seconds:.1f} s"
     return f"{seconds / 60:.1f} min" if seconds < 5400 else f"{seconds / 3600:,.2f} h"

@@ -2,10 +2,13 @@ from __future__ import annotations
 
 import os
 from contextlib import nullcontext
+from dataclasses import dataclass
 from datetime import timedelta
+from typing import Literal
 
 import torch
 import torch.distributed as dist
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.nn.parallel import DistributedDataParallel
 
 from bench.worker.protocol import MakeOptimizer, Runner, Step
@@ -14,10 +17,19 @@ from bench.worker.protocol import MakeOptimizer, Runner, Step
 class DDP(Runner):
     """torch.distributed: DistributedDataParallel around the Hugging Face model."""
 
+    @dataclass(frozen=True)
+    class Options:
+        sync_every_micro_batch: bool = False
+        compression: Literal["none", "fp16", "bf16"] = "none"
+        find_unused_parameters: bool = False
+        bucket_cap_mb: float = 25.0
+        gradient_as_bucket_view: bool = False
+        static_graph: bool = False
+
     def prepare(
         self, model: torch.nn.Module, make_optimizer: MakeOptimizer, micro_batches: int
     ) -> None:
-        place, on_gpu = self.place, self.place.device.type == "cuda"
+        place, options, on_gpu = self.place, self.options, self.place.device.type == "cuda"
         # A TCPStore would listen on every interface; a file and a named interface do not.
         os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = place.interface
         store = dist.FileStore(str(place.meeting_dir / "ddp"), place.size)  # type: ignore[attr-defined]
@@ -34,15 +46,29 @@ class DDP(Runner):
             device_ids=[place.device] if on_gpu else None,
             # An encoder's buffers are constants, and Horovod does not send them every step either.
             broadcast_buffers=False,
+            find_unused_parameters=options.find_unused_parameters,
+            # Naming torch's default size would also enlarge its first bucket, which is 1 MiB.
+            bucket_cap_mb=None if options.bucket_cap_mb == 25 else options.bucket_cap_mb,
+            gradient_as_bucket_view=options.gradient_as_bucket_view,
+            static_graph=options.static_graph,
         )
+        if options.compression != "none":
+            hook = getattr(default_hooks, f"{options.compression}_compress_hook")
+            # Wrapped, since torch refuses the bf16 hook by its name without NCCL. Gloo can do it.
+            self.wrapped.register_comm_hook(None, lambda group, bucket: hook(group, bucket))
         self.optimizer = make_optimizer(model)
 
     def step(self, step: Step) -> None:
+        # A static graph is learnt in the first step, and fails there under no_sync.
+        learning = self.options.static_graph and step.number == 1
         for count, batch in enumerate(step.batches, 1):
-            # One all-reduce per step. no_sync must cover the forward pass too.
-            with nullcontext() if count == len(step.batches) else self.wrapped.no_sync():
+            sync = count == len(step.batches) or self.options.sync_every_micro_batch or learning
+            # no_sync must cover the forward pass too.
+            with nullcontext() if sync else self.wrapped.no_sync():
                 # DDP averages over ranks, and the step's gradient is their sum.
                 (step.loss(self.wrapped, batch) * self.place.size).backward()
+            if sync:
+                step.record_reduction(4 if self.options.compression == "none" else 2)
         step.update(self.optimizer)
 
     def close(self) -> None:

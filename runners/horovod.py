@@ -1,6 +1,8 @@
 from __future__ import annotations
 
-from typing import Any
+import os
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 import torch
 
@@ -13,9 +15,19 @@ try:
 except ImportError as error:
     raise ImportError(f"{error}. Run `bench setup horovod` to build it.") from error
 
+_FUSION, _CYCLE = "HOROVOD_FUSION_THRESHOLD", "HOROVOD_CYCLE_TIME"
+
 
 class Horovod(Runner):
     """Horovod: DistributedOptimizer around the job's optimizer."""
+
+    @dataclass(frozen=True)
+    class Options:
+        sync_every_micro_batch: bool = False
+        compression: Literal["none", "fp16"] = "none"
+        fusion_threshold_mb: float = field(default=128.0, metadata={"variable": _FUSION})
+        cycle_time_ms: float = field(default=1.0, metadata={"variable": _CYCLE})
+        groups: int = 0
 
     optimizer: Any
 
@@ -26,26 +38,35 @@ class Horovod(Runner):
     def prepare(
         self, model: torch.nn.Module, make_optimizer: MakeOptimizer, micro_batches: int
     ) -> None:
+        options = self.options
         host_horovod(self.place)
+        os.environ[_FUSION] = str(int(options.fusion_threshold_mb * 2**20))
+        os.environ[_CYCLE] = str(options.cycle_time_ms)
         hvd.init()
         if hvd.size() != self.place.size:
             raise RuntimeError(f"Horovod joined {hvd.size()} ranks, not {self.place.size}")
-        self.model = model
+        self.model, plain = model, make_optimizer(model)
         # The ranks load one saved state, so nothing is broadcast. broadcast_optimizer_state
         # would even take a real step on a fresh optimizer.
         self.optimizer = hvd.DistributedOptimizer(
-            make_optimizer(model),
+            plain,
             named_parameters=model.named_parameters(),
-            backward_passes_per_step=micro_batches,
+            backward_passes_per_step=1 if options.sync_every_micro_batch else micro_batches,
+            compression=getattr(hvd.Compression, options.compression),
+            groups=options.groups or None,
         )
+        # The wrapper forgets that a fused optimizer skips an overflow without asking the host.
+        self.optimizer._step_supports_amp_scaling = plain.defaults.get("fused")
 
     def step(self, step: Step) -> None:
-        for batch in step.batches:
+        for count, batch in enumerate(step.batches, 1):
             # Horovod sums over passes and averages over ranks. op=Sum would spare this factor,
             # but fp16 would then overflow at another loss scale than under DDP.
             (step.loss(self.model, batch) * self.place.size).backward()
-        # The all-reduce must end before the gradients are unscaled and clipped.
-        self.optimizer.synchronize()
+            if count == len(step.batches) or self.options.sync_every_micro_batch:
+                # The all-reduce must end before the gradients are added to, unscaled or clipped.
+                self.optimizer.synchronize()
+                step.record_reduction(4 if self.options.compression == "none" else 2)
         with self.optimizer.skip_synchronize():
             step.update(self.optimizer)
 

@@ -138,3 +138,26 @@ def test_a_bad_download_leaves_nothing_in_the_cache(host, tmp_path, body, messag
     with pytest.raises(BenchError, match=message):
         Download(host.url, hashlib.sha256(b"right").hexdigest()).fetch(tmp_path / "file")
     assert not [path for path in tmp_path.iterdir() if path.suffix != ".lock"]
+
+
+@pytest.mark.parametrize("form", ["official", "list", "lines"])
+def test_a_large_file_is_streamed_to_the_same_questions(tmp_path, monkeypatch, form):
+    rows = [
+        {"id": str(n), "question": "Wo?", "context": "In Köln\u2028.", "answers": []}
+        for n in range(50)
+    ]
+    articles = [{"paragraphs": [{"context": row["context"], "qas": [row]}]} for row in rows]
+    text = {
+        "official": json.dumps({"version": 2, "data": articles}, indent=1, ensure_ascii=False),
+        "list": json.dumps(rows),
+        "lines": "\r\n".join(json.dumps(row, ensure_ascii=False) for row in rows),
+    }[form]
+    file = tmp_path / "file"
+    file.write_bytes(text.encode("utf-16"))
+    whole = read_questions(file)
+    monkeypatch.setattr("bench.tasks.squad.data._WHOLE_CHARACTERS", 200)
+    assert read_questions(file) == whole
+    assert len(whole) == 50
+    file.write_text(text[:-9])
+    with pytest.raises(BenchError, match="not valid JSON"):
+        read_questions(file)

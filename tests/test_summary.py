@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 
 from bench.analysis.steps import join_ranks
 from bench.store.events import STEP, RankEvents
+from bench.store.lines import step_row
 from bench.store.owner import current_owner
-from bench.store.read import step_row
 from tests.commands import invoke, show
-from tests.made_up import step_event, write_run
+from tests.made_up import probe, step_event, write_run
 
 
 def rank(seconds, **changes):
@@ -45,6 +45,32 @@ def test_known_figures(tmp_path):
     assert run["phase_seconds"] == pytest.approx(phases)
     assert {value for key, value in run.items() if "gpu" in key or "nvml" in key} == {None}
     assert run["warnings"] == []
+
+
+def test_where_the_time_goes(tmp_path):
+    """One rank works for 0.4 s of each 0.5 s step and the other for 0.3 s; the rest they wait."""
+    step = {"communication_seconds": 0.1, "reduced_bytes": 2**20, "flops": 10**9}
+    peak = probe().model_copy(update={"peak_flops_per_second": 16e9})
+    run = write_run(tmp_path, "a", 96, step=dict.fromkeys(range(1, 15), step), probes=[peak])
+    file = run / "events/rank-1.jsonl"
+    file.write_text(file.read_text().replace('cation_seconds": 0.1', 'cation_seconds": 0.2'))
+    invoke("report", tmp_path, "--price", 300, "--out", tmp_path / "report")
+    (run,) = json.loads((tmp_path / "report/summary.json").read_text())
+    expected = {
+        "data_seconds_per_step": 0.05,
+        "communication_seconds_per_step": 0.1,
+        "imbalance_seconds_per_step": 0.05,
+        "reduced_bytes_per_step": 2**20,
+        "flops_per_second": 4e9,
+        "peak_flops_share": 0.25,
+        "cost": 2,
+    }
+    assert {key: run[key] for key in expected} == pytest.approx(expected)
+    assert run["phase_seconds"]["communication"] == pytest.approx(1.4)
+    assert sum(run["phase_seconds"].values()) == pytest.approx(run["wall_seconds"])
+    text = (tmp_path / "report/report.md").read_text()
+    for row in ("communication, per step | 100 ms", "FLOP/s | 4.00 G", "Cost per run | 2.00"):
+        assert row in text
 
 
 def test_gpu_figures(tmp_path):

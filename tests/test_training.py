@@ -1,5 +1,6 @@
 """Real ranks: what they train, and what parity makes of it."""
 
+import gzip
 import json
 import re
 from pathlib import Path
@@ -138,10 +139,35 @@ def test_a_trained_model_is_only_evaluated_on_real_questions(tmp_path, data):
     assert min(run["quality"]["HasAns_f1"], run["quality"]["NoAns_f1"]) > 65
 
 
-def test_seeds_give_scores_an_interval(tmp_path):
-    done = bench("run", *SHORT, "--stack", "ddp", "--seeds", "1,2", "--out", tmp_path)
+def test_seeds_give_scores_an_interval_and_a_profile_is_no_run(tmp_path):
+    done = bench("run", *SHORT, "--stack", "ddp", "--seeds", "1,2", "--profile", "--out", tmp_path)
+    (trace,) = tmp_path.glob("*/profiles/1-ddp/rank-1.trace.json.gz")
+    names = {
+        event["name"] for event in json.loads(gzip.decompress(trace.read_bytes()))["traceEvents"]
+    }
+    assert {"ProfilerStep#2", "ProfilerStep#4", "aten::addmm"} <= names
     first, second = show(tmp_path)
     assert (first["seed"], second["seed"]) == (1, 2)
     assert first["final_loss"] != second["final_loss"]
     assert first["fingerprint"] == second["fingerprint"]
     assert len(re.findall(r"\(\S+ to \S+\)", done.stdout.splitlines()[2])) == 3
+
+
+def test_the_stacks_options_keep_the_work_and_show_in_the_bytes(tmp_path):
+    arms = stacks(
+        "ddp-2020:micro_batch=4",
+        "ddp:static_graph=true,gradient_as_bucket_view=true,bucket_cap_mb=1,compression=bf16,"
+        "gradient_checkpointing=true,prefetch=true,label=tuned",
+        "horovod:sync_every_micro_batch=true,compression=fp16,groups=2,fusion_threshold_mb=8,"
+        "cycle_time_ms=2,label=hvd",
+    )
+    small = ["--set", "global_batch=24", "--set", "micro_batch=6", "--set", "max_eval_examples=0"]
+    bench("run", *SHORT, *arms, *small, "--repeat", 1, "--out", tmp_path)
+    found = compare(tmp_path, "--baseline", "ddp-2020:micro_batch=4")
+    assert [each["parity"] for each in found.values()] == ["equivalent"] * 2
+    assert "compression: none against fp16" in found["hvd"]["differences"]
+    runs, values = show(tmp_path), 4_369_666
+    assert [run["reduced_bytes_per_step"] / values for run in runs] == [3 * 4, 2, 2 * 2]
+    for run in runs:
+        assert 0 < run["communication_seconds_per_step"] < 24 / run["samples_per_second"]
+        assert run["peak_flops_share"] > 0

@@ -1,5 +1,4 @@
 import json
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -7,12 +6,13 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bench.worker import recipe, recorder
+from bench.worker import recipe, recorder, sharing
 from bench.worker.digests import SampleHasher, sample_digest
+from bench.worker.encoders import Arithmetic
 from bench.worker.events import EventFile
 from bench.worker.order import Order
 from bench.worker.protocol import Batch
-from bench.worker.stream import SampleStream, share
+from bench.worker.stream import SampleStream
 from tests.made_up import JOB
 
 CPU = torch.device("cpu")
@@ -32,15 +32,26 @@ def test_every_step_is_full_and_every_epoch_has_each_sample_once(samples, batch,
     assert np.array_equal(SampleStream(samples, batch, seed).step(len(steps)), steps[-1])
 
 
-@given(st.sampled_from([1, 2, 3, 4, 6, 48]), st.integers(1, 48))
-def test_ranks_share_a_step_whole_in_equally_many_micro_batches(workers, micro_batch):
-    plan = order(workers, micro_batch=micro_batch)
-    shares = [
-        share(np.arange(48), SimpleNamespace(rank=r, size=workers), plan) for r in range(workers)
-    ]
-    assert {len(parts) for parts in shares} == {plan.micro_batches}
-    assert all(0 < len(part) <= micro_batch for parts in shares for part in parts)
-    assert sorted(np.concatenate([part for parts in shares for part in parts])) == list(range(48))
+@given(
+    st.sampled_from([1, 2, 3, 4, 6, 48]),
+    st.integers(1, 48),
+    st.lists(st.integers(1, 512), min_size=48, max_size=48).map(np.array),
+)
+def test_ranks_share_a_step_whole_in_equally_many_micro_batches(workers, micro_batch, lengths):
+    count = order(workers, micro_batch=micro_batch).micro_batches
+    for shares in sharing.in_order(48, workers, count), sharing.by_length(lengths, workers, count):
+        assert [len(parts) for parts in shares] == [count] * workers
+        parts = [part for own in shares for part in own]
+        assert sorted(np.concatenate(parts)) == list(range(48))
+        # So a micro-batch that fits in memory unsorted fits sorted, too.
+        assert all(0 < len(p) * lengths[p].max() <= micro_batch * lengths.max() for p in parts)
+
+
+def test_sorting_groups_like_lengths_and_balances_the_ranks():
+    lengths = np.array([100, 400, 100, 200, 100, 200, 100, 400])
+    shares = sharing.by_length(lengths, 2, 2)
+    found = [[lengths[part].tolist() for part in own] for own in shares]
+    assert found == [[[400], [200, 200]], [[400], [100] * 4]]
 
 
 def digest(*samples, width=6):
@@ -124,3 +135,25 @@ def test_steps_are_written_late_whole_and_without_their_pauses(tmp_path, monkeyp
     assert [second[f"{part}_seconds"] for part in recorder.PARTS] == [1, 4, 2, 0.25]
     assert (first["samples"], first["tokens"], first["padded_tokens"]) == (2, 5, 8)
     assert (first["skipped"], second["skipped"]) == (False, True)
+
+
+def test_communication_runs_from_the_last_gradient_until_the_runner_goes_on(tmp_path, monkeypatch):
+    clock, file, model = LaggingClock(), tmp_path / "events", torch.nn.Linear(3, 1)
+    monkeypatch.setattr(recorder, "HostClock", lambda: clock)
+    monkeypatch.setattr(recorder, "arithmetic", lambda _: Arithmetic(per_token=100, per_pair=1))
+    record = recorder.Recorder(EventFile(file), CPU, 8, scales_loss=False)
+    record.watch(model)
+    batch = Batch.from_numpy({"input_ids": np.ones((2, 4)), "attention_mask": np.tri(2, 4, 1)}, {})
+    for wait in (0.5, 2):
+        clock.now += 10
+        record.consumed(batch, torch.tensor(0.5))
+        model(torch.ones(3)).backward()
+        clock.now += wait
+        record.reduced(2)
+        record.end_backward()
+    record.updated(torch.tensor(1.0), 0.1)
+    record.end_step(1, 1)
+    record.drain()
+    step = json.loads(file.read_text())
+    assert (step["forward_backward_seconds"], step["communication_seconds"]) == (22.5, 2.5)
+    assert (step["reduced_bytes"], step["flops"]) == (2 * 4 * 2, 2 * (500 + 2**2 + 3**2))

@@ -121,7 +121,7 @@ def conclude(
 ) -> Comparison:
     """`old` and `new` are the completed runs; `faults` say which ones failed or are missing."""
     faults = [*faults]
-    if any(run.steps and run.summary.final_loss is None for run in new):
+    if any(run.summary.steps and run.summary.final_loss is None for run in new):
         faults.append(f"The loss of {labels[1]} is not finite.")
     refused = [d for d in parity.differences if d.level == "different"]
     refused = [d for d in refused if d.key not in rules.allowed]
@@ -168,7 +168,7 @@ def unfinished(runs: Sequence[Result]) -> list[str]:
                 f"{what} failed: {(run.summary.error or 'no cause was recorded').splitlines()[0]}"
             )
         if run.summary.status == "completed":
-            return f"{what} is damaged: {run.events.damage[0]}."
+            return f"{what} is damaged: {run.damage[0]}."
         fix = "Wait for it." if run.summary.status == "running" else "Run `bench resume`."
         return f"{what} is {run.summary.status}. {fix}"
 

@@ -45,6 +45,17 @@ def geometric_mean(values: Sequence[float]) -> Interval:
     return mean([math.log(value) for value in values]).exp()
 
 
+def sum_of_means(samples: Sequence[Sequence[float]]) -> Interval:
+    """Of independent samples, with Welch and Satterthwaite's degrees of freedom."""
+    estimate = sum(map(fmean, samples))
+    if any(len(sample) < 2 for sample in samples):
+        return Interval(estimate)
+    squares = [variance(sample) / len(sample) for sample in samples]
+    weights = sum(s**2 / (len(sample) - 1) for s, sample in zip(squares, samples, strict=True))
+    freedom = sum(squares) ** 2 / weights if weights else 1
+    return t_interval(estimate, math.sqrt(sum(squares)), freedom)
+
+
 def difference(old: Sequence[float], new: Sequence[float]) -> Interval:
     """Of two unpaired means: Welch's, or with one side's variance where the other has none."""
     estimate = fmean(new) - fmean(old)
@@ -54,8 +65,4 @@ def difference(old: Sequence[float], new: Sequence[float]) -> Interval:
     if len(spread) == 1:
         error = math.sqrt(variance(spread[0]) * (1 / len(old) + 1 / len(new)))
         return t_interval(estimate, error, len(spread[0]) - 1)
-    squares = [variance(side) / len(side) for side in spread]
-    weights = sum(s**2 / (len(side) - 1) for s, side in zip(squares, spread, strict=True))
-    return t_interval(
-        estimate, math.sqrt(sum(squares)), sum(squares) ** 2 / weights if weights else 1
-    )
+    return sum_of_means([new, [-value for value in old]])

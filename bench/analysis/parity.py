@@ -1,6 +1,5 @@
 """Did two runs do the same work? docs/parity.md gives the evidence and the tolerances."""
 
-import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -85,8 +84,8 @@ def parity(a: Result, b: Result) -> Parity:
         for run in (a, b)
         if not run.completed
     ]
-    common = min(len(a.steps), len(b.steps))
-    gaps = np.abs(a.steps.table["loss"][:common] - b.steps.table["loss"][:common])
+    common = min(len(a.evidence), len(b.evidence))
+    gaps = np.abs(a.evidence["loss"][:common] - b.evidence["loss"][:common])
     gaps = gaps[np.isfinite(gaps)]
     drift = float(gaps.max()) if len(gaps) else None
     return Parity((*recipe, *evidence, *settings), deviation, drift)
@@ -124,7 +123,7 @@ def _setting_differences(a: Result, b: Result) -> Iterator[Difference]:
             "workers": record.workers,
             "device": record.device,
             **record.execution,
-            **(record.options if a.record.stack == b.record.stack else {}),
+            **record.options,
             **record.versions,
             **{f"env.{name}": value for name, value in variables.items()},
             "skipped steps": run.summary.skipped_steps,
@@ -140,7 +139,7 @@ def _setting_differences(a: Result, b: Result) -> Iterator[Difference]:
 def _replica_differences(run: Result) -> Iterator[Difference]:
     label = run.record.label
     if run.summary.replicas_agree is False:
-        text = f"after step {len(run.steps)}, the replicas of {label} have different weights"
+        text = f"after step {run.summary.steps}, the replicas of {label} have different weights"
         yield Difference("different", "evidence", text)
     elif any(probe.replicas_agree is False for probe in run.record.probes):
         text = f"after the probe, the replicas of {label} have different weights"
@@ -172,20 +171,23 @@ def _samples_problem(a: int, b: int) -> str:
 
 
 def _step_differences(a: Result, b: Result) -> list[Difference]:
-    starts = {r.start.weights_digest for run in (a, b) for r in run.events.ranks if r.start}
+    starts = a.initial_weights | b.initial_weights
     problems = ["before step 1: the initial weights differ"] if len(starts) > 1 else []
-    for x, y in zip(a.steps.table, b.steps.table, strict=False):
-        if x["digest"] != y["digest"] or x["samples"] != y["samples"]:
+    common = min(len(a.evidence), len(b.evidence))
+    first, second = a.evidence[:common], b.evidence[:common]
+    other_samples = (first["digest"] != second["digest"]) | (first["samples"] != second["samples"])
+    other_tokens = first["tokens"] != second["tokens"]
+    other_rate = ~np.isclose(first["learning_rate"], second["learning_rate"], rtol=1e-6, atol=0)
+    for index in np.flatnonzero(other_samples | other_tokens | other_rate)[:1]:
+        x, y = first[index], second[index]
+        if other_samples[index]:
             problem = _samples_problem(x["samples"], y["samples"])
-        elif x["tokens"] != y["tokens"]:
+        elif other_tokens[index]:
             problem = f"tokens {x['tokens']} against {y['tokens']}"
-        elif not math.isclose(x["learning_rate"], y["learning_rate"], rel_tol=1e-6):
-            problem = f"learning rate {x['learning_rate']:.6g} against {y['learning_rate']:.6g}"
         else:
-            continue
-        problems.append(f"step {x['step']}: {problem}")
-        break
+            problem = f"learning rate {x['learning_rate']:.6g} against {y['learning_rate']:.6g}"
+        problems.append(f"step {index + 1}: {problem}")
     whole = all(run.completed and not run.summary.shortened for run in (a, b))
-    if whole and len(a.steps) != len(b.steps):
-        problems.append(f"steps: {len(a.steps)} against {len(b.steps)}")
+    if whole and a.summary.steps != b.summary.steps:
+        problems.append(f"steps: {a.summary.steps} against {b.summary.steps}")
     return [Difference("different", "evidence", problem) for problem in problems]

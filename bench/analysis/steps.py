@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from bench.store.events import STEP, RankEvents
 
 PARTS = ("data", "forward_backward", "optimizer", "other")
-_SUMMED = ("samples", "tokens", "padded_tokens", "loss")
+_SUMMED = ("samples", "tokens", "padded_tokens", "loss", "flops")
 _ETA_WINDOW = 50
 
 
@@ -19,7 +19,10 @@ class Steps:
     """The steps that every rank finished."""
 
     table: NDArray[Any]
-    """Counts, loss and digest are summed over ranks; times are the slowest rank's."""
+    """Counts, loss and digest are summed over ranks; times are the slowest rank's.
+
+    Communication is the least that any rank waited: the rest of a wait was for that rank.
+    """
     seconds: NDArray[np.float64]
     untimed: int
 
@@ -60,19 +63,22 @@ def join_ranks(ranks: Sequence[RankEvents], untimed: int = 0) -> Steps:
     count = min((_unbroken(rank.steps) for rank in ranks), default=0)
     if not count:
         return Steps(np.empty(0, STEP), np.empty(0), untimed)
-    each = np.stack([rank.steps[:count] for rank in ranks])
-    seconds = np.sum([each[f"{part}_seconds"] for part in PARTS], axis=0)
-    _, starts, turn_of = np.unique(each["turn"][0], return_index=True, return_inverse=True)
-    slowest = np.add.reduceat(seconds, starts, axis=1).argmax(0)[turn_of]
-    columns = np.arange(count)
-    table = each[0].copy()
-    for part in PARTS:
-        table[f"{part}_seconds"] = each[f"{part}_seconds"][slowest, columns]
+
+    def each(name: str) -> NDArray[Any]:
+        return np.array([rank.steps[name][:count] for rank in ranks])
+
+    table, parts = ranks[0].steps[:count].copy(), {part: each(f"{part}_seconds") for part in PARTS}
+    seconds = np.sum(list(parts.values()), axis=0)
+    _, starts, turn_of = np.unique(table["turn"], return_index=True, return_inverse=True)
+    slowest = np.add.reduceat(seconds, starts, axis=1).argmax(0)[turn_of], np.arange(count)
+    for part, values in parts.items():
+        table[f"{part}_seconds"] = values[slowest]
     for name in _SUMMED:
-        table[name] = each[name].sum(0)
-    table["digest"] = each["digest"].sum(0) % 2**48
-    table["gpu_reserved_bytes"] = each["gpu_reserved_bytes"].max(0)
-    return Steps(table, seconds[slowest, columns], untimed)
+        table[name] = each(name).sum(0)
+    table["digest"] = each("digest").sum(0) % 2**48
+    table["gpu_reserved_bytes"] = each("gpu_reserved_bytes").max(0)
+    table["communication_seconds"] = each("communication_seconds").min(0)
+    return Steps(table, seconds[slowest], untimed)
 
 
 def replicas_agree(ranks: Sequence[RankEvents]) -> bool | None:

@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from bench.cli import calibrate, compare, inventory, results, run, score, setup
+from bench.cli import calibrate, compare, explain, inventory, results, run, score, setup
 from bench.errors import BenchError
 from bench.units import printable
 
@@ -37,6 +37,7 @@ for _command in (
     results.report,
     results.export,
     compare.compare,
+    explain.explain,
     calibrate.calibrate,
     score.score,
     inventory.fetch,

@@ -43,16 +43,22 @@ def doctor(python: str | None) -> None:
 @click.command()
 @_python
 def stacks(python: str | None) -> None:
-    """List the stacks and their options."""
+    """List the stacks and their options, and the named arms."""
     from bench import plugins
+    from bench.jobs.arms import named_arms
     from bench.launch.environment import Environment
 
-    rows = []
-    for name, stack in (
-        Environment.of(python, {}).survey(plugins.references("stack")).stacks.items()
-    ):
+    rows, found = [], Environment.of(python, {}).survey(plugins.references("stack")).stacks
+    for name, stack in found.items():
         rows.append([name, "no" if stack.problem else "yes", stack.problem or stack.description])
-        rows += [["", "", f"  {key}={default}"] for key, default in stack.options.items()]
+        for key, default in stack.options.items():
+            others = [str(choice) for choice in stack.choices.get(key, []) if choice != default]
+            shown = str(default).lower() if isinstance(default, bool) else default
+            rows.append(
+                ["", "", f"  {key}={shown}" + (f" (or {', '.join(others)})" if others else "")]
+            )
+    for name, arm in named_arms().items():
+        rows.append([name, "no" if found[arm.stack].problem else "yes", arm.description])
     output.table(["Stack", "Ready", ""], rows)
 
 

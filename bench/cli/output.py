@@ -41,7 +41,6 @@ def write(path: Path, text: str) -> None:
 
 def load(paths: Iterable[Path], strict: bool = False) -> list["Result"]:
     """With `strict` an unreadable run is an error, since a gate must not pass on what is left."""
-    from bench.analysis.summary import analyse
-    from bench.store.read import read_runs
+    from bench.analysis.results import load_results
 
-    return [analyse(run) for run in read_runs(paths, None if strict else note)]
+    return load_results(paths, None if strict else note)

@@ -1,5 +1,6 @@
 """`bench show`, `bench report` and `bench export`."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import click
@@ -38,18 +39,25 @@ def show(paths: tuple[Path, ...], as_json: bool) -> None:
     show_default=True,
     help="Where the report goes.",
 )
-def report(paths: tuple[Path, ...], baseline: str | None, out: Path) -> None:
+@click.option(
+    "--price",
+    type=click.FloatRange(0, 1e9),
+    metavar="PER_HOUR",
+    help="What an hour of the whole machine costs, in any currency. Adds each run's cost.",
+)
+def report(paths: tuple[Path, ...], baseline: str | None, out: Path, price: float | None) -> None:
     """Write index.html, report.md, summary.csv, summary.json and charts."""
-    from bench.analysis.summary import analyse
+    from bench.analysis.results import load_results
     from bench.report.document import write_report
-    from bench.store.read import read_runs
 
     skipped: list[str] = []
     try:
-        results = [analyse(run) for run in read_runs(paths, skipped.append)]
+        results = load_results(paths, skipped.append)
     finally:
         for message in skipped:
             output.note(message)
+    if price is not None:
+        results = [replace(result, summary=result.summary.priced(price)) for result in results]
     output.say(write_report(results, baseline, out, skipped))
     output.say(f"Wrote {out / 'index.html'}")
 

@@ -42,6 +42,7 @@ INTERRUPTED = 130
 @click.option(
     "--launcher", type=click.Choice(["local"]), default="local", help="Where the ranks start."
 )
+@click.option("--profile", is_flag=True, help="Also save a profiler trace of each arm, untimed.")
 @click.option("--dry-run", is_flag=True, help="Print the resolved plan and stop.")
 def run(
     job: str | None,
@@ -56,6 +57,7 @@ def run(
     out: Path,
     offline: bool,
     launcher: str,
+    profile: bool,
     dry_run: bool,
 ) -> None:
     """Train one job on each stack, and check that they did the same work.
@@ -84,7 +86,7 @@ def run(
     if dry_run:
         _print_plan(plan)
     else:
-        _conclude(run_plan(plan, out, name))
+        _conclude(run_plan(plan, out, name, profile))
 
 
 @click.command()
@@ -102,12 +104,12 @@ def resume(path: Path, add_repeats: int, offline: bool) -> None:
     from bench.launch import resume as resuming
 
     folder = resuming.find_experiment(path)
-    with _interruptible(folder), Display() as display:
+    with interruptible(folder), Display() as display:
         resuming.resume(folder, add_repeats, offline, display)
     _conclude(folder)
 
 
-def run_plan(plan: "Plan", out: Path, name: str | None) -> Path:
+def run_plan(plan: "Plan", out: Path, name: str | None, profile: bool = False) -> Path:
     from bench.collect.progress import Display
     from bench.launch.experiment import Experiment
 
@@ -116,13 +118,15 @@ def run_plan(plan: "Plan", out: Path, name: str | None) -> Path:
             display.say(line)
         experiment = Experiment.create(plan, out, name, display)
         display.say(f"Results go to {experiment.folder}")
-        with _interruptible(experiment.folder):
+        with interruptible(experiment.folder):
             experiment.run()
+            if profile:
+                experiment.profile()
     return experiment.folder
 
 
 @contextmanager
-def _interruptible(folder: Path) -> Iterator[None]:
+def interruptible(folder: Path) -> Iterator[None]:
     """A scheduler's SIGTERM and a closed terminal end the runs as Ctrl-C does."""
     # SIGINT is set too, because a script's background job starts with it ignored.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):

@@ -17,7 +17,7 @@ from rich.text import Text
 from bench import units
 from bench.analysis.steps import join_ranks
 from bench.store.events import STEP, RankEvents
-from bench.store.read import step_row
+from bench.store.lines import step_row
 
 _REDRAW_SECONDS = 0.5
 _LINE_SECONDS = 10.0

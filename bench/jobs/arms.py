@@ -1,9 +1,11 @@
 """One `--stack` argument: NAME[:key=value,...]."""
 
 import re
+import tomllib
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from bench.errors import BenchError
 
@@ -26,6 +28,15 @@ class Arm:
     env: Mapping[str, str]
     settings: Mapping[str, object]
     """`workers`, the runner's options and job keys, as typed."""
+
+
+@dataclass(frozen=True)
+class NamedArm:
+    """A name that stands for a stack with settings."""
+
+    description: str
+    stack: str
+    settings: Mapping[str, object]
 
 
 def is_safe_to_store(variable: str, value: str) -> bool:
@@ -84,4 +95,11 @@ def parse_arm(text: str) -> Arm:
     env = {key[4:]: options.pop(key) for key in list(options) if key.startswith("env.")}
     if "" in env:
         raise BenchError(f"--stack {stack}: `env.` needs a name, as in env.NCCL_DEBUG=INFO.")
+    if named := named_arms().get(stack):
+        return Arm(label, named.stack, python, env, {**named.settings, **options})
     return Arm(label, stack, python, env, options)
+
+
+def named_arms() -> dict[str, NamedArm]:
+    table = tomllib.loads((Path(__file__).parent / "named_arms.toml").read_text())
+    return {name: NamedArm(**fields) for name, fields in table.items()}

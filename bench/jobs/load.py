@@ -76,7 +76,7 @@ class JobDraft:
 
 
 def builtin_jobs() -> dict[str, Path]:
-    return {path.stem: path for path in sorted(Path(__file__).parent.glob("*.toml"))}
+    return {path.stem: path for path in sorted(Path(__file__).parent.glob("builtin/*.toml"))}
 
 
 def read_job(name_or_file: str) -> JobDraft:

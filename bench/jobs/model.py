@@ -68,6 +68,13 @@ class Execution(Keys):
     padding: Literal["max_length", "longest"]
     micro_batch: Annotated[Positive | None, _word_for_none("auto")]
     threads: Annotated[Positive | None, _word_for_none("auto")]
+    scheduling: Annotated[Literal["batch", "normal"] | None, _word_for_none("auto")]
+    sort_by_length: bool
+    prefetch: bool
+    fused_optimizer: bool
+    attention: Literal["default", "eager", "sdpa"]
+    compile: bool
+    gradient_checkpointing: bool
     tf32: bool
     added_delay: Annotated[Number, Field(ge=0, le=10)]
 

@@ -22,6 +22,7 @@ def resolve(jobs: Sequence[Job], workers: Sequence[int], host: Host, cores: int)
     chosen: dict[str, Any] = {
         "precision": precision,
         "threads": min(threads, _GPU_THREADS) if host.gpus else threads,
+        "scheduling": "normal" if host.gpus else "batch",
     }
     undecided = [(j, n) for j, n in zip(jobs, workers, strict=True) if not j.execution.micro_batch]
     if undecided:

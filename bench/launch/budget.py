@@ -8,7 +8,7 @@ from bench.analysis.steps import join_ranks
 from bench.analysis.verdicts import GATING_REPEATS
 from bench.errors import BenchError
 from bench.launch.live import LiveRun
-from bench.store.read import read_events
+from bench.store.replay import read_events
 
 _FEWEST_STEPS = 4
 _ENOUGH_STEPS = 20

@@ -24,6 +24,8 @@ class Stack(BaseModel, frozen=True):
     description: str = ""
     versions: dict[str, str] = {}
     options: dict[str, Any] = {}
+    choices: dict[str, list[Any]] = {}
+    variables: dict[str, str] = {}
     may_refuse: bool = False
 
 

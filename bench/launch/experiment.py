@@ -18,7 +18,7 @@ from bench.launch.live import LiveRun
 from bench.launch.plan import ArmPlan, Plan
 from bench.launch.turns import balanced, drive
 from bench.store import write
-from bench.store.read import read_events
+from bench.store.replay import read_events
 from bench.store.schema import EXPERIMENT_FILE, ExperimentRecord, Probe
 
 _GPU_TURN_SECONDS = 2.0
@@ -49,6 +49,7 @@ class Experiment:
         self._display = display
         self._nvml = Nvml.open() if plan.host.gpus else None
         self._probes: dict[str, list[Probe]] = {}
+        """Of the arms that have passed theirs."""
         self._assets: dict[tuple[str, int], assets.Assets] = {}
 
     @classmethod
@@ -84,7 +85,7 @@ class Experiment:
 
     def probe(self) -> None:
         """Each probe is a launch of its own, so that it leaves nothing behind in a timed run."""
-        for arm in self.plan.arms_of(1):
+        for arm in (arm for arm in self.plan.arms_of(1) if arm.label not in self._probes):
             precisions = launches.probe_precisions(arm) if self._assets_of(arm).train else []
             probes = []
             for precision in precisions:
@@ -93,6 +94,21 @@ class Experiment:
                 probes.append(probe)
             else:
                 self._probes[arm.label] = probes
+
+    def adopt_probes(self, earlier: "Experiment") -> None:
+        """Spare the probes of arms that an experiment has just run with the very same settings."""
+        same = {arm.label for arm in self.plan.arms if arm in earlier.plan.arms}
+        self._probes |= {label: p for label, p in earlier._probes.items() if label in same}
+
+    def profile(self) -> None:
+        """A launch of its own for each arm, after the timed ones: tracing slows a step down."""
+        for arm in self.plan.arms_of(1):
+            if self._probes.get(arm.label):
+                folder = self.folder / "profiles" / self._folder_name(arm)
+                launch = launches.trace_launch(arm, self.plan, self._assets_of(arm), folder)
+                run = LiveRun(launch, folder, self._nvml, lockstep=False)
+                drive([run], launch.steps, self._display)
+                self._display.say(f"{launch.title} {run.status}: {run.error or folder}")
 
     def fall_back_if_too_large(self) -> None:
         probes = [probes[-1] for probes in self._probes.values() if probes]
@@ -176,9 +192,12 @@ class Experiment:
         split = self._assets_of(arm).eval
         return split.samples / arm.job.recipe.global_batch / 3 if split else 0
 
-    def _probe(self, arm: ArmPlan, precision: str) -> Probe | None:
+    def _folder_name(self, arm: ArmPlan) -> str:
         number = [each.label for each in self.plan.arms].index(arm.label) + 1
-        folder = self.folder / "probes" / f"{number}-{write.slug(arm.label)}-{precision}"
+        return f"{number}-{write.slug(arm.label)}"
+
+    def _probe(self, arm: ArmPlan, precision: str) -> Probe | None:
+        folder = self.folder / "probes" / f"{self._folder_name(arm)}-{precision}"
         end = read_events(folder, 0).end
         if not end or end.status != "completed":
             shutil.rmtree(folder, ignore_errors=True)

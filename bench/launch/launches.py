@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -11,11 +12,11 @@ from bench.launch.controls import controls_for
 from bench.launch.live import Launch
 from bench.launch.plan import ArmPlan, Plan
 from bench.store.owner import current_owner
-from bench.store.read import read_events
+from bench.store.replay import read_events
 from bench.store.schema import ExperimentRecord, Probe, ProbeStep, RunRecord, StoredArm
 from bench.store.write import now, slug
 from bench.tasks.protocol import load_task
-from bench.worker.order import Order
+from bench.worker.order import SKIPPED_STEPS, TRACED_STEPS, Order
 
 PROBE_STEPS = 3
 
@@ -38,12 +39,19 @@ def probe_precisions(arm: ArmPlan) -> list[str]:
 
 def probe_launch(arm: ArmPlan, plan: Plan, assets: Assets, precision: str) -> Launch:
     changes: dict[str, object] = {"precision": precision, "dropout": 0.0, "tf32": False}
+    changes["timed_tf32"] = arm.job.execution.tf32
     if precision != arm.job.execution.precision:
         # fp32 activations take twice the room that the arm's micro-batch was chosen for.
         changes["micro_batch"] = math.ceil((arm.job.execution.micro_batch or 1) / 2)
     order = _order(arm, plan, assets, changes, None, probe=True)
     title = f"{arm.label} ({precision} probe)"
     return Launch(title, order, arm.environment, controls_for(arm, plan), PROBE_STEPS, 1, None)
+
+
+def trace_launch(arm: ArmPlan, plan: Plan, assets: Assets, folder: Path) -> Launch:
+    order = replace(_order(arm, plan, assets, {}, None, probe=False), trace_folder=str(folder))
+    steps, title = SKIPPED_STEPS + TRACED_STEPS, f"{arm.label} (profile)"
+    return Launch(title, order, arm.environment, controls_for(arm, plan), steps, 0, None)
 
 
 def read_probe(folder: Path, arm: ArmPlan, precision: str) -> Probe:
@@ -61,6 +69,7 @@ def read_probe(folder: Path, arm: ArmPlan, precision: str) -> Probe:
         overhead_seconds=max(0, events.end.t - PROBE_STEPS * steps.mean_seconds),
         host_memory_bytes=sum(peak.host_bytes or 0 for peak in peaks),
         gpu_memory_bytes=max(peak.gpu_reserved_bytes or 0 for peak in peaks) or None,
+        peak_flops_per_second=sum(peak.flops_per_second or 0 for peak in peaks) or None,
     )
 
 

@@ -12,7 +12,7 @@ from bench.collect.sampler import Sampler
 from bench.launch.controls import Controls
 from bench.launch.environment import Environment
 from bench.launch.ranks import RankFailed, Ranks
-from bench.store.read import read_events
+from bench.store.replay import pack, read_events
 from bench.store.schema import Status
 from bench.worker.events import EventFile
 from bench.worker.order import Order
@@ -116,6 +116,7 @@ class LiveRun:
             self._events.close()
             if self._sampler:
                 self._sampler.close()
+        pack(self.folder)
 
     def progress(self) -> RunProgress:
         memory = self._sampler.largest_memory_bytes if self._sampler else None

@@ -45,6 +45,7 @@ class ArmPlan:
     job: Job
     versions: dict[str, str]
     packages: dict[str, str]
+    default_options: dict[str, Any]
 
     def with_seed(self, seed: int) -> "ArmPlan":
         recipe = self.job.recipe.model_copy(update={"seed": seed})
@@ -152,20 +153,38 @@ def _plan_arm(
     if "OMP_NUM_THREADS" in arm.env:
         raise BenchError(f"{where}: bench sets the thread count itself. Write threads=N instead.")
     job = draft.updated(settings, where).checked()
-    _check_batch(where, job, workers)
+    for key in options:  # a runner would overwrite the variable, and the arm would be mislabelled
+        if (variable := stack.variables.get(key)) in arm.env:
+            raise BenchError(f"{where}: the option {key} sets {variable}. Write {key}=N instead.")
+    check_batch(where, job, workers)
     runner, versions = plugins.reference("stack", arm.stack), survey.versions | stack.versions
     return ArmPlan(
-        arm.label, arm.stack, runner, environment, workers, options, job, versions, survey.packages
+        label=arm.label,
+        stack=arm.stack,
+        runner=runner,
+        environment=environment,
+        workers=workers,
+        options=options,
+        job=job,
+        versions=versions,
+        packages=survey.packages,
+        default_options=stack.options,
     )
 
 
 def _take_options(where: str, settings: dict[str, object], stack: Stack) -> dict[str, Any]:
-    return {
-        key: _typed(where, key, settings.pop(key, default), type(default))
-        if default is not None
-        else settings.pop(key, None)
-        for key, default in stack.options.items()
-    }
+    options = {}
+    for key, default in stack.options.items():
+        value = settings.pop(key, default)
+        if default is not None:
+            value = _typed(where, key, value, type(default))
+        if value not in stack.choices.get(key, [value]):
+            choices = map(str, stack.choices[key])
+            raise BenchError(f"{where}: {key} cannot be {value!r}. {suggest(str(value), choices)}")
+        if isinstance(value, int | float) and not 0 <= value < 2**31:
+            raise BenchError(f"{where}: {key} cannot be {value!r}. Give 0 or more, up to 2e9.")
+        options[key] = value
+    return options
 
 
 def _typed(where: str, key: str, value: object, kind: type) -> Any:
@@ -176,7 +195,7 @@ def _typed(where: str, key: str, value: object, kind: type) -> Any:
         raise BenchError(f"{where}: {key} cannot be {value!r}. {reason}.") from None
 
 
-def _check_batch(where: str, job: Job, workers: int) -> None:
+def check_batch(where: str, job: Job, workers: int) -> None:
     def divisors(number: int) -> str:
         return ", ".join(str(n) for n in range(1, min(number, 1024) + 1) if number % n == 0)
 

@@ -37,7 +37,13 @@ class Ranks:
     def pids(self) -> list[int]:
         return [child.pid for child in self._processes]
 
-    def start(self, order: Order, environment: Environment, controls: Controls) -> None:
+    def start(
+        self,
+        order: Order,
+        environment: Environment,
+        controls: Controls,
+        function: str = "bench.worker.rank:main",
+    ) -> None:
         (self.scratch / "meeting").mkdir()
         (self.scratch / "order.json").write_text(json.dumps(dataclasses.asdict(order)))
         (self._folder / "logs").mkdir()
@@ -47,9 +53,9 @@ class Ranks:
             events = self._folder / f"events/rank-{rank}.jsonl"
             command = process.boot_command(
                 environment.python,
-                "bench.worker.rank:main",
+                function,
                 [str(self.scratch), rank, theirs.fileno(), str(events)],
-                plugins=[order.runner, order.workload],
+                plugins=[function, order.runner, order.workload],
                 cores=controls.cores[rank] if controls.cores else (),
             )
             variables = controls.variables | dict(environment.variables)

@@ -15,7 +15,8 @@ from bench.report import style, wording
 _PHASES = {
     "startup": ("start-up", "#b9bec6"),
     "data": ("waiting for data", "#E69F00"),
-    "forward_backward": ("forward, backward and all-reduce", "#3d5a80"),
+    "forward_backward": ("forward and backward", "#3d5a80"),
+    "communication": ("exposed communication", "#CC79A7"),
     "optimizer": ("optimizer", "#98c1d9"),
     "evaluation": ("evaluation", "#009E73"),
     "other": ("other", "#e3e5e8"),

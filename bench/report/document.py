@@ -24,6 +24,8 @@ _CHARTS = {
     "eta": time_charts.eta,
     "wall-clock": arm_charts.wall_clock,
 }
+_CHARTED_GROUPS = 6
+"""Charts take seconds a group, and a folder can hold hundreds of groups."""
 _OUR_CHART = re.compile(rf"({'|'.join(_CHARTS)}|history-\d+)(-group\d+)?\.(png|svg)")
 
 
@@ -48,6 +50,7 @@ class Section:
     projections: list[str]
     warnings: list[str]
     arms: tables.Table
+    efficiency: tables.Table
     details: tables.Table
     charts: list[Chart]
     shifts: list[str]
@@ -93,7 +96,7 @@ def _remove_old_charts(out: Path) -> None:
 
 def _section(group: Group, number: int, out: Path) -> Section:
     charts = []
-    for name, figure in _figures(group):
+    for name, figure in _figures(group) if number <= _CHARTED_GROUPS else ():
         if figure:
             stem = out / (name if number == 1 else f"{name}-group{number}")
             style.save(figure, stem)
@@ -106,6 +109,7 @@ def _section(group: Group, number: int, out: Path) -> Section:
         projections=wording.projections(group),
         warnings=tables.warnings(group),
         arms=tables.arms(group),
+        efficiency=tables.efficiency(group),
         details=tables.details(group),
         charts=charts,
         shifts=history.shift_notes(group),

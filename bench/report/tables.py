@@ -51,15 +51,51 @@ def details(group: Group) -> Table:
         "Micro-batch": setting(lambda summary: summary.micro_batch),
         "Precision": setting(lambda summary: summary.precision),
         "Padding": setting(lambda summary: summary.padding),
-        "Padding share": _typical(lambda summary: summary.padding_share, units.percent),
         "Tokens/s": _typical(lambda summary: summary.tokens_per_second, units.number),
         "Wall clock": _typical(lambda summary: summary.wall_seconds, units.duration),
         "CPU cores used": _typical(lambda summary: summary.cpu_cores_used, units.number),
         "GPU use (%)": _typical(lambda summary: summary.nvml_utilisation_percent, units.number),
         "Power per GPU (W)": _typical(lambda summary: summary.nvml_power_watts, units.number),
-        "Energy (J)": _typical(lambda summary: summary.nvml_energy_joules, units.number),
     }
     return _table(columns, group)
+
+
+def efficiency(group: Group) -> Table:
+    """A row per figure, since there are more of them than arms. An unknown one stays, as a dash."""
+    rows = {
+        "Padding share": _typical(lambda s: s.padding_share, units.percent),
+        "Step time": _typical(_step_seconds, units.duration),
+        "Waiting for data, per step": _typical(lambda s: s.data_seconds_per_step, units.duration),
+        "Exposed communication, per step": _typical(
+            lambda s: s.communication_seconds_per_step, units.duration
+        ),
+        "Imbalance between ranks, per step": _typical(
+            lambda s: s.imbalance_seconds_per_step, units.duration
+        ),
+        "Reduced per rank and step": _typical(lambda s: s.reduced_bytes_per_step, units.size),
+        "Achieved FLOP/s": _typical(lambda s: s.flops_per_second, units.prefixed),
+        "Share of the matrix-product peak": _typical(lambda s: s.peak_flops_share, units.percent),
+        "GPU energy per run (J)": _typical(lambda s: s.nvml_energy_joules, units.prefixed),
+        "Cost per run (give --price)": _typical(lambda s: s.cost, units.number),
+    }
+    if any(run.summary.projected_cost is not None for run in _latest(group)):
+        rows["Projected cost of the full job"] = _typical(lambda s: s.projected_cost, units.number)
+    priced = any(run.summary.cost is not None for run in _latest(group))
+    return Table(
+        ["", *group.arms],
+        [
+            [
+                name.removesuffix(" (give --price)") if priced else name,
+                *map(read, group.arms.values()),
+            ]
+            for name, read in rows.items()
+        ],
+    )
+
+
+def _step_seconds(summary: Summary) -> float | None:
+    batch, rate = summary.global_batch, summary.samples_per_second
+    return batch / rate if batch and rate else None
 
 
 def runs(results: Sequence[Result]) -> Table:

@@ -24,10 +24,39 @@ STEP = np.dtype(
         ("skipped", "?"),
         ("update_norm", "f8"),
         ("gpu_reserved_bytes", "f8"),
+        ("communication_seconds", "f8"),
+        ("reduced_bytes", "f8"),
+        ("flops", "f8"),
     ]
 )
-OPTIONAL_STEP_FIELDS = ("update_norm", "gpu_reserved_bytes")
+OPTIONAL_STEP_FIELDS = (
+    "update_norm",
+    "gpu_reserved_bytes",
+    "communication_seconds",
+    "reduced_bytes",
+    "flops",
+)
 """NaN where the event does not have them."""
+
+# In these two, too, what is unknown is NaN.
+SAMPLE = np.dtype(
+    [
+        ("t", "f8"),
+        ("training", "?"),
+        ("largest_memory_bytes", "f8"),
+        ("cpu_seconds", "f8"),  # used by all ranks since launch
+    ]
+)
+GPU_FIGURES = (
+    "device_memory_bytes",
+    "process_memory_bytes",
+    "utilisation_percent",
+    "power_watts",
+    "energy_joules",  # used since training began, in this run's own turns
+    "throttled",
+    "foreign_processes",
+)
+GPU_SAMPLE = np.dtype([("card", "i8"), ("training", "?"), *((name, "f8") for name in GPU_FIGURES)])
 
 
 class Start(Stored):
@@ -48,6 +77,7 @@ class Peaks(Stored):
     host_bytes: int | None
     gpu_reserved_bytes: int | None
     gpu_allocated_bytes: int | None
+    flops_per_second: float | None = None
 
 
 class Phase(Stored):
@@ -66,27 +96,6 @@ class End(Stored):
     error: str | None = None
 
 
-class GpuSample(Stored):
-    uuid: str
-    device_memory_bytes: int | None
-    process_memory_bytes: int | None
-    utilisation_percent: float | None
-    power_watts: float | None
-    energy_joules: float | None
-    """Used since training began, in this run's own turns."""
-    throttled: bool | None
-    foreign_processes: int | None
-
-
-class Sample(Stored):
-    t: float
-    phase: str
-    rank_memory_bytes: list[int | None]
-    cpu_seconds: float | None
-    """Used by all ranks since launch."""
-    gpus: list[GpuSample]
-
-
 @dataclass
 class RankEvents:
     steps: np.ndarray = field(default_factory=lambda: np.empty(0, STEP))
@@ -99,7 +108,8 @@ class RankEvents:
 class Events:
     ranks: list[RankEvents] = field(default_factory=list)
     phases: list[Phase] = field(default_factory=list)
-    samples: list[Sample] = field(default_factory=list)
+    samples: np.ndarray = field(default_factory=lambda: np.empty(0, SAMPLE))
+    gpus: np.ndarray = field(default_factory=lambda: np.empty(0, GPU_SAMPLE))
     quality: Quality | None = None
     end: End | None = None
     damage: list[str] = field(default_factory=list)

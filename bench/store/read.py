@@ -1,18 +1,17 @@
 """Find and open runs. Damage to one run costs only that run."""
 
-import json
 import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
-import numpy as np
 from pydantic import ValidationError
 
 from bench.errors import BenchError
 from bench.store import events as ev
 from bench.store.owner import is_gone
+from bench.store.replay import read_events
 from bench.store.schema import (
     EXPERIMENT_FILE,
     FORMAT_VERSION,
@@ -35,13 +34,12 @@ class Run:
     status: Status
 
 
-def read_runs(paths: Iterable[Path], skip: Callable[[str], None] | None = None) -> list[Run]:
-    """All runs at or under `paths`, oldest first.
+def read_runs(paths: Iterable[Path], skip: Callable[[str], None] | None = None) -> Iterator[Run]:
+    """All runs at or under `paths`, one at a time: together they may not fit in memory.
 
     An unreadable run is reported to `skip`, or is an error without it.
     """
-    paths = list(paths)
-    runs: dict[str, Run] = {}
+    paths, seen = list(paths), set()
     for folder in (folder for path in paths for folder in _run_folders(path)):
         try:
             run = read_run(folder)
@@ -49,12 +47,13 @@ def read_runs(paths: Iterable[Path], skip: Callable[[str], None] | None = None) 
             if skip is None:
                 raise
             skip(f"Left out a run. {error}")
-        else:
-            runs.setdefault(run.record.id, run)  # a copy is not another measurement
-    if not runs:
+            continue
+        if run.record.id not in seen:  # a copy is not another measurement
+            seen.add(run.record.id)
+            yield run
+    if not seen:
         where = ", ".join(map(str, paths))
         raise BenchError(f"There are no readable runs in {where}. Make some with `bench run`.")
-    return sorted(runs.values(), key=lambda run: (run.record.created, run.record.id))
 
 
 def read_experiments(path: Path) -> dict[Path, ExperimentRecord]:
@@ -90,78 +89,6 @@ def read_record(path: Path, kind: type[S]) -> S:
             f"{path} is damaged at {'.'.join(map(str, problem['loc']))}: {problem['msg']}. "
             "Restore it from a copy."
         ) from None
-
-
-def read_events(folder: Path, workers: int) -> ev.Events:
-    events = ev.Events()
-
-    def launcher_event(kind: str, fields: dict[str, Any]) -> None:
-        if kind == "phase":
-            events.phases.append(ev.Phase(**fields))
-        elif kind == "quality":
-            events.quality = ev.Quality(**fields)
-        elif kind == "end":
-            events.end = ev.End(**fields)
-        elif kind == "sample":
-            events.samples.append(ev.Sample(**fields))
-
-    # The launcher's file first: if it says the run has ended, the others are whole.
-    for path in (folder / "events/launcher.jsonl", *sorted(folder.glob("events/host-*.jsonl"))):
-        _replay(path, launcher_event, events.damage)
-    for rank in range(workers):
-        events.ranks.append(_read_rank(folder / f"events/rank-{rank}.jsonl", events.damage))
-    if events.end and events.end.status == "completed":
-        events.damage += [
-            f"events/rank-{number}.jsonl is cut off or missing"
-            for number, rank in enumerate(events.ranks)
-            if rank.peaks is None
-        ]
-    return events
-
-
-def step_row(fields: dict[str, Any]) -> tuple[Any, ...]:
-    for name in ev.OPTIONAL_STEP_FIELDS:
-        if fields.get(name) is None:
-            fields[name] = np.nan
-    return tuple(fields[name] for name in ev.STEP.names or ())
-
-
-def _read_rank(path: Path, damage: list[str]) -> ev.RankEvents:
-    rank, rows = ev.RankEvents(), []
-
-    def rank_event(kind: str, fields: dict[str, Any]) -> None:
-        if kind == "step":
-            rows.append(np.array(step_row(fields), ev.STEP))
-        elif kind == "start":
-            rank.start = ev.Start(**fields)
-        elif kind == "trained":
-            rank.trained = ev.Trained(**fields)
-        elif kind == "peaks":
-            rank.peaks = ev.Peaks(**fields)
-
-    _replay(path, rank_event, damage)
-    rank.steps = np.array(rows, ev.STEP)
-    return rank
-
-
-def _replay(path: Path, take: Callable[[str, dict[str, Any]], None], damage: list[str]) -> None:
-    bad = []
-    try:
-        with path.open("rb") as file:
-            for number, line in enumerate(file, 1):
-                try:
-                    fields = json.loads(line)
-                    take(fields["event"], fields)
-                except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
-                    # A last line without its end is being written, or was when the run was killed.
-                    if line.endswith(b"\n") and line.strip():
-                        bad.append(number)
-    except FileNotFoundError:
-        return
-    except OSError as error:
-        damage.append(f"events/{path.name} cannot be read ({error.strerror})")
-    if bad:
-        damage.append(f"events/{path.name} has {len(bad)} unreadable lines, first line {bad[0]}")
 
 
 def _run_folders(path: Path) -> Iterator[Path]:

@@ -72,6 +72,8 @@ class Probe(Stored):
     host_memory_bytes: int
     """Summed over the ranks."""
     gpu_memory_bytes: int | None
+    peak_flops_per_second: float | None = None
+    """Of matrix products in this precision, summed over the ranks."""
 
 
 class RunRecord(Stored):

@@ -27,8 +27,9 @@ def evaluate(
         own = indices[first : first + size][place.rank :: place.size]
         # A sharded model needs every rank in every pass, so one with nothing left repeats a sample.
         run = own if len(own) else indices[-1:]
+        batch = stream.to_device(stream.collate(workload, run, order), place.device)
         with torch.no_grad(), autocast(order):
-            outputs = runner.model(**stream.load(workload, run, order, place.device).inputs)
+            outputs = runner.model(**batch.inputs)
         results.append(workload.predict(outputs, run)[: len(own)])
         done = min(first + size, len(indices))
         if 100 * done // len(indices) > 100 * first // len(indices):

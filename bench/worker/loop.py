@@ -7,13 +7,13 @@ from collections.abc import Iterator
 
 import torch
 
-from bench.worker import stream
 from bench.worker.channel import Channel
 from bench.worker.order import Order
 from bench.worker.protocol import Runner, Step, Workload
 from bench.worker.recipe import make_schedule
 from bench.worker.recorder import Recorder
 from bench.worker.step import TrainingStep, make_scaler
+from bench.worker.stream import Feed
 
 
 def steps(
@@ -21,24 +21,20 @@ def steps(
 ) -> Iterator[Step]:
     """Yield steps for the runner to perform, for as long as the launcher grants them."""
     job, place = order.job, runner.place
-    samples = stream.SampleStream(len(workload), job["global_batch"], job["seed"])
+    feed = Feed(workload, order, place)
     schedule = make_schedule(runner.optimizer, order)
     scaler = make_scaler(order)
     meter = _UpdateMeter(runner) if order.probe else None
 
     for number, turn in _granted(recorder, channel):
         began = time.perf_counter()
-        indices = samples.step(number)
-        batches = [
-            stream.load(workload, part, order, place.device)
-            for part in stream.share(indices, place, order)
-        ]
-        weight = workload.weight(indices)
+        batches, weight = feed.take(number)
         recorder.mark("data")
 
         yield TrainingStep(number, batches, weight, order, place, workload, scaler, recorder)
 
         schedule.step()
+        feed.settle()
         if meter:
             with recorder.paused():
                 recorder.note(update_norm=meter.measure())

@@ -5,6 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+SKIPPED_STEPS = 2
+"""Before a trace. The first makes the optimizer's state, and the second DDP's buckets."""
+TRACED_STEPS = 3
+
 
 @dataclass(frozen=True)
 class Order:
@@ -22,6 +26,8 @@ class Order:
     """The length of the learning-rate schedule, however many steps are granted."""
     probe: bool
     timeout_seconds: int
+    trace_folder: str | None = None
+    """Where a profiler trace goes, in a launch that is made for one."""
 
     @property
     def micro_batches(self) -> int:

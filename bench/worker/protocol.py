@@ -62,6 +62,9 @@ class Step(Protocol):
     def record_update(self, gradient_norm: torch.Tensor, learning_rate: float) -> None:
         """Call this in place of `update` when the stack clips and steps by itself."""
 
+    def record_reduction(self, value_bytes: int) -> None:
+        """Call this each time all gradients are reduced, with the size of one value as sent."""
+
 
 @dataclass(frozen=True)
 class NoOptions:
@@ -73,7 +76,11 @@ class Runner(ABC):
     its message, where the stack is not installed."""
 
     Options: ClassVar[type] = NoOptions
-    """A dataclass whose fields, each with a default, are the arm's own keys."""
+    """A dataclass whose fields, each with a default, are the arm's own keys.
+
+    A `Literal` lists a key's choices, and a number may not be negative. Stacks that share a key
+    mean the same by it. A field's `variable` metadata names the environment variable that it sets.
+    """
 
     model: torch.nn.Module
     """Set by `prepare`. Every rank calls it equally often in evaluation, so it may be sharded."""

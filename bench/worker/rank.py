@@ -19,9 +19,12 @@ from bench.worker.digests import weights_digest
 from bench.worker.evaluation import evaluate
 from bench.worker.events import EventFile
 from bench.worker.order import Order
+from bench.worker.peak import matrix_product_peak
 from bench.worker.place import Place
 from bench.worker.protocol import Runner
 from bench.worker.recorder import Recorder
+from bench.worker.step import DTYPES
+from bench.worker.tracing import traced
 
 
 def main(scratch: str, rank: int, descriptor: int, events_path: str) -> None:
@@ -50,6 +53,8 @@ def _run(order: Order, rank: int, scratch: Path, channel: Channel, events: Event
 
     runner: Runner = runner_class(place, runner_class.Options(**order.options))
     model = recipe.load_model(workload_class.model_class, order)
+    recorder = Recorder(events, device, job["max_length"], job["precision"] == "fp16")
+    recorder.watch(model)
     runner.prepare(model, lambda model: recipe.make_optimizer(model, job), order.micro_batches)
     events.write(
         "start",
@@ -66,9 +71,11 @@ def _run(order: Order, rank: int, scratch: Path, channel: Channel, events: Event
     gc.enable()
 
     if order.train_folder:
-        recorder = Recorder(events, device, job["max_length"], job["precision"] == "fp16")
         workload = workload_class(Path(order.train_folder), job)
-        runner.train(loop.steps(order, runner, workload, recorder, channel))
+        steps = loop.steps(order, runner, workload, recorder, channel)
+        if order.trace_folder:
+            steps = traced(steps, f"{order.trace_folder}/rank-{rank}.trace.json.gz")
+        runner.train(steps)
     else:
         channel.wait()
     events.write("trained", weights_digest=weights_digest(runner.weights()))
@@ -76,13 +83,17 @@ def _run(order: Order, rank: int, scratch: Path, channel: Channel, events: Event
     if order.eval_folder:
         workload = workload_class(Path(order.eval_folder), job)
         evaluate(order, runner, workload, events, scratch / f"evaluation-{rank}.npy")
-    events.write("peaks", **_peak_memory(device))
+    events.write("peaks", **_peak_memory(device), flops_per_second=_peak_speed(order, device))
     channel.wait()
     runner.close()
 
 
 def _configure(order: Order, rank: int) -> torch.device:
     """Stacks and launchers differ in these defaults, so they are always set."""
+    if order.job["scheduling"] == "batch":
+        # Threads that start from here on inherit it. Where training fills every core, a waking
+        # network thread would otherwise evict the very thread that it has to wait for.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     torch.set_num_threads(order.job["threads"])
     torch.manual_seed(order.job["seed"])
     if order.device == "cpu":
@@ -98,6 +109,15 @@ def _gpu_uuid(device: torch.device) -> str | None:
         return None
     uuid = getattr(torch.cuda.get_device_properties(device), "uuid", None)
     return None if uuid is None else str(uuid)
+
+
+def _peak_speed(order: Order, device: torch.device) -> float | None:
+    """Only in a probe, so that no timed run pays for it. All ranks measure at once."""
+    if not order.probe:
+        return None
+    if device.type == "cuda":
+        torch.backends.cuda.matmul.allow_tf32 = order.job["timed_tf32"]
+    return matrix_product_peak(device, DTYPES[order.job["precision"]])
 
 
 def _peak_memory(device: torch.device) -> dict[str, int | None]:

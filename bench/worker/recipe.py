@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import transformers
 
+from bench.worker.encoders import spare_mask_check
 from bench.worker.order import Order
 
 _DROPOUT_KEYS = ("dropout", "dropout_prob", "dropout_rate", "pdrop", "layerdrop")
@@ -21,7 +22,11 @@ def load_model(model_class: str, order: Order) -> torch.nn.Module:
         if key.endswith(_DROPOUT_KEYS) and type(value) is float and value > 0:
             setattr(config, key, order.job["dropout"])
     model, report = getattr(transformers, model_class).from_pretrained(
-        order.initial_state, config=config, output_loading_info=True
+        order.initial_state,
+        config=config,
+        output_loading_info=True,
+        # Left to itself, transformers takes sdpa where the model has it.
+        attn_implementation=None if order.job["attention"] == "default" else order.job["attention"],
     )
     if report["missing_keys"]:
         raise RuntimeError(
@@ -31,6 +36,12 @@ def load_model(model_class: str, order: Order) -> torch.nn.Module:
     for parameter in model.parameters():
         # Some releases leave weights mapped from the file, at whatever alignment it has.
         parameter.data = parameter.data.to(order.device, torch.float32, copy=True)
+    spare_mask_check(model)
+    if order.job["gradient_checkpointing"]:
+        # The re-entrant kind runs a backward pass of its own, which DDP takes for a second one.
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    if order.job["compile"]:
+        model.compile(dynamic=order.job["padding"] == "longest")
     trainable: torch.nn.Module = model.to(order.device).train()
     return trainable
 
@@ -46,6 +57,7 @@ def make_optimizer(model: torch.nn.Module, job: Mapping[str, Any]) -> torch.opti
         lr=job["learning_rate"],
         betas=(job["adam_beta1"], job["adam_beta2"]),
         eps=job["adam_epsilon"],
+        fused=job["fused_optimizer"] or None,  # False would also turn off a GPU's foreach kernels
     )
 
 

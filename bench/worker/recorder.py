@@ -13,11 +13,14 @@ import torch
 
 from bench.worker.clock import Clock, CudaClock, HostClock
 from bench.worker.digests import SampleHasher, sample_digest
+from bench.worker.encoders import Arithmetic, arithmetic
 from bench.worker.events import EventFile
 from bench.worker.protocol import Batch
 
 PARTS = ("data", "forward_backward", "optimizer", "other")
 _PAUSE = "pause"
+_COMMUNICATION = "communication"
+"""The part of forward_backward from a pass's last gradient until the runner goes on."""
 
 
 @dataclass
@@ -41,6 +44,30 @@ class Recorder:
         self._hasher = SampleHasher(max_length, device)
         self._current = _Record([(_PAUSE, self._clock.stamp())])
         self._pending: deque[tuple[_Record, torch.Tensor, torch.Tensor]] = deque()
+        self._arithmetic: Arithmetic | None = None
+        self._gradient_values = 0
+        self._backward_ended = False
+
+    def watch(self, model: torch.nn.Module) -> None:
+        """Before a stack wraps or shards the model."""
+        trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        self._arithmetic = arithmetic(model)
+        self._gradient_values = sum(parameter.numel() for parameter in trained)
+        # The first parameter, the token embedding, is the last to get its gradient.
+        trained[0].register_post_accumulate_grad_hook(self._last_gradient)
+
+    def _last_gradient(self, _: torch.Tensor) -> None:
+        self.mark("forward_backward")
+        self._backward_ended = True
+
+    def end_backward(self) -> None:
+        if self._backward_ended:
+            self.mark(_COMMUNICATION)
+            self._backward_ended = False
+
+    def reduced(self, value_bytes: int) -> None:
+        earlier = self._current.fields.get("reduced_bytes", 0)
+        self.note(reduced_bytes=earlier + value_bytes * self._gradient_values)
 
     def mark(self, part: str) -> None:
         self._current.stamps.append((part, self._clock.stamp()))
@@ -64,6 +91,7 @@ class Recorder:
                 f"the runner ended step {number} without calling step.loss and step.update"
             )
         self.note(step=number, turn=turn)
+        self._backward_ended = False
         if self._device.type == "cuda":
             self.note(gpu_reserved_bytes=torch.cuda.memory_reserved(self._device))
         loss = torch.stack(record.losses).sum()
@@ -95,8 +123,12 @@ class Recorder:
         seconds = dict.fromkeys(PARTS, 0.0)
         for (_, earlier), (part, later) in zip(record.stamps, record.stamps[1:], strict=False):
             if part != _PAUSE:
-                seconds[part] += self._clock.seconds(earlier, later)
+                seconds[part] = seconds.get(part, 0.0) + self._clock.seconds(earlier, later)
+        seconds["forward_backward"] += seconds.get(_COMMUNICATION, 0.0)
         hashes, lengths = rows.numpy()
+        if cost := self._arithmetic:
+            pairs = int(lengths @ lengths)
+            record.fields["flops"] = cost.per_token * int(lengths.sum()) + cost.per_pair * pairs
         loss, gradient_norm = numbers.tolist()
         skipped = self._scales_loss and not math.isfinite(gradient_norm)
         self._events.write(

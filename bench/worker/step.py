@@ -14,12 +14,12 @@ from bench.worker.place import Place
 from bench.worker.protocol import Batch, Workload
 from bench.worker.recorder import Recorder
 
-_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def autocast(order: Order) -> torch.autocast:
-    dtype = _DTYPES.get(order.job["precision"])
-    return torch.autocast(order.device, dtype, enabled=dtype is not None)
+    low = order.job["precision"] != "fp32"
+    return torch.autocast(order.device, DTYPES[order.job["precision"]] if low else None, low)
 
 
 def make_scaler(order: Order) -> Any:
@@ -44,6 +44,7 @@ class TrainingStep:
     _passes: int = 0
 
     def loss(self, model: torch.nn.Module, batch: Batch) -> torch.Tensor:
+        self._recorder.end_backward()
         self._seed_dropout()
         with autocast(self._order):
             outputs = model(**batch.inputs)
@@ -53,6 +54,7 @@ class TrainingStep:
         return scaled
 
     def update(self, optimizer: torch.optim.Optimizer) -> None:
+        self._recorder.end_backward()
         self._recorder.mark("forward_backward")
         self._scaler.unscale_(optimizer)
         parameters = [p for group in optimizer.param_groups for p in group["params"]]
@@ -65,6 +67,9 @@ class TrainingStep:
 
     def record_update(self, gradient_norm: torch.Tensor, learning_rate: float) -> None:
         self._recorder.updated(gradient_norm, learning_rate)
+
+    def record_reduction(self, value_bytes: int) -> None:
+        self._recorder.reduced(value_bytes if self._place.size > 1 else 0)
 
     def _seed_dropout(self) -> None:
         """The masks then depend on nothing that a stack, or an earlier step, has drawn."""

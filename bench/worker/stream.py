@@ -1,16 +1,17 @@
-"""Which samples each step has, and which of them go to which rank."""
+"""Which samples each step has, and this rank's batches of them."""
 
 from __future__ import annotations
 
+from concurrent.futures import Future, ThreadPoolExecutor
+
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
+from bench.worker import sharing
 from bench.worker.order import Order
 from bench.worker.place import Place
 from bench.worker.protocol import Batch, Workload
-
-Indices = NDArray[np.int64]
+from bench.worker.sharing import Indices
 
 
 class SampleStream:
@@ -37,15 +38,46 @@ class SampleStream:
         return self._shuffle
 
 
-def share(indices: Indices, place: Place, order: Order) -> list[Indices]:
-    """This rank's micro-batches of a step."""
-    return np.array_split(np.split(indices, place.size)[place.rank], order.micro_batches)
+class Feed:
+    """This rank's micro-batches of each step, and the weight of the whole step."""
+
+    def __init__(self, workload: Workload, order: Order, place: Place) -> None:
+        self._workload, self._order, self._place = workload, order, place
+        self._samples = SampleStream(len(workload), order.job["global_batch"], order.job["seed"])
+        self._thread = ThreadPoolExecutor(1) if order.job["prefetch"] else None
+        self._next: Future[tuple[list[Batch], float]] | None = None
+
+    def take(self, number: int) -> tuple[list[Batch], float]:
+        """Steps are taken one after another."""
+        batches, weight = self._next.result() if self._next else self._build(number)
+        batches = [to_device(batch, self._place.device) for batch in batches]
+        if self._thread:
+            self._next = self._thread.submit(self._build, number + 1)
+        return batches, weight
+
+    def settle(self) -> None:
+        """Finish prefetching, so that it is paid for by this arm's turn and no other."""
+        if self._next:
+            self._next.result()
+
+    def _build(self, number: int) -> tuple[list[Batch], float]:
+        order, place, indices = self._order, self._place, self._samples.step(number)
+        if order.job["sort_by_length"] and order.job["padding"] == "longest":
+            lengths = self._workload.lengths(indices)
+            shares = sharing.by_length(lengths, place.size, order.micro_batches)
+        else:
+            shares = sharing.in_order(len(indices), place.size, order.micro_batches)
+        batches = [collate(self._workload, indices[part], order) for part in shares[place.rank]]
+        return batches, self._workload.weight(indices)
 
 
-def load(workload: Workload, indices: Indices, order: Order, device: torch.device) -> Batch:
+def collate(workload: Workload, indices: Indices, order: Order) -> Batch:
     fixed = order.job["padding"] == "max_length"
     width = order.job["max_length"] if fixed else int(workload.lengths(indices).max())
-    batch = workload.collate(indices, width)
+    return workload.collate(indices, width)
+
+
+def to_device(batch: Batch, device: torch.device) -> Batch:
     if device.type == "cpu":
         return batch
     return batch.map(lambda tensor: tensor.pin_memory().to(device, non_blocking=True))

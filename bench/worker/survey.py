@@ -6,7 +6,7 @@ import dataclasses
 import pkgutil
 import platform
 from importlib import metadata
-from typing import Any
+from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 import numpy
 import torch
@@ -50,6 +50,16 @@ def _stack(reference: str) -> dict[str, Any]:
             "description": (runner.__doc__ or "").strip().split("\n")[0],
             "versions": runner.versions(),
             "options": dataclasses.asdict(runner.Options()),
+            "choices": {
+                name: get_args(kind)
+                for name, kind in get_type_hints(runner.Options).items()
+                if get_origin(kind) is Literal
+            },
+            "variables": {
+                option.name: option.metadata["variable"]
+                for option in dataclasses.fields(runner.Options)
+                if "variable" in option.metadata
+            },
             "may_refuse": runner.refusal.__func__ is not vars(Runner)["refusal"].__func__,
         }
     except Exception as error:  # one broken plugin must not hide the others

@@ -3,12 +3,15 @@
 import json
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from bench.errors import BenchError
-from bench.textfile import decode, parse_json, read_bytes
+from bench.textfile import as_text, open_bytes, parse_json
 
+_WHOLE_CHARACTERS = 2**26
+"""A larger document is parsed as a stream: whole, it would take ten times its size."""
 _FORMATS = (
     "Give SQuAD 1.1 or 2.0 JSON, or JSON Lines or Parquet rows with id, context, question and "
     "answers."
@@ -31,9 +34,10 @@ class Question:
 
 
 def read_questions(path: Path) -> list[Question]:
-    data = read_bytes(path)
-    rows = _parquet_rows(data, path) if data.startswith(b"PAR1") else _json_rows(data, path)
-    return questions_from_rows(rows, path)
+    with open_bytes(path) as file:
+        parquet = file.peek(4).startswith(b"PAR1")
+        rows = _parquet_rows(file.read(), path) if parquet else _json_rows(as_text(file), path)
+        return questions_from_rows(rows, path)
 
 
 def questions_from_rows(rows: Iterable[Any], source: object) -> list[Question]:
@@ -53,6 +57,8 @@ def questions_from_rows(rows: Iterable[Any], source: object) -> list[Question]:
                     f"{source}: the id {question.id!r} is used twice. Make ids unique."
                 )
             questions[question.id] = question
+    except UnicodeDecodeError:
+        raise  # the file's fault, not a question's
     except (KeyError, TypeError, ValueError) as error:
         cause = f"has no field {error}" if isinstance(error, KeyError) else f"is malformed: {error}"
         raise BenchError(f"{source}: question {len(questions) + 1} {cause}. {_FORMATS}") from None
@@ -99,21 +105,42 @@ def _offset(start: Any) -> int | None:
     return None if start is None else int(float(start))
 
 
-def _json_rows(data: bytes, path: Path) -> Iterator[Any]:
-    text = decode(data, path)
-    lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
-    if len(lines) > 1 and _is_json(lines[0][1]):
-        yield from (parse_json(line, f"{path}, line {number},") for number, line in lines)
+def _json_rows(file: IO[str], path: Path) -> Iterator[Any]:
+    head = file.read(_WHOLE_CHARACTERS)
+    first, newline, _ = head.strip().partition("\n")
+    if newline and _is_json(first):
+        lines = enumerate(chain((head + file.readline()).removesuffix("\n").split("\n"), file), 1)
+        yield from (parse_json(line, f"{path}, line {n},") for n, line in lines if line.strip())
         return
-    document = parse_json(text, path)
-    if isinstance(document, dict):
-        document = document.get("data", [document])
-    for item in document:
+    if len(head) < _WHOLE_CHARACTERS:
+        document = parse_json(head, path)
+        items = document.get("data", [document]) if isinstance(document, dict) else document
+    else:
+        items = _streamed_items(head, file, path)
+    for item in items:
         if "paragraphs" not in item:
             yield item
             continue
         for paragraph in item["paragraphs"]:
             yield from ({**qa, "context": paragraph["context"]} for qa in paragraph["qas"])
+
+
+def _streamed_items(head: str, file: IO[str], path: Path) -> Iterator[Any]:
+    import ijson
+
+    items = ijson.sendable_list()
+    prefix = "item" if head.lstrip().startswith("[") else "data.item"
+    parser = ijson.items_coro(items, prefix, use_float=True)
+    try:
+        for text in chain([head], iter(lambda: file.read(2**20), "")):
+            parser.send(text.encode())
+            yield from items
+            items.clear()
+        parser.close()
+    except ijson.JSONError as error:
+        raise BenchError(
+            f"{path} is not valid JSON: {str(error).splitlines()[0]}. Copy it again, whole."
+        ) from None
 
 
 def _is_json(line: str) -> bool:

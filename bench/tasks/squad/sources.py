@@ -3,7 +3,7 @@
 import functools
 from pathlib import Path
 
-from bench.cache import cache_dir
+from bench.cache import cache_dir, file_sha256
 from bench.download import Download
 from bench.errors import BenchError
 from bench.tasks.squad import synthetic
@@ -39,13 +39,30 @@ def fetch(source: str) -> None:
 @functools.lru_cache(maxsize=4)
 def questions(source: str) -> list[Question]:
     """Read once per process, so that a file edited during a run cannot change its score."""
+    return read(source)
+
+
+def read(source: str) -> list[Question]:
     if source in SYNTHETIC:
         return synthetic.generate(SYNTHETIC[source])
+    return read_questions(_file(source))
+
+
+@functools.cache
+def checksum(source: str) -> str:
+    """Of the bytes, which is far quicker than reading the questions."""
+    try:
+        return file_sha256(_file(source))
+    except OSError as error:
+        raise BenchError(f"Cannot read {source}: {error.strerror}. Give a readable file.") from None
+
+
+def _file(source: str) -> Path:
     if source in OFFICIAL:
-        return read_questions(OFFICIAL[source].fetch(cached_path(source)))
+        return OFFICIAL[source].fetch(cached_path(source))
     if not Path(source).exists():
         raise BenchError(
             f"The data {source!r} does not exist. Give a SQuAD file's path, or one of: "
             f"{', '.join([*OFFICIAL, *SYNTHETIC])}."
         )
-    return read_questions(Path(source))
+    return Path(source)

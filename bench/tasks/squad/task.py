@@ -1,6 +1,7 @@
 """SQuAD outside the ranks: data, cached windows, and the final score."""
 
 import dataclasses
+import functools
 import hashlib
 import json
 from collections.abc import Sequence
@@ -41,14 +42,15 @@ class Squad:
     def check(self, job: Job) -> None:
         for role, (source, _) in _used(job).items():
             if not sources.is_missing(source):
-                _questions(job, role)
+                _digest(job, role)
 
     def fetch(self, job: Job) -> None:
         for source, _ in _used(job).values():
             sources.fetch(source)
 
     def prepare(self, job: Job, model_dir: Path) -> tuple[Split | None, Split | None]:
-        splits = {role: _split(job, _questions(job, role), model_dir) for role in _used(job)}
+        splits = {role: _split(job, role, model_dir) for role in _used(job)}
+        _training_questions.cache_clear()  # they can take a gigabyte, which the ranks now need
         return splits.get("train"), splits.get("eval")
 
     def score(
@@ -86,24 +88,43 @@ def _used(job: Job) -> dict[str, tuple[str, int | None]]:
 
 def _questions(job: Job, role: str) -> list[Question]:
     source, limit = _used(job)[role]
-    questions = sources.questions(source)[:limit]
     if role == "train":
-        check_answer_offsets(questions, source)
+        return _training_questions(source, limit)
+    return sources.questions(source)[:limit]
+
+
+@functools.lru_cache(maxsize=1)
+def _training_questions(source: str, limit: int | None) -> list[Question]:
+    questions = sources.read(source)[:limit]
+    check_answer_offsets(questions, source)
     return questions
 
 
-def _split(job: Job, questions: Sequence[Question], model_dir: Path) -> Split:
-    content = hashlib.sha256()
-    for q in questions:
-        answers = [(answer.text, answer.start) for answer in q.answers]
-        content.update(json.dumps([q.id, q.text, q.context, answers]).encode())
-    digest = content.hexdigest()[:16]
+def _digest(job: Job, role: str) -> str:
+    """Of the questions used. A training file that has been checked before is not read again."""
+
+    def digest() -> str:
+        content = hashlib.sha256()
+        for q in _questions(job, role):
+            answers = [(answer.text, answer.start) for answer in q.answers]
+            content.update(json.dumps([q.id, q.text, q.context, answers]).encode())
+        return content.hexdigest()[:16]
+
+    source, limit = _used(job)[role]
+    if role != "train" or source in sources.SYNTHETIC:
+        return digest()
+    note = cache_dir() / "checked" / content_key(sources.checksum(source), limit)
+    return ensure(note, lambda partial: partial.write_text(digest())).read_text()
+
+
+def _split(job: Job, role: str, model_dir: Path) -> Split:
+    digest = _digest(job, role)
     settings = _settings(job)
     shape = features.Shape(job.recipe.max_length, settings.doc_stride, settings.max_question_length)
     tokenizer = [file_sha256(model_dir / name) for name in ("tokenizer.json", "facts.json")]
     key = content_key(features.LAYOUT_VERSION, digest, tokenizer, dataclasses.asdict(shape))
     folder = ensure(
         cache_dir() / "features" / key,
-        lambda partial: features.write_windows(questions, model_dir, shape, partial),
+        lambda partial: features.write_windows(_questions(job, role), model_dir, shape, partial),
     )
     return Split(folder, digest, len(Windows(folder)))

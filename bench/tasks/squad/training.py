@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -17,7 +17,7 @@ from bench.worker.protocol import Batch
 
 
 class SquadWorkload:
-    model_class = "AutoModelForQuestionAnswering"
+    model_class: ClassVar[str] = "AutoModelForQuestionAnswering"
 
     def __init__(self, folder: Path, settings: Mapping[str, Any]) -> None:
         self._windows = Windows(folder)

@@ -1,0 +1,82 @@
+"""A run's lines over time, thinned to what a chart can show, so that its events can be let go."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bench.analysis.steps import Steps
+
+_MOST_POINTS = 400
+_RATE_POINTS = 40
+
+
+class Curve(NamedTuple):
+    x: NDArray[Any]
+    y: NDArray[Any]
+
+
+@dataclass(frozen=True)
+class Curves:
+    """Over seconds of training, unless said otherwise."""
+
+    samples_per_second: Curve | None = None
+    loss: Curve | None = None
+    """Over steps."""
+    gpu_memory_bytes: Curve | None = None
+    host_memory_bytes: Curve | None = None
+    """Over seconds since launch."""
+    eta_seconds: Curve | None = None
+
+
+def measured_curves(steps: Steps, samples: NDArray[Any], job_steps: int | None) -> Curves:
+    table, elapsed, timed = steps.table, steps.seconds.cumsum(), slice(steps.untimed, None)
+    return Curves(
+        samples_per_second=rates(elapsed, table["samples"].cumsum()),
+        loss=means(table["step"], table["loss"]),
+        gpu_memory_bytes=peaks(elapsed, table["gpu_reserved_bytes"]),
+        host_memory_bytes=peaks(samples["t"], samples["largest_memory_bytes"]),
+        eta_seconds=peaks(elapsed[timed], steps.eta_seconds(job_steps or len(steps))[timed]),
+    )
+
+
+def rates(elapsed: NDArray[Any], done: NDArray[Any]) -> Curve | None:
+    """From running totals: each stretch's work over its time."""
+    elapsed, done = _known(elapsed, done)
+    if not len(done):
+        return None
+    _, last = _bins(len(done), _RATE_POINTS)
+    seconds, work = (np.diff(total[last], prepend=0) for total in (elapsed, done))
+    took_time = seconds > 0
+    if not took_time.any():
+        return None
+    return Curve(elapsed[last][took_time], work[took_time] / seconds[took_time])
+
+
+def means(x: NDArray[Any], y: NDArray[Any]) -> Curve | None:
+    x, y = _known(x, y)
+    if not len(x):
+        return None
+    first, last = _bins(len(x), _MOST_POINTS)
+    return Curve(x[last], np.add.reduceat(y, first) / (last + 1 - first))
+
+
+def peaks(x: NDArray[Any], y: NDArray[Any]) -> Curve | None:
+    """Each stretch's highest value, so that thinning never loses a peak."""
+    x, y = _known(x, y)
+    if not len(x):
+        return None
+    first, _ = _bins(len(x), _MOST_POINTS)
+    return Curve(x[first], np.maximum.reduceat(y, first))
+
+
+def _known(x: NDArray[Any], y: NDArray[Any]) -> Curve:
+    both = np.isfinite(x) & np.isfinite(y)
+    return Curve(x[both], y[both])
+
+
+def _bins(count: int, most: int) -> tuple[NDArray[Any], NDArray[Any]]:
+    """The first and last index of each."""
+    first = np.arange(0, count, -(-count // most))
+    return first, np.append(first[1:], count) - 1

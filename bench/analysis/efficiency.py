@@ -1,0 +1,46 @@
+"""Where a step's time goes, and how much of the machine it uses. All after warm-up."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from bench.analysis.steps import PARTS, Steps
+from bench.store.events import RankEvents
+
+
+@dataclass(frozen=True)
+class Efficiency:
+    data_seconds_per_step: float | None = None
+    communication_seconds_per_step: float | None = None
+    imbalance_seconds_per_step: float | None = None
+    reduced_bytes_per_step: float | None = None
+    flops_per_second: float | None = None
+    peak_flops_share: float | None = None
+
+
+def efficiency(ranks: Sequence[RankEvents], steps: Steps, peak_flops: float | None) -> Efficiency:
+    if not steps.mean_seconds:
+        return Efficiency()
+    timed = steps.table[steps.untimed :]
+    own = [rank.steps[steps.untimed : len(steps)] for rank in ranks]
+    working = np.array(
+        [
+            sum(rank[f"{part}_seconds"] for part in PARTS) - rank["communication_seconds"]
+            for rank in own
+        ]
+    )
+    flops = _known(timed["flops"].mean() / steps.mean_seconds)
+    return Efficiency(
+        data_seconds_per_step=_known(np.mean([rank["data_seconds"] for rank in own])),
+        communication_seconds_per_step=_known(timed["communication_seconds"].mean()),
+        imbalance_seconds_per_step=_known((working.max(0) - working.mean(0)).mean()),
+        reduced_bytes_per_step=_known(timed["reduced_bytes"].mean()),
+        flops_per_second=flops,
+        peak_flops_share=flops / peak_flops if flops and peak_flops else None,
+    )
+
+
+def _known(value: float | np.floating) -> float | None:
+    return float(value) if math.isfinite(value) else None

@@ -1,0 +1,63 @@
+"""A gap between two arms, split into one factor per setting, and held against its own total."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from bench.analysis import intervals
+from bench.analysis.arms import ExperimentRuns
+from bench.analysis.calibration import log_ratios
+from bench.analysis.compare import compare_arms
+from bench.analysis.comparison import Comparison, Rules
+from bench.analysis.intervals import Interval
+
+
+@dataclass(frozen=True)
+class Factor:
+    """The second arm's speed over the first's, in an experiment of their own."""
+
+    setting: str
+    old: str
+    new: str
+    experiment: str
+    comparison: Comparison
+    log_ratios: list[float]
+
+    @classmethod
+    def of(
+        cls, setting: str, old: str, new: str, experiment: ExperimentRuns, changed: Sequence[str]
+    ) -> "Factor":
+        start, end = experiment.arms.values()
+        # A recipe key that changes is the point of its hop. Its parity still says `different`.
+        comparison = compare_arms(start, end, Rules(allowed=[setting, *changed]))
+        return cls(setting, old, new, experiment.id, comparison, log_ratios(start, end))
+
+    @property
+    def ratio(self) -> Interval | None:
+        return self.comparison.speed
+
+
+@dataclass(frozen=True)
+class Explanation:
+    factors: Sequence[Factor]
+    total: Factor
+    """From the first arm straight to the last, in launches that no factor shares."""
+
+    @property
+    def product(self) -> Interval | None:
+        samples = [factor.log_ratios for factor in self.factors]
+        return intervals.sum_of_means(samples).exp() if all(samples) else None
+
+    @property
+    def adds_up(self) -> bool | None:
+        """Whether the interval of the product over the total holds 1."""
+        samples = [factor.log_ratios for factor in self.factors]
+        samples.append([-value for value in self.total.log_ratios])
+        if not all(samples) or len(self.factors) < 2:
+            return None
+        gap = intervals.sum_of_means(samples)
+        return None if gap.low is None or gap.high is None else gap.low <= 0 <= gap.high
+
+    @property
+    def invalid(self) -> list[Factor]:
+        everything = {factor.experiment: factor for factor in (self.total, *self.factors)}
+        return [factor for factor in everything.values() if factor.comparison.verdict == "invalid"]

@@ -1,0 +1,48 @@
+"""A large event file's parsed form, kept beside it. It is used only while the file is unchanged."""
+
+import json
+import zipfile
+import zlib
+from pathlib import Path
+
+import numpy as np
+
+from bench.store.lines import Parsed
+
+
+def save(path: Path, data: bytes, parsed: Parsed) -> None:
+    about = {
+        "size": len(data),
+        "modified": path.stat().st_mtime_ns,
+        "crc32": zlib.crc32(data),
+        "others": parsed.others,
+        "bad_lines": parsed.bad_lines,
+    }
+    draft = path.with_suffix(".draft")
+    try:
+        with draft.open("wb") as file:
+            text = np.frombuffer(json.dumps(about).encode(), np.uint8)
+            np.savez(file, about=text, steps=parsed.steps, samples=parsed.samples, gpus=parsed.gpus)
+        draft.replace(path.with_suffix(".npz"))
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def load(path: Path) -> Parsed | None:
+    """None if there is none, or it is stale, damaged or from a release with other columns."""
+    try:
+        with path.with_suffix(".npz").open("rb") as file, np.load(file) as arrays:
+            about, now = json.loads(arrays["about"].tobytes()), path.stat()
+            if about["size"] != now.st_size:
+                return None
+            # A copy has another time, and the same content.
+            touched = about["modified"] != now.st_mtime_ns
+            if touched and about["crc32"] != zlib.crc32(path.read_bytes()):
+                return None
+            tables = {name: arrays[name] for name in ("steps", "samples", "gpus")}
+        if any(table.dtype != getattr(Parsed(), name).dtype for name, table in tables.items()):
+            return None
+        others = [(number, fields) for number, fields in about["others"]]
+        return Parsed(**tables, others=others, bad_lines=about["bad_lines"])
+    except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
+        return None

@@ -1,0 +1,91 @@
+"""Read a run's event files back. A damaged line or file is named, and costs only itself."""
+
+import contextlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from bench.store import events as ev
+from bench.store import lines, packed
+from bench.store.lines import Parsed
+
+LARGE_BYTES = 2**18
+"""Below this, reading line by line is quick enough."""
+
+
+def read_events(folder: Path, workers: int) -> ev.Events:
+    events = ev.Events()
+    # The launcher's file first: if it says the run has ended, the others are whole.
+    _replay(folder / "events/launcher.jsonl", events, ev.RankEvents())
+    for path in sorted(folder.glob("events/host-*.jsonl")):
+        host = _replay(path, events, ev.RankEvents())
+        host.gpus["card"] += events.gpus["card"].max(initial=-1) + 1
+        events.samples = np.concatenate([events.samples, host.samples])
+        events.gpus = np.concatenate([events.gpus, host.gpus])
+    for number in range(workers):
+        rank = ev.RankEvents()
+        rank.steps = _replay(folder / f"events/rank-{number}.jsonl", events, rank).steps
+        events.ranks.append(rank)
+    if events.end and events.end.status == "completed":
+        events.damage += [
+            f"events/rank-{number}.jsonl is cut off or missing"
+            for number, rank in enumerate(events.ranks)
+            if rank.peaks is None
+        ]
+    return events
+
+
+def pack(folder: Path) -> None:
+    """Make an ended run quick to read. It is only slower without, so a full disk is no fault."""
+    with contextlib.suppress(OSError):
+        for path in (folder / "events").glob("*.jsonl"):
+            if path.stat().st_size >= LARGE_BYTES:
+                data = path.read_bytes()
+                packed.save(path, data, _parse(data, path))
+
+
+def _replay(path: Path, events: ev.Events, rank: ev.RankEvents) -> Parsed:
+    try:
+        parsed = packed.load(path) or _parse(path.read_bytes(), path)
+    except FileNotFoundError:
+        return Parsed()
+    except OSError as error:
+        events.damage.append(f"events/{path.name} cannot be read ({error.strerror})")
+        return Parsed()
+    bad = parsed.bad_lines
+    for number, fields in parsed.others:
+        try:
+            _take(fields, events, rank)
+        except lines.UNREADABLE:
+            bad.append(number)
+    if bad:
+        events.damage.append(
+            f"events/{path.name} has {len(bad)} unreadable lines, first line {min(bad)}"
+        )
+    return parsed
+
+
+def _parse(data: bytes, path: Path) -> Parsed:
+    kind = {"rank": "step", "host": "sample"}.get(path.stem.split("-")[0])
+    if kind and len(data) >= LARGE_BYTES:
+        from bench.store import bulk  # pyarrow is slow to import
+
+        return bulk.parse(data, kind) or lines.parse(data)
+    return lines.parse(data)
+
+
+def _take(fields: dict[str, Any], events: ev.Events, rank: ev.RankEvents) -> None:
+    match fields["event"]:
+        case "phase":
+            events.phases.append(ev.Phase(**fields))
+        case "quality":
+            events.quality = ev.Quality(**fields)
+        case "end":
+            events.end = ev.End(**fields)
+        case "start":
+            rank.start = ev.Start(**fields)
+        case "trained":
+            rank.trained = ev.Trained(**fields)
+        case "peaks":
+            rank.peaks = ev.Peaks(**fields)

@@ -1,0 +1,63 @@
+"""Deal a step's samples to ranks and micro-batches. The step's gradient is the same either way."""
+
+from __future__ import annotations
+
+import numpy as np
+from numpy.typing import NDArray
+
+Indices = NDArray[np.int64]
+
+
+def in_order(samples: int, ranks: int, micro_batches: int) -> list[list[Indices]]:
+    """Each rank's micro-batches, as positions in the step."""
+    return [np.array_split(own, micro_batches) for own in np.split(np.arange(samples), ranks)]
+
+
+def by_length(lengths: Indices, ranks: int, micro_batches: int) -> list[list[Indices]]:
+    """Micro-batches of like length and nearly equal padded size: few long samples or many short.
+
+    None is larger than the largest that `in_order` could make of these samples.
+    """
+    order = np.argsort(-lengths, kind="stable")
+    widths: list[int] = lengths[order].tolist()
+    spans = _cut(widths, ranks * micro_batches)
+    shares: list[list[Indices]] = [[] for _ in range(ranks)]
+    loads = [0] * ranks
+    for first, end in sorted(spans, key=lambda span: -_size(widths, *span)):
+        free = (rank for rank in range(ranks) if len(shares[rank]) < micro_batches)
+        rank = min(free, key=loads.__getitem__)
+        shares[rank].append(order[first:end])
+        loads[rank] += _size(widths, first, end)
+    return shares
+
+
+def _size(widths: list[int], first: int, end: int) -> int:
+    return widths[first] * (end - first)
+
+
+def _cut(widths: list[int], count: int) -> list[tuple[int, int]]:
+    """`count` spans of the falling `widths`, the largest of them as small as it can be."""
+    low, high = widths[0], widths[0] * len(widths)
+    while low < high:
+        middle = (low + high) // 2
+        low, high = (low, middle) if len(_fill(widths, middle)) <= count else (middle + 1, high)
+    spans = _fill(widths, low)
+    while len(spans) < count:
+        # The spare cuts go where they save the most padding.
+        _, first, at, end = max(
+            ((widths[first] - widths[at]) * (end - at), first, at, end)
+            for first, end in spans
+            for at in range(first + 1, end)
+        )
+        spans.remove((first, end))
+        spans += [(first, at), (at, end)]
+    return spans
+
+
+def _fill(widths: list[int], limit: int) -> list[tuple[int, int]]:
+    spans, first = [], 0
+    while first < len(widths):
+        end = min(first + limit // widths[first], len(widths))
+        spans.append((first, end))
+        first = end
+    return spans

@@ -1,0 +1,102 @@
+"""Training scripts as people write them without bench. side_by_side.py starts a rank of each."""
+
+import gc
+import json
+import os
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+import transformers
+
+from bench.tasks.squad.training import SquadWorkload
+from bench.worker.channel import Channel
+from bench.worker.order import Order
+from bench.worker.place import Place
+from bench.worker.stream import Feed, SampleStream
+
+
+def bare(scratch: str, rank: int, descriptor: int, _: str) -> None:
+    """The least that trains on bench's batches. They are built beforehand; nothing is recorded."""
+    order, workload, model = _join(scratch, rank)
+    job, channel = order.job, Channel(descriptor)
+    feed = Feed(workload, order, Place(rank, order.workers, rank, torch.device("cpu"), Path(), 0))
+    steps = [feed.take(number + 1)[0] for number in range(order.options["steps"])]
+    wrapped = torch.nn.parallel.DistributedDataParallel(model.train(), broadcast_buffers=False)
+    optimizer = torch.optim.AdamW(model.parameters(), job["learning_rate"], fused=True)
+    schedule = transformers.get_linear_schedule_with_warmup(
+        optimizer, int(job["warmup_ratio"] * order.schedule_steps), order.schedule_steps
+    )
+    for batches in steps:
+        channel.wait()
+        for batch in batches:
+            with nullcontext() if batch is batches[-1] else wrapped.no_sync():
+                loss = workload.loss(wrapped(**batch.inputs), batch)
+                (loss * (order.workers / job["global_batch"])).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), job["max_grad_norm"])
+        optimizer.step()
+        schedule.step()
+        optimizer.zero_grad()
+    channel.wait()
+
+
+def trainer(scratch: str, rank: int, descriptor: int, _: str) -> None:
+    """The Trainer with its defaults and dynamic padding, on the samples of bench's timed steps.
+
+    Its first epoch is cut after one step, as the warm-up. The second is timed, whole, so that
+    grouping by length has the same samples in another order.
+    """
+    order, workload, model = _join(scratch, rank)
+    job, channel = order.job, Channel(descriptor)
+    stream = SampleStream(len(workload), job["global_batch"], job["seed"])
+    rows = []
+    for index in np.concatenate([stream.step(n + 1) for n in range(1, order.options["steps"])]):
+        one = workload.collate(np.array([index]), int(workload.lengths(np.array([index]))[0]))
+        row = {name: tensor[0].tolist() for name, tensor in one.inputs.items()}
+        rows.append(row | {f"{end}_positions": one.targets[end].item() for end in ("start", "end")})
+
+    class Paced(transformers.TrainerCallback):  # type: ignore[misc]
+        def on_train_begin(self, args: Any, *_: Any, **__: Any) -> None:
+            assert args.world_size == order.workers
+            channel.wait()
+
+        def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+            control.should_epoch_stop = state.global_step == 1
+            channel.wait()
+
+    arguments = transformers.TrainingArguments(
+        scratch,
+        use_cpu=True,
+        ddp_backend="gloo",
+        num_train_epochs=100,
+        per_device_train_batch_size=job["micro_batch"],
+        gradient_accumulation_steps=order.micro_batches,
+        learning_rate=job["learning_rate"],
+        bf16=job["precision"] == "bf16",
+        train_sampling_strategy="group_by_length" if order.options["grouped"] else "sequential",
+        save_strategy="no",
+        disable_tqdm=True,
+    )
+    tokenizer = transformers.AutoTokenizer.from_pretrained(order.options["model"])
+    padding = transformers.DataCollatorWithPadding(tokenizer)
+    transformers.Trainer(model, arguments, padding, rows, callbacks=[Paced()]).train()
+
+
+def _join(scratch: str, rank: int) -> tuple[Order, SquadWorkload, Any]:
+    order = Order(**json.loads(Path(scratch, "order.json").read_text()))
+    if order.job["scheduling"] == "batch":
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    size = str(order.workers)
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=size, LOCAL_WORLD_SIZE=size)
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", MASTER_ADDR="127.0.0.1")
+    dist.init_process_group("gloo", f"file://{scratch}/store", rank=rank, world_size=order.workers)
+    model = transformers.AutoModelForQuestionAnswering.from_pretrained(order.initial_state)
+    for parameter in model.parameters():
+        parameter.data = parameter.data.clone()  # aligned, as bench's are
+    gc.freeze()
+    gc.enable()
+    assert order.train_folder
+    return order, SquadWorkload(Path(order.train_folder), order.job), model
