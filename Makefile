@@ -1,25 +1,29 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test quick setup lint pins
+.PHONY: run test slow quick setup lint pins
 
 run: setup
 	$(BIN)/bench run --job smoke --stack horovod --stack ddp
 	$(BIN)/bench report results/
 
-test: setup lint
-	$(BIN)/pytest --durations=10
+# The quick checks fill the time in which the slow tests leave a core idle.
+test: setup
+	$(MAKE) --jobs=2 --output-sync slow quick NICE=nice
+
+slow: setup
+	$(BIN)/pytest -m slow --durations=10
 
 quick: .venv/installed lint
-	$(BIN)/pytest -q -m "not slow"
+	$(NICE) $(BIN)/pytest -q -m "not slow"
 
 setup: .venv/horovod
 
 lint: .venv/installed
-	$(BIN)/ruff check . .ci
-	$(BIN)/ruff format --check . .ci
-	$(BIN)/mypy
-	$(BIN)/lint-imports
+	$(NICE) $(BIN)/ruff check . .ci
+	$(NICE) $(BIN)/ruff format --check . .ci
+	$(NICE) $(BIN)/mypy
+	$(NICE) $(BIN)/lint-imports
 
 pins:
 	sed -i '/^[^#]/d' requirements/pinned.txt

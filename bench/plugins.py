@@ -1,11 +1,11 @@
-"""Runners and tasks are found by entry point, built-in ones like anyone's."""
+"""Runners, tasks and importers are found by entry point, built-in ones like anyone's."""
 
 import functools
 from importlib.metadata import entry_points
 
 from bench.errors import BenchError, suggest
 
-_GROUPS = {"stack": "bench.runners", "task": "bench.tasks"}
+_GROUPS = {"stack": "bench.runners", "task": "bench.tasks", "importer": "bench.importers"}
 
 
 @functools.cache

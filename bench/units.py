@@ -24,6 +24,11 @@ def prefixed(value: float | None) -> str:
     return f"{number(value / 1000**power)} {' kMGTPE'[power]}".strip()
 
 
+def score(value: float) -> str:
+    """Points out of 100 get two decimals, and fractions four."""
+    return f"{value:.2f}" if abs(value) >= 2 or not value else f"{value:.4f}"
+
+
 def percent(share: float | None, decimals: int = 1) -> str:
     return UNKNOWN if share is None else f"{100 * share:.{decimals}f}%"
 

@@ -11,9 +11,11 @@ import numpy as np
 import torch
 import torch.distributed as dist
 import transformers
+from transformers.trainer_pt_utils import get_length_grouped_indices
 
 from bench.tasks.squad.training import SquadWorkload
 from bench.worker.channel import Channel
+from bench.worker.encoders import spare_mask_check
 from bench.worker.order import Order
 from bench.worker.place import Place
 from bench.worker.stream import Feed, SampleStream
@@ -23,6 +25,8 @@ def bare(scratch: str, rank: int, descriptor: int, _: str) -> None:
     """The least that trains on bench's batches. They are built beforehand; nothing is recorded."""
     order, workload, model = _join(scratch, rank)
     job, channel = order.job, Channel(descriptor)
+    assert job["precision"] == "fp32"
+    spare_mask_check(model)
     feed = Feed(workload, order, Place(rank, order.workers, rank, torch.device("cpu"), Path(), 0))
     steps = [feed.take(number + 1)[0] for number in range(order.options["steps"])]
     wrapped = torch.nn.parallel.DistributedDataParallel(model.train(), broadcast_buffers=False)
@@ -52,11 +56,17 @@ def trainer(scratch: str, rank: int, descriptor: int, _: str) -> None:
     order, workload, model = _join(scratch, rank)
     job, channel = order.job, Channel(descriptor)
     stream = SampleStream(len(workload), job["global_batch"], job["seed"])
-    rows = []
+    rows: list[dict[str, Any]] = []
     for index in np.concatenate([stream.step(n + 1) for n in range(1, order.options["steps"])]):
         one = workload.collate(np.array([index]), int(workload.lengths(np.array([index]))[0]))
         row = {name: tensor[0].tolist() for name, tensor in one.inputs.items()}
         rows.append(row | {f"{end}_positions": one.targets[end].item() for end in ("start", "end")})
+
+    if order.options["grouped"]:
+        # The Trainer's own grouping, over all of these rows. Left to itself it would group a set
+        # this small in pieces of a quarter, and a real one in pieces of 50 batches.
+        lengths, own = [len(row["input_ids"]) for row in rows], job["global_batch"] // order.workers
+        rows = [rows[n] for n in get_length_grouped_indices(lengths, own, mega_batch_mult=50)]
 
     class Paced(transformers.TrainerCallback):  # type: ignore[misc]
         def on_train_begin(self, args: Any, *_: Any, **__: Any) -> None:
@@ -76,7 +86,8 @@ def trainer(scratch: str, rank: int, descriptor: int, _: str) -> None:
         gradient_accumulation_steps=order.micro_batches,
         learning_rate=job["learning_rate"],
         bf16=job["precision"] == "bf16",
-        train_sampling_strategy="group_by_length" if order.options["grouped"] else "sequential",
+        fp16=job["precision"] == "fp16",
+        train_sampling_strategy="sequential",
         save_strategy="no",
         disable_tqdm=True,
     )
@@ -87,6 +98,7 @@ def trainer(scratch: str, rank: int, descriptor: int, _: str) -> None:
 
 def _join(scratch: str, rank: int) -> tuple[Order, SquadWorkload, Any]:
     order = Order(**json.loads(Path(scratch, "order.json").read_text()))
+    assert (order.job["dropout"], order.job["attention"]) == (0.1, "default"), "the model's own"
     if order.job["scheduling"] == "batch":
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     size = str(order.workers)

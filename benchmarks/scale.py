@@ -90,6 +90,23 @@ def report(runs: int, steps: int) -> None:
         measure("from the JSON events alone", command)
 
 
+@main.command()
+@click.option("--megabytes", multiple=True, default=[50, 500], show_default=True)
+def log(megabytes: tuple[int, ...]) -> None:
+    """Import a Trainer's console log in which every line counts."""
+    for size in megabytes:
+        with tempfile.TemporaryDirectory() as scratch:
+            file, total = Path(scratch, "log"), size * 10**6 // 140
+            with file.open("w") as out:
+                for n in range(1, total + 1):
+                    clock = f"{n // 3600}:{n // 60 % 60:02}:{n % 60:02}"
+                    out.write(f"\r 50%|#####     | {n}/{total} [{clock}<1:00:00,  1.00it/s]\n")
+                    entry = {"loss": round(1 / n, 9), "grad_norm": 1.25, "learning_rate": 3e-5}
+                    print(entry | {"epoch": n / total}, file=out)
+            command = [*BENCH, "import", str(file), "--out", str(Path(scratch, "results"))]
+            measure(f"{file.stat().st_size / 1e6:.0f} MB", command)
+
+
 def _stretch(run: Path, count: int) -> None:
     for file in run.glob("events/*-*.jsonl"):
         events = [json.loads(line) for line in file.read_text().splitlines()]

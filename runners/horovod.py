@@ -53,7 +53,7 @@ class Horovod(Runner):
             named_parameters=model.named_parameters(),
             backward_passes_per_step=1 if options.sync_every_micro_batch else micro_batches,
             compression=getattr(hvd.Compression, options.compression),
-            groups=options.groups or None,
+            groups=_groups(list(model.parameters()), options.groups),
         )
         # The wrapper forgets that a fused optimizer skips an overflow without asking the host.
         self.optimizer._step_supports_amp_scaling = plain.defaults.get("fused")
@@ -72,3 +72,12 @@ class Horovod(Runner):
 
     def close(self) -> None:
         hvd.shutdown()
+
+
+def _groups(parameters: list[Any], count: int) -> list[list[Any]] | None:
+    """Of neighbouring layers. Horovod's own cut follows the optimizer's groups, which would make
+    nearly every matrix wait for the last gradient."""
+    if not count:
+        return None
+    size = -(-len(parameters) // count)
+    return [parameters[first : first + size] for first in range(0, len(parameters), size)]

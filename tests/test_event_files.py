@@ -14,7 +14,7 @@ from tests.made_up import gpu_sample, step_event, write_run
 STEPS = [
     {"event": "start", "rank": 0},
     *(step_event(n, 0.5, flops=10**15, digest=2**48 - n) for n in (1, 2)),
-    step_event(3, 0.5, loss=float("nan"), gradient_norm=float("inf"), update_norm=None),
+    step_event(3, 0.5, update_norm=None),
     {"event": "peaks", "gpu_reserved_bytes": 5},
 ]
 SAMPLES = [
@@ -34,7 +34,9 @@ def content(parsed):
 
 
 @pytest.mark.parametrize(("kind", "events"), [("step", STEPS), ("sample", SAMPLES)])
-@given(st.integers(0, 1500), st.integers(0, 30), st.sampled_from([b"", b"\n", b"null", b'"', b"7"]))
+@given(
+    st.integers(0, 1500), st.integers(0, 30), st.sampled_from([b"", b"\n", b"null", b'"', b"NaN"])
+)
 def test_bulk_parsing_gives_the_same_or_declines(kind, events, at, cut, junk):
     data = "".join(json.dumps(event) + "\n" for event in events).encode()
     assert content(bulk.parse(data, kind)) == content(lines.parse(data))
@@ -44,7 +46,8 @@ def test_bulk_parsing_gives_the_same_or_declines(kind, events, at, cut, junk):
 
 
 def test_the_packed_form_is_used_only_while_the_events_are_unchanged(tmp_path):
-    run = write_run(tmp_path / "a", "a", steps=1200)
+    overflow = {2: {"gradient_norm": float("inf"), "skipped": True}}
+    run = write_run(tmp_path / "a", "a", steps=1200, step=overflow)
     (before,) = show(run)
     replay.pack(run)
     assert show(run) == [before]

@@ -11,6 +11,7 @@ import pytest
 
 from bench.cache import cache_dir
 from tests.commands import ROOT, bench, show
+from tests.logs import check_real_trainer_logs
 from tests.made_up import WOBBLE, write_experiment
 
 SCRIPT = ROOT / ".ci/nightly.py"
@@ -52,6 +53,8 @@ def test_a_night_with_an_older_torch_and_transformers_4_as_the_baseline(tmp_path
         "run", "--stack", f"horovod:python={envs}/baseline/bin/python", code=2, cwd=tmp_path
     )
     assert "bench setup horovod" in missing.stderr
+    # This Trainer's logged rates count the planned steps.
+    check_real_trainer_logs(envs / "baseline/bin/python", tmp_path)
 
 
 @pytest.mark.slow

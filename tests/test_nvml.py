@@ -49,6 +49,11 @@ def test_every_figure_arrives_in_its_unit(nvml):
     assert nvml.read(f"GPU-{A}", [RANK]) == replace(BUSY_READING, uuid=f"GPU-{A}")
 
 
+def test_a_commands_gpus_are_found_by_its_processes(driver, nvml):
+    driver.set_gpus(Gpu(f"GPU-{B}", processes={STRANGER: GIB}), BUSY)
+    assert nvml.pids_by_gpu([RANK, PEER]) == {f"GPU-{A}": [RANK]}
+
+
 def test_gpus_are_matched_by_uuid_whatever_their_order(driver, nvml):
     driver.set_gpus(Gpu(f"GPU-{B}", used_bytes=GIB), BUSY)
     assert nvml.read(A, [RANK]) == BUSY_READING

@@ -137,7 +137,7 @@ def test_steps_are_written_late_whole_and_without_their_pauses(tmp_path, monkeyp
     assert (first["skipped"], second["skipped"]) == (False, True)
 
 
-def test_communication_runs_from_the_last_gradient_until_the_runner_goes_on(tmp_path, monkeypatch):
+def test_communication_runs_from_the_last_gradient_until_it_is_reduced(tmp_path, monkeypatch):
     clock, file, model = LaggingClock(), tmp_path / "events", torch.nn.Linear(3, 1)
     monkeypatch.setattr(recorder, "HostClock", lambda: clock)
     monkeypatch.setattr(recorder, "arithmetic", lambda _: Arithmetic(per_token=100, per_pair=1))
@@ -150,7 +150,6 @@ def test_communication_runs_from_the_last_gradient_until_the_runner_goes_on(tmp_
         model(torch.ones(3)).backward()
         clock.now += wait
         record.reduced(2)
-        record.end_backward()
     record.updated(torch.tensor(1.0), 0.1)
     record.end_step(1, 1)
     record.drain()

@@ -87,7 +87,7 @@ def latest_experiment(
     """One that was killed before its first run counts too, or yesterday's would be judged."""
     started = experiments(results)
     empty = [
-        ExperimentRuns(r.id, r.created, {arm.label: ArmRuns(arm.label, ()) for arm in r.arms})
+        ExperimentRuns(r.id, r.created, {label: ArmRuns(label, ()) for label in r.labels})
         for r in records
         if r.id not in {experiment.id for experiment in started}
     ]
@@ -97,6 +97,9 @@ def latest_experiment(
 def _arm(label: str, runs: list[Result]) -> ArmRuns:
     own = [run for run in runs if run.record.label == label]
     own.sort(key=lambda run: (run.record.repeat, run.record.attempt))
+    if own and own[0].record.source == "imported":
+        # One file can hold several trainings that the user gave one label.
+        return ArmRuns(label, tuple([run for run in own if run.completed] or own[-1:]))
     latest = {run.record.repeat: run for run in own}
     kept = [r for r in own if r is latest[r.record.repeat] or r.summary.status == "failed"]
     return ArmRuns(label, tuple(kept))

@@ -140,6 +140,10 @@ def compare_unpaired(
 
 
 def _unmeasured(metric: Metric, runs: Sequence[Result]) -> Outcome:
+    if any(run.record.origin for run in runs):
+        return Outcome(
+            metric, None, "inconclusive", "a log does not give it", gates=metric.name == "speed"
+        )
     if runs and not any(run.record.planned_steps for run in runs):
         return Outcome(metric, None, "inconclusive", "these runs trained no steps")
     return Outcome(metric, None, "invalid", "a figure is missing or NaN")

@@ -90,7 +90,8 @@ def quality_outcomes(old: Sequence[Result], new: Sequence[Result], rules: Rules)
     for metric in (metric for metric in rules.metrics.values() if metric.unit == "points"):
         before, after = (scores_by_seed(runs, metric.name) for runs in (old, new))
         scored = [run.summary.quality or {} for run in new if not run.summary.shortened]
-        if not before or not scored:
+        unlogged = any(run.record.origin for run in new) and not after
+        if not before or not scored or unlogged:
             continue
         scores = [*before.values(), *(quality.get(metric.name, math.nan) for quality in scored)]
         if not all(map(math.isfinite, scores)):
@@ -121,7 +122,7 @@ def conclude(
 ) -> Comparison:
     """`old` and `new` are the completed runs; `faults` say which ones failed or are missing."""
     faults = [*faults]
-    if any(run.summary.steps and run.summary.final_loss is None for run in new):
+    if any(len(run.evidence) and run.summary.final_loss is None for run in new):
         faults.append(f"The loss of {labels[1]} is not finite.")
     refused = [d for d in parity.differences if d.level == "different"]
     refused = [d for d in refused if d.key not in rules.allowed]
@@ -170,6 +171,8 @@ def unfinished(runs: Sequence[Result]) -> list[str]:
         if run.summary.status == "completed":
             return f"{what} is damaged: {run.damage[0]}."
         fix = "Wait for it." if run.summary.status == "running" else "Run `bench resume`."
+        if run.record.source == "imported":
+            fix = "Import its whole log."
         return f"{what} is {run.summary.status}. {fix}"
 
     return [sentence(run) for run in runs if not run.completed]

@@ -1,6 +1,7 @@
 """A run's lines over time, thinned to what a chart can show, so that its events can be let go."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,6 +29,9 @@ class Curves:
     host_memory_bytes: Curve | None = None
     """Over seconds since launch."""
     eta_seconds: Curve | None = None
+    scores: Mapping[str, Curve] = field(default_factory=dict)
+    scores_by: str = "step"
+    """Or `second`."""
 
 
 def measured_curves(steps: Steps, samples: NDArray[Any], job_steps: int | None) -> Curves:

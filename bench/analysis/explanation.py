@@ -52,7 +52,7 @@ class Explanation:
         """Whether the interval of the product over the total holds 1."""
         samples = [factor.log_ratios for factor in self.factors]
         samples.append([-value for value in self.total.log_ratios])
-        if not all(samples) or len(self.factors) < 2:
+        if not all(samples) or len(self.factors) < 2 or self.invalid:
             return None
         gap = intervals.sum_of_means(samples)
         return None if gap.low is None or gap.high is None else gap.low <= 0 <= gap.high

@@ -28,13 +28,26 @@ class Group:
 
     @property
     def example(self) -> Result:
-        return self.experiments[-1].runs[0]
+        """One that bench ran itself, if there is any."""
+        return min(self.experiments[-1].runs, key=lambda run: run.record.origin is not None)
+
+    @property
+    def runs(self) -> list[Result]:
+        """Each label's latest."""
+        return [run for arm in self.arms.values() for run in arm.runs]
+
+    @property
+    def imported(self) -> bool:
+        return self.example.record.source == "imported"
 
 
 def groups(results: Iterable[Result], baseline: str | None = None) -> list[Group]:
     """Latest first. A group without the `baseline` label is compared with its own first arm."""
-    alike = defaultdict(list)
-    for experiment in experiments(results):
+    alike, measured = defaultdict(list), list[Result]()
+    logs: dict[str, list[Result]] = defaultdict(list)
+    for run in results:
+        (logs[run.record.job] if run.record.source == "imported" else measured).append(run)
+    for experiment in experiments(measured):
         first = experiment.runs[0].summary
         recipes = tuple(
             dict.fromkeys(sorted(str(run.summary.fingerprint) for run in experiment.runs))
@@ -42,6 +55,7 @@ def groups(results: Iterable[Result], baseline: str | None = None) -> list[Group
         labels = tuple(sorted(experiment.arms)) if len(experiment.arms) > 1 else ()
         alike[recipes, first.machine, first.mode, first.shortened, labels].append(experiment)
     found = [_group(members, baseline) for members in alike.values()]
+    found += [_imported_group(experiments(runs), baseline) for runs in logs.values()]
     known = {label for group in found for label in group.arms}
     if baseline is not None and baseline not in known:
         raise BenchError(f"No run has the label {baseline!r}. {suggest(baseline, known)}")
@@ -63,3 +77,34 @@ def _group(members: list[ExperimentRuns], wanted: str | None) -> Group:
         if arm is not baseline
     ]
     return Group(members, arms, baseline.label, comparisons)
+
+
+def _imported_group(members: list[ExperimentRuns], wanted: str | None) -> Group:
+    """The logs of one job meet, whichever files they came from. Those to which the user gave one
+    label are repeats of an arm; others that share a label are told apart by their files."""
+    each = [arm for experiment in members for arm in experiment.arms.values()]
+    logs: dict[str, list[ArmRuns]] = {}
+    for arm in each:
+        origin, label = arm.runs[0].record.origin, arm.label
+        assert origin
+        if "label" not in origin.given and sum(other.label == label for other in each) > 1:
+            label += f" ({origin.file})"
+            while label in logs:
+                label += "'"
+        logs.setdefault(label, []).append(arm)
+    arms = {
+        label: ArmRuns(label, tuple(run for arm in repeats for run in arm.runs))
+        for label, repeats in logs.items()
+    }
+    # By default the slowest, so that ratios read as gains.
+    speeds = {label: arm.speed.estimate for label, arm in arms.items() if arm.speed}
+    baseline = (
+        wanted if wanted in arms else min(speeds, key=speeds.__getitem__, default=next(iter(arms)))
+    )
+    assert baseline
+    comparisons = [
+        compare_unpaired((baseline, label), logs[baseline], logs[label], Rules())
+        for label in arms
+        if label != baseline
+    ]
+    return Group(members, arms, baseline, comparisons)

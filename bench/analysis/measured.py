@@ -117,8 +117,8 @@ def _warnings(run: Run, steps: Steps, used: Load) -> list[str]:
         )
     if (record.planned_steps or 0) < (record.job_steps or 0):
         warnings.append(
-            f"The budget shortened the job's {record.job_steps:,} steps, so there is no score. "
-            "Run without --budget to get one."
+            f"The run stopped short of the job's {record.job_steps:,} steps, so there is no score. "
+            "`bench run` without --budget gives one."
         )
     if run.status == "completed" and 0 < (timed := len(steps) - steps.untimed) < _FEW_TIMED_STEPS:
         warnings.append(

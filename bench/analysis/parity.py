@@ -61,6 +61,8 @@ def parity_of_pairs(pairs: Iterable[tuple[Result, Result]]) -> Parity:
 
 
 def parity(a: Result, b: Result) -> Parity:
+    if a.record.origin or b.record.origin:
+        return Parity(tuple(_from_logs(a, b)))
     recipe = list(_recipe_differences(a, b))
     settings = list(_setting_differences(a, b))
     evidence = [*_replica_differences(a), *_replica_differences(b)]
@@ -89,6 +91,14 @@ def parity(a: Result, b: Result) -> Parity:
     gaps = gaps[np.isfinite(gaps)]
     drift = float(gaps.max()) if len(gaps) else None
     return Parity((*recipe, *evidence, *settings), deviation, drift)
+
+
+def _from_logs(a: Result, b: Result) -> Iterator[Difference]:
+    yield Difference("unknown", "evidence", "a log holds no evidence of the samples or gradients")
+    for key in ("job", "global_batch", "steps", "workers", "precision", "padding", "machine"):
+        first, second = getattr(a.summary, key), getattr(b.summary, key)
+        if first != second and None not in (first, second):
+            yield Difference("unknown", key, _against(key, first, second))
 
 
 def _changed(a: Mapping[str, Any], b: Mapping[str, Any]) -> list[str]:

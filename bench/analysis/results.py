@@ -3,12 +3,14 @@
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from bench.analysis import measured
+from bench.analysis import logged, measured
 from bench.analysis.summary import Result
 from bench.store.read import read_runs
 
 
 def load_results(paths: Iterable[Path], skip: Callable[[str], None] | None = None) -> list[Result]:
     """Oldest first. An unreadable run is reported to `skip`, or is an error without it."""
-    results = map(measured.analyse, read_runs(paths, skip))
+    results = (
+        (logged if run.record.origin else measured).analyse(run) for run in read_runs(paths, skip)
+    )
     return sorted(results, key=lambda result: (result.record.created, result.record.id))

@@ -41,12 +41,12 @@ class Summary:
     micro_batch: int | None
     precision: str | None
     padding: str | None
-    steps: int
+    steps: int | None
     job_steps: int | None
-    untimed_steps: int
-    skipped_steps: int
+    untimed_steps: int | None
+    skipped_steps: int | None
     shortened: bool
-    restarts: int
+    restarts: int | None
     train_seconds: float | None
     wall_seconds: float | None
     projected_train_seconds: float | None
@@ -75,6 +75,11 @@ class Summary:
     nvml_foreign_processes: int | None
     quality: dict[str, float] | None
     warnings: list[str]
+    logged_rate: float | None = None
+    logged_rate_unit: str | None = None
+    log_file: str | None = None
+    log_format: str | None = None
+    given: dict[str, Any] | None = None
     cost: float | None = None
     projected_cost: float | None = None
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from bench.cli import calibrate, compare, explain, inventory, results, run, score, setup
+from bench.cli import calibrate, compare, explain, imports, inventory, results, run, score, setup
 from bench.errors import BenchError
 from bench.units import printable
 
@@ -33,6 +33,7 @@ def main() -> None:
 for _command in (
     run.run,
     run.resume,
+    imports.import_logs,
     results.show,
     results.report,
     results.export,

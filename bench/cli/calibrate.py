@@ -64,6 +64,8 @@ def calibrate(
 
     rules = Rules(metrics_with([f"speed={threshold}"]))
     arm = parse_arm(stack)
+    if arm.stack == "command":
+        raise BenchError("bench cannot slow a command down. Run it as two arms with `bench run`.")
     arms = [
         dataclasses.replace(arm, label=label, settings={**arm.settings, "added_delay": added})
         for label, added in (("baseline", 0.0), ("twin", 0.0), ("slowed", delay))

@@ -69,6 +69,7 @@ def explain(
     from bench.analysis.explanation import Explanation
     from bench.jobs.arms import parse_arms
     from bench.jobs.load import parse_assignments, read_job
+    from bench.launch import assets
     from bench.launch.plan import Request, make_plan
     from bench.launch.walk import Hop, walk
     from bench.report import explanation as answer
@@ -88,6 +89,8 @@ def explain(
         offline=offline,
     )
     plan = make_plan(request)
+    if plan.commands:
+        raise BenchError("bench cannot change a command's settings. Compare it with `bench run`.")
     a, b = plan.arms
     if 0 in (a.job.recipe.max_steps, b.job.recipe.max_steps):
         raise BenchError("max_steps=0 trains nothing, so there is no speed to explain. Raise it.")
@@ -100,6 +103,8 @@ def explain(
             output.table(["Setting", "From", "To"], (list(row.values()) for row in rows))
         return
 
+    for arm in (a, *(hop.end for hop in hops)):  # so that none is refused halfway
+        assets.prepare(arm.job)
     folder = new_experiment_folder(out, "explain")
     whole = [Hop("total", a.label, b.label, a, b)] if len(hops) > 1 else []
     factors = _measure([*hops, *whole], plan, steps, folder)

@@ -46,6 +46,7 @@ def stacks(python: str | None) -> None:
     """List the stacks and their options, and the named arms."""
     from bench import plugins
     from bench.jobs.arms import named_arms
+    from bench.launch import command_arm
     from bench.launch.environment import Environment
 
     rows, found = [], Environment.of(python, {}).survey(plugins.references("stack")).stacks
@@ -57,6 +58,8 @@ def stacks(python: str | None) -> None:
             rows.append(
                 ["", "", f"  {key}={shown}" + (f" (or {', '.join(others)})" if others else "")]
             )
+    rows.append([command_arm.STACK, "yes", command_arm.DESCRIPTION])
+    rows.append(["", "", f"  {', '.join(f'{key}=' for key in command_arm.KEYS)}"])
     for name, arm in named_arms().items():
         rows.append([name, "no" if found[arm.stack].problem else "yes", arm.description])
     output.table(["Stack", "Ready", ""], rows)

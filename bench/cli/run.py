@@ -171,10 +171,10 @@ def _parse_seeds(text: str) -> list[int]:
 def _describe(plan: "Plan") -> str:
     from bench.tasks.protocol import load_task
 
-    job = plan.arms[0].job
-    synthetic = " (synthetic data)" if load_task(job.recipe.task).is_synthetic(job) else ""
+    made_up = any(load_task(arm.job.recipe.task).is_synthetic(arm.job) for arm in plan.arms[:1])
+    synthetic = " (synthetic data)" if made_up else ""
     length = units.count(plan.repeats, "repeat") if plan.repeats else "repeats to fit the budget"
-    return f"{job.name}{synthetic} on {plan.device}, {plan.mode}, {length}"
+    return f"{plan.job_name}{synthetic} on {plan.device}, {plan.mode}, {length}"
 
 
 def _print_plan(plan: "Plan") -> None:
@@ -201,6 +201,9 @@ def _print_plan(plan: "Plan") -> None:
         )
     keys = dict.fromkeys(key for column in columns for key in column if key != "cpu_mode")
     rows = ([key, *(str(column.get(key, "")) for column in columns)] for key in keys)
-    output.table(["", *(arm.label for arm in plan.arms)], rows)
+    if plan.arms:
+        output.table(["", *(arm.label for arm in plan.arms)], rows)
+    for command in plan.commands.values():
+        output.say(f"{command.label}: {command.settings['run']} (in {command.folder})")
     for item in missing(arm.job for arm in plan.arms):
         output.say(f"To download: {item}")

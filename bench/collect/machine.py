@@ -5,6 +5,7 @@ import platform
 import re
 import socket
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
@@ -40,6 +41,14 @@ def physical_cores() -> list[list[int]]:
         siblings = _read(f"/sys/devices/system/cpu/cpu{core}/topology/thread_siblings_list")
         groups.setdefault(siblings or str(core), []).append(core)
     return list(groups.values())
+
+
+def allows_batch_scheduling() -> bool:
+    """Some sandboxes do not. It is tried on a thread that then ends, so that nothing is changed."""
+    with ThreadPoolExecutor(1) as thread:
+        return not thread.submit(
+            os.sched_setscheduler, 0, os.SCHED_BATCH, os.sched_param(0)
+        ).exception()
 
 
 def _cpu_name() -> str:

@@ -94,6 +94,16 @@ class Nvml:
             return None
         return _from_milli(self._ask("nvmlDeviceGetTotalEnergyConsumption", handles.card))
 
+    def pids_by_gpu(self, pids: Collection[int]) -> dict[str, list[int]]:
+        """The whole cards that these processes compute on. None in a container that hides PIDs."""
+        found = {}
+        for index in range(self._ask("nvmlDeviceGetCount") or 0):
+            card = self._ask("nvmlDeviceGetHandleByIndex", index)
+            uuid = card and self._ask("nvmlDeviceGetUUID", card)
+            if uuid and (own := [p.pid for p in self._listed(card) or () if p.pid in pids]):
+                found[uuid] = own
+        return found
+
     def close(self) -> None:
         self._ask("nvmlShutdown")
         self._closed = True
@@ -114,9 +124,7 @@ class Nvml:
         self, device: object, own: set[int], siblings: set[int]
     ) -> tuple[int | None, int | None]:
         """The memory of `own`, and how many processes are neither `own` nor `siblings`."""
-        listed = self._ask("nvmlDeviceGetComputeRunningProcesses_v3", device)
-        if listed is None:
-            listed = self._ask("nvmlDeviceGetComputeRunningProcesses_v2", device)
+        listed = self._listed(device)
         if listed is None:
             return None, None
         ours = own | siblings
@@ -132,6 +140,12 @@ class Nvml:
             return None, None
         alone = len(listed) == len(own) and surplus == 0
         return _total([process.usedGpuMemory for process in listed]) if alone else None, surplus
+
+    def _listed(self, device: object) -> Any:
+        listed = self._ask("nvmlDeviceGetComputeRunningProcesses_v3", device)
+        if listed is None:
+            listed = self._ask("nvmlDeviceGetComputeRunningProcesses_v2", device)
+        return listed
 
     def _ask(self, function: str, *arguments: object) -> Any:
         """The answer, or None. By name, since releases of the binding add and drop functions."""

@@ -1,5 +1,6 @@
 """Sample one run's ranks and their GPUs from outside, during that run's own turns."""
 
+import contextlib
 import dataclasses
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
@@ -27,6 +28,20 @@ class Sampler:
         self._gpus = pids_by_uuid if self._nvml else {}
         self._energy_joules = dict.fromkeys(self._gpus, 0.0)
         self.begin_turn()
+
+    def follow(self, pids: Sequence[int]) -> None:
+        """For a command, whose processes come and go, and name no GPUs."""
+        self._ranks = []
+        for pid in pids:
+            with contextlib.suppress(psutil.Error):
+                process = psutil.Process(pid)
+                self._ranks += [process] if _usage(process) else []
+        if self._nvml:
+            found = self._nvml.pids_by_gpu(pids)
+            for uuid in found.keys() - self._gpus.keys():
+                self._energy_joules[uuid] = 0.0
+                self._counters[uuid] = self._nvml.energy_joules(uuid)
+            self._gpus = {**self._gpus, **found}
 
     def begin_turn(self) -> None:
         if self._nvml:
@@ -76,4 +91,5 @@ def _usage(process: psutil.Process) -> tuple[int, float] | None:
             memory, times = process.memory_info().rss, process.cpu_times()
     except psutil.Error:
         return None
-    return (memory, times.user + times.system) if memory else None
+    seconds = times.user + times.system + times.children_user + times.children_system
+    return (memory, seconds) if memory else None

@@ -83,12 +83,14 @@ def read_job(name_or_file: str) -> JobDraft:
     return _read(name_or_file, Path.cwd(), ())
 
 
-def parse_assignments(assignments: Iterable[str]) -> dict[str, str]:
+def parse_assignments(
+    assignments: Iterable[str], flag: str = "--set", form: str = "KEY=VALUE, such as max_steps=100"
+) -> dict[str, str]:
     values = {}
     for assignment in assignments:
         key, equals, value = assignment.partition("=")
         if not equals or not key.strip():
-            raise BenchError(f"--set {assignment}: write KEY=VALUE, such as max_steps=100.")
+            raise BenchError(f"{flag} {assignment}: write {form}.")
         values[key.strip()] = value.strip()
     return values
 

@@ -5,6 +5,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from bench.collect.machine import allows_batch_scheduling
 from bench.jobs.model import Job
 from bench.launch.models import read_config
 from bench.store.schema import Host
@@ -22,7 +23,7 @@ def resolve(jobs: Sequence[Job], workers: Sequence[int], host: Host, cores: int)
     chosen: dict[str, Any] = {
         "precision": precision,
         "threads": min(threads, _GPU_THREADS) if host.gpus else threads,
-        "scheduling": "normal" if host.gpus else "batch",
+        "scheduling": "batch" if not host.gpus and allows_batch_scheduling() else "normal",
     }
     undecided = [(j, n) for j, n in zip(jobs, workers, strict=True) if not j.execution.micro_batch]
     if undecided:

@@ -14,6 +14,7 @@ from bench.collect.nvml import Nvml
 from bench.collect.progress import Display
 from bench.errors import BenchError
 from bench.launch import assets, budget, launches, memory
+from bench.launch.command import run_command
 from bench.launch.live import LiveRun
 from bench.launch.plan import ArmPlan, Plan
 from bench.launch.turns import balanced, drive
@@ -54,7 +55,7 @@ class Experiment:
 
     @classmethod
     def create(cls, plan: Plan, results: Path, name: str | None, display: Display) -> "Experiment":
-        job = plan.arms[0].job.name
+        job = plan.job_name
         arms = [launches.stored_arm(arm, plan, assets.prepare(arm.job)) for arm in plan.arms]
         folder = write.new_experiment_folder(results, name or job)
         record = ExperimentRecord(
@@ -66,6 +67,7 @@ class Experiment:
             seeds=list(plan.seeds),
             host=plan.host,
             arms=arms,
+            commands=launches.stored_commands(plan),
         )
         write.write_record(folder / EXPERIMENT_FILE, record)
         return cls(plan, folder, record, display)
@@ -74,7 +76,7 @@ class Experiment:
         began = time.monotonic()
         with exclusive(self.folder):
             self.probe()
-            if not self._probes:
+            if not self._probes and not self.plan.commands:
                 return
             self.fall_back_if_too_large()
             if self.plan.budget_seconds:
@@ -126,19 +128,28 @@ class Experiment:
     def run_repeat(
         self, repeat: int, only: Collection[str] | None = None, deadline: float | None = None
     ) -> list[LiveRun]:
-        arms = [
-            arm
-            for arm in balanced(self.plan.arms_of(repeat), repeat - 1)
-            if arm.label in self._probes and (only is None or arm.label in only)
+        order = [
+            label
+            for label in balanced(self.record.labels, repeat - 1)
+            if only is None or label in only
         ]
+        probed = {arm.label: arm for arm in self.plan.arms_of(repeat) if arm.label in self._probes}
+        arms = [probed[label] for label in order if label in probed]
         for arm in arms:  # another seed's initial state must not be made beside living ranks
             self._assets_of(arm)
         if self.plan.mode == "lockstep":
             runs = [self._new_run(arm, repeat) for arm in arms]
             return self._drive(runs, self._turn_steps(runs), deadline) if runs else []
         finished: list[LiveRun] = []
-        for number, arm in enumerate(arms):
-            run = self._new_run(arm, repeat)
+        commands = {arm.label: arm for arm in self.plan.commands.values()}
+        for label in order:
+            if label in commands:
+                run_command(
+                    commands[label], self.record, self.folder, repeat, self._nvml, self._display
+                )
+            if label not in probed:
+                continue
+            number, run = len(finished), self._new_run(probed[label], repeat)
             steps, own_deadline = run.launch.steps, None
             if deadline:
                 # The arm gets its share of the time, and is asked ten times whether to stop.
@@ -193,8 +204,7 @@ class Experiment:
         return split.samples / arm.job.recipe.global_batch / 3 if split else 0
 
     def _folder_name(self, arm: ArmPlan) -> str:
-        number = [each.label for each in self.plan.arms].index(arm.label) + 1
-        return f"{number}-{write.slug(arm.label)}"
+        return f"{self.record.labels.index(arm.label) + 1}-{write.slug(arm.label)}"
 
     def _probe(self, arm: ArmPlan, precision: str) -> Probe | None:
         folder = self.folder / "probes" / f"{self._folder_name(arm)}-{precision}"

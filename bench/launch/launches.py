@@ -7,13 +7,21 @@ from functools import partial
 from pathlib import Path
 
 from bench.analysis.steps import join_ranks, replicas_agree
+from bench.jobs.arms import redacted
 from bench.launch.assets import Assets
 from bench.launch.controls import controls_for
 from bench.launch.live import Launch
 from bench.launch.plan import ArmPlan, Plan
 from bench.store.owner import current_owner
 from bench.store.replay import read_events
-from bench.store.schema import ExperimentRecord, Probe, ProbeStep, RunRecord, StoredArm
+from bench.store.schema import (
+    ExperimentRecord,
+    Probe,
+    ProbeStep,
+    RunRecord,
+    StoredArm,
+    StoredCommand,
+)
 from bench.store.write import now, slug
 from bench.tasks.protocol import load_task
 from bench.worker.order import SKIPPED_STEPS, TRACED_STEPS, Order
@@ -26,7 +34,10 @@ def timed_launch(title: str, arm: ArmPlan, plan: Plan, assets: Assets, cap: int 
     # The score of a run that was stopped early says nothing about the job.
     split = assets.eval if steps == assets.job_steps else None
     order = _order(arm, plan, assets, {}, split.folder if split else None, probe=False)
-    untimed = min(arm.job.measurement.untimed_steps, math.ceil(steps / 4), max(steps - 1, 0))
+    # At least two, since DDP rebuilds its buckets in the second step.
+    untimed = min(
+        arm.job.measurement.untimed_steps, max(2, math.ceil(steps / 4)), max(steps - 1, 0)
+    )
     score = partial(load_task(arm.job.recipe.task).score, arm.job, split) if split else None
     return Launch(title, order, arm.environment, controls_for(arm, plan), steps, untimed, score)
 
@@ -83,7 +94,7 @@ def run_record(
     repeat: int,
     attempt: int,
 ) -> RunRecord:
-    labels = [each.label for each in plan.arms]
+    labels = experiment.labels
     name = f"{labels.index(arm.label) + 1}-{slug(arm.label)}-r{repeat}"
     return RunRecord(
         id=f"{experiment.id}/{name}" + (f"-a{attempt}" if attempt > 1 else ""),
@@ -130,6 +141,16 @@ def stored_arm(arm: ArmPlan, plan: Plan, assets: Assets) -> StoredArm:
         versions=arm.versions,
         contents=assets.contents,
     )
+
+
+def stored_commands(plan: Plan) -> list[StoredCommand]:
+    envs = [arm.env for arm in plan.commands.values()]
+    return [
+        StoredCommand(
+            label=arm.label, position=n, settings=arm.settings, env=redacted(arm.env, envs)
+        )
+        for n, arm in plan.commands.items()
+    ]
 
 
 def _order(

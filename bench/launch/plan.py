@@ -13,7 +13,8 @@ from bench.errors import BenchError, suggest
 from bench.jobs.arms import Arm, redacted
 from bench.jobs.load import FULL_JOB, SMOKE_JOB, JobDraft, read_job
 from bench.jobs.model import Job, Measurement
-from bench.launch import assets, auto
+from bench.launch import assets, auto, command_arm
+from bench.launch.command_arm import CommandArm
 from bench.launch.environment import Environment, Stack, Survey
 from bench.store.schema import Host, Mode
 from bench.tasks.protocol import load_task
@@ -62,6 +63,12 @@ class Plan:
     seeds: Sequence[int]
     budget_seconds: float | None
     notes: list[str]
+    commands: Mapping[int, CommandArm] = field(default_factory=dict)
+    """By their position among all arms."""
+
+    @property
+    def job_name(self) -> str:
+        return self.arms[0].job.name if self.arms else command_arm.STACK
 
     @property
     def device(self) -> str:
@@ -78,6 +85,31 @@ class Plan:
 
 
 def make_plan(request: Request) -> Plan:
+    commands = {
+        position: command_arm.plan_command(arm)
+        for position, arm in enumerate(request.arms)
+        if arm.stack == command_arm.STACK
+    }
+    if not commands:
+        return _plan_ranks(request)
+    if request.mode == "lockstep" or request.budget_seconds or request.seeds:
+        raise BenchError(
+            "bench cannot pace, shorten or seed a command. Drop --mode lockstep, --budget and "
+            "--seeds, or the command arm."
+        )
+    if arms := [arm for arm in request.arms if arm.stack != command_arm.STACK]:
+        plan = _plan_ranks(dataclasses.replace(request, arms=arms, mode="sequential"))
+        return dataclasses.replace(plan, commands=commands)
+    if request.job or request.overrides or request.workers:
+        raise BenchError(
+            "A command brings its own job, so --job, --set and --workers would change nothing. "
+            "Drop them; say what it does with the arm's workers= and global_batch=."
+        )
+    host = describe_host(Environment().survey({}).gpus)
+    return Plan([], host, "sequential", request.repeats or 1, (), None, [], commands)
+
+
+def _plan_ranks(request: Request) -> Plan:
     if request.job:  # before the seconds that a survey takes
         request.job.updated(request.overrides, "--set").checked()
     environments = [Environment.of(arm.python, arm.env) for arm in request.arms]

@@ -8,7 +8,7 @@ import os
 import signal
 import subprocess
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -78,6 +78,33 @@ def kill(process: subprocess.Popen[bytes]) -> None:
     send_signal(process, signal.SIGKILL)
     process.wait()
     _tell_reaper(f"-{process.pid}")
+
+
+def adopt_groups(pids: Iterable[int], known: Collection[int]) -> set[int]:
+    """Have the further process groups of these descendants end with bench, too."""
+    groups = set()
+    for pid in pids:
+        with contextlib.suppress(ProcessLookupError):
+            groups.add(os.getpgid(pid))
+    for group in (new := groups - {*known, os.getpgrp()}):
+        _tell_reaper(f"+{group}")
+    return new
+
+
+def group_lives(group: int) -> bool:
+    """One that has ended is given up."""
+    try:
+        os.killpg(group, 0)
+    except (ProcessLookupError, PermissionError):
+        _tell_reaper(f"-{group}")
+        return False
+    return True
+
+
+def kill_group(group: int) -> None:
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(group, signal.SIGKILL)
+    _tell_reaper(f"-{group}")
 
 
 def last_lines(log: Path, count: int = 15) -> str:

@@ -8,11 +8,11 @@ from bench.errors import BenchError
 from bench.jobs.arms import REDACTED, Arm, resupply_name
 from bench.jobs.load import JobDraft
 from bench.jobs.model import Measurement
-from bench.launch import assets
+from bench.launch import assets, command_arm
 from bench.launch.experiment import Experiment, exclusive
 from bench.launch.plan import Plan, Request, make_plan
 from bench.store.read import Run, read_experiments, read_record, read_run
-from bench.store.schema import EXPERIMENT_FILE, RUN_FILE, ExperimentRecord, StoredArm
+from bench.store.schema import EXPERIMENT_FILE, RUN_FILE, ExperimentRecord, StoredArm, StoredCommand
 
 
 def find_experiment(path: Path) -> Path:
@@ -39,7 +39,7 @@ def _resume(folder: Path, add_repeats: int, offline: bool, display: Display) -> 
     # One that seems to be running was killed on another host, since we hold the lock.
     latest = {(r.record.repeat, r.record.label): r.status for r in sorted(runs, key=_attempt)}
     ended = {key for key, status in latest.items() if status in ("completed", "failed")}
-    labels = [arm.label for arm in record.arms]
+    labels = record.labels
     work = {
         repeat: left
         for repeat in range(1, record.repeats + add_repeats + 1)
@@ -63,8 +63,14 @@ def _attempt(run: Run) -> int:
 
 
 def _replan(record: ExperimentRecord, offline: bool) -> Plan:
-    job = JobDraft(record.job, "", {}).updated(record.arms[0].job, EXPERIMENT_FILE)
-    arms = [_arm(n, arm, keep_seed=not record.seeds) for n, arm in enumerate(record.arms, 1)]
+    job = None
+    if record.arms:
+        job = JobDraft(record.job, "", {}).updated(record.arms[0].job, EXPERIMENT_FILE)
+    numbers = {label: number for number, label in enumerate(record.labels, 1)}
+    arms = [_arm(numbers[arm.label], arm, keep_seed=not record.seeds) for arm in record.arms]
+    for each in record.commands:
+        env = _env(numbers[each.label], each)
+        arms.insert(each.position, Arm(each.label, command_arm.STACK, None, env, each.settings))
     plan = make_plan(Request(arms, job, mode=record.mode, seeds=record.seeds, offline=offline))
     changes = [] if plan.host.hardware == record.host.hardware else ["the machine"]
     for arm, stored in zip(plan.arms, record.arms, strict=True):
@@ -79,7 +85,7 @@ def _replan(record: ExperimentRecord, offline: bool) -> Plan:
     return plan
 
 
-def _arm(number: int, arm: StoredArm, keep_seed: bool) -> Arm:
+def _env(number: int, arm: StoredArm | StoredCommand) -> dict[str, str]:
     env = dict(arm.env)
     for name in (name for name, value in arm.env.items() if value.startswith(REDACTED)):
         if (source := resupply_name(number, name)) not in os.environ:
@@ -88,6 +94,11 @@ def _arm(number: int, arm: StoredArm, keep_seed: bool) -> Arm:
                 f"Set {source} to it in the environment of `bench resume`."
             )
         env[name] = os.environ[source]
+    return env
+
+
+def _arm(number: int, arm: StoredArm, keep_seed: bool) -> Arm:
+    env = _env(number, arm)
     shared = {*Measurement.names(), *([] if keep_seed else ["seed"])}
     job = {key: value for key, value in arm.job.items() if key not in shared}
     return Arm(arm.label, arm.stack, arm.python, env, job | arm.options | {"workers": arm.workers})

@@ -9,6 +9,7 @@ from bench import units
 from bench.analysis import intervals
 from bench.analysis.groups import Group
 from bench.analysis.intervals import Interval
+from bench.analysis.summary import Summary
 from bench.analysis.verdicts import METRICS
 from bench.report import style, wording
 
@@ -21,13 +22,14 @@ _PHASES = {
     "evaluation": ("evaluation", "#009E73"),
     "other": ("other", "#e3e5e8"),
 }
-_MOST_LABELLED_POINTS = 4
 
 
-def headline(group: Group) -> Figure:
+def headline(group: Group) -> Figure | None:
     """The finding, to be read alone: each arm's speed, and its ratio to the baseline."""
+    if group.imported and not any(arm.speed for arm in group.arms.values()):
+        return None
     sentence = wording.finding(group)
-    note = f"{wording.setting(group)}. {_about_whiskers(group)}"
+    note = f"{wording.setting(group)}. {about_whiskers(group)}"
     if group.example.record.mode == "lockstep" and _has_ratio_intervals(group):
         note += " The arms took turns, so it drops out of the ratio."
     height = 1.5 + 0.5 * len(group.arms) + 0.21 * style.wrapped(sentence, 84).count("\n")
@@ -40,69 +42,19 @@ def headline(group: Group) -> Figure:
     return figure
 
 
-def speed_against_quality(group: Group) -> Figure | None:
-    arms = [(n, arm) for n, arm in enumerate(group.arms.values()) if arm.speed and arm.score("f1")]
-    if not arms:
-        return None
-    one_seed = all((score := arm.score("f1")) and score.low is None for _, arm in arms)
-    note = f"{wording.finding(group)} {wording.setting(group)}. "
-    note += "Scores are at the fixed no-answer threshold. "
-    note += "One seed gives them no interval. " if one_seed else "Their intervals are over seeds. "
-    figure = style.new_figure(
-        f"Speed against EM and F1: {wording.title(group)}", 4.1, note + _about_whiskers(group)
-    )
-    panels = figure.subplots(1, 2, sharex=True)
-    for axes, (name, title) in zip(panels, wording.SCORE_NAMES.items(), strict=True):
-        points = []
-        for index, arm in arms:
-            speed, score = arm.speed, arm.score(name)
-            assert speed and score
-            point = axes.errorbar(
-                speed.estimate,
-                score.estimate,
-                xerr=style.whiskers(speed),
-                yerr=style.whiskers(score),
-                marker=style.marker(index),
-                color=style.colour(index),
-                markersize=8,
-                capsize=3,
-            )
-            points.append(point[0])
-            if len(arms) > _MOST_LABELLED_POINTS:
-                continue
-            axes.annotate(
-                f"{score.estimate:.2f}",
-                (speed.estimate, score.estimate),
-                xytext=(0, (11 + 11 * (index // 2)) * (-1 if index % 2 else 1)),
-                textcoords="offset points",
-                ha="center",
-                va="center",
-                color=style.colour(index),
-                fontsize=9,
-            )
-        # At least five points tall, so that rounding noise does not look like a gap.
-        low, high = axes.get_ylim()
-        middle, half = (low + high) / 2, max(2.5, 0.65 * (high - low))
-        axes.set(title=title, xlabel="samples per second")
-        axes.set_ylim(max(middle - half, -1), min(middle + half, 101))
-        axes.margins(x=0.15)
-    style.legend(figure, points, [_arm_name(group, arm.label) for _, arm in arms])
-    return figure
-
-
 def wall_clock(group: Group) -> Figure | None:
     arms = group.arms.values()
     totals = [arm.figure(lambda summary: summary.wall_seconds) for arm in arms]
-    if not any(totals):
+    if not any(run.summary.phase_seconds for run in group.runs) or not any(totals):
         return None
-    note = f"The mean of completed launches, less lockstep pauses. {_about_whiskers(group)}"
+    note = f"The mean of completed launches, less lockstep pauses. {about_whiskers(group)}"
     figure = style.new_figure("Where the wall clock went", 2.3 + 0.45 * len(arms), note)
     axes = figure.subplots()
     unit, per_unit = time_unit(max(total.estimate for total in totals if total))
     lefts, bars = [0.0] * len(arms), []
     for phase, (_, shade) in _PHASES.items():
         widths = [
-            sum(run.summary.phase_seconds.get(phase, 0) for run in arm.completed)
+            sum(_phases(run.summary).get(phase, 0) for run in arm.completed)
             / (len(arm.completed) or 1)
             / per_unit
             for arm in arms
@@ -118,14 +70,16 @@ def wall_clock(group: Group) -> Figure | None:
     return figure
 
 
+def _phases(summary: Summary) -> dict[str, float]:
+    return summary.phase_seconds or {"other": summary.wall_seconds or 0}
+
+
 def projection(group: Group) -> Figure | None:
     arms = group.arms.values()
     times = [arm.figure(lambda summary: summary.projected_train_seconds) for arm in arms]
     if not any(times):
         return None
-    note = (
-        f"Projected from shortened runs, without start-up or evaluation. {_about_whiskers(group)}"
-    )
+    note = f"Projected from shortened runs, without start-up or evaluation. {about_whiskers(group)}"
     figure = style.new_figure("Training time of the full job", 1.7 + 0.45 * len(arms), note)
     axes = figure.subplots()
     unit, per_unit = time_unit(max(time.estimate for time in times if time))
@@ -140,7 +94,7 @@ def time_unit(longest_seconds: float) -> tuple[str, float]:
     return ("minutes", 60) if longest_seconds < 3 * 3600 else ("hours", 3600)
 
 
-def _about_whiskers(group: Group) -> str:
+def about_whiskers(group: Group) -> str:
     if any(len(arm.completed) > 1 for arm in group.arms.values()):
         return "Whiskers are 95% intervals over launches; an arm's own include the machine's drift."
     return "One launch per arm gives no interval."
@@ -150,7 +104,7 @@ def _has_ratio_intervals(group: Group) -> bool:
     return any(each.speed and each.speed.low is not None for each in group.comparisons)
 
 
-def _arm_name(group: Group, label: str) -> str:
+def arm_name(group: Group, label: str) -> str:
     """A chart is passed around without the report, so it must carry this warning itself."""
     unfair = any(c.candidate == label and c.parity.level == "different" for c in group.comparisons)
     return f"{label} (different work)" if unfair else label
@@ -182,9 +136,7 @@ def _end_of_bar(
 
 
 def _label_rows(axes: Axes, group: Group) -> None:
-    axes.set_yticks(
-        range(len(group.arms)), [style.wrapped(_arm_name(group, a)) for a in group.arms]
-    )
+    axes.set_yticks(range(len(group.arms)), [style.wrapped(arm_name(group, a)) for a in group.arms])
     axes.set_ylim(len(group.arms) - 0.4, -0.6)
     axes.set_xlim(0, 1.15 * axes.get_xlim()[1])
     axes.grid(axis="y", visible=False)

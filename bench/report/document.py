@@ -12,19 +12,29 @@ from matplotlib.figure import Figure
 from bench.analysis.groups import Group, groups
 from bench.analysis.summary import Result
 from bench.errors import BenchError
-from bench.report import arm_charts, history, plain, style, tables, time_charts, wording
+from bench.report import (
+    arm_charts,
+    history,
+    plain,
+    score_charts,
+    style,
+    tables,
+    time_charts,
+    wording,
+)
 
 _CHARTS = {
-    "speed-quality": arm_charts.speed_against_quality,
+    "speed-quality": score_charts.speed_against_quality,
     "projection": arm_charts.projection,
     "headline": arm_charts.headline,
     "throughput": time_charts.throughput,
     "loss": time_charts.loss,
+    "scores": score_charts.scores_over_training,
     "memory": time_charts.memory,
     "eta": time_charts.eta,
     "wall-clock": arm_charts.wall_clock,
 }
-_CHARTED_GROUPS = 6
+_CHARTED_GROUPS = 10
 """Charts take seconds a group, and a folder can hold hundreds of groups."""
 _OUR_CHART = re.compile(rf"({'|'.join(_CHARTS)}|history-\d+)(-group\d+)?\.(png|svg)")
 
@@ -53,6 +63,8 @@ class Section:
     efficiency: tables.Table
     details: tables.Table
     charts: list[Chart]
+    charted: bool
+    has_squad_scores: bool
     shifts: list[str]
     versions: dict[str, str]
 
@@ -112,11 +124,13 @@ def _section(group: Group, number: int, out: Path) -> Section:
         efficiency=tables.efficiency(group),
         details=tables.details(group),
         charts=charts,
+        charted=number <= _CHARTED_GROUPS,
+        has_squad_scores=wording.score_names(group.runs) == wording.SCORE_NAMES,
         shifts=history.shift_notes(group),
         versions={
             label: ", ".join(f"{name} {v}" for name, v in arm.runs[-1].record.versions.items())
             for label, arm in group.arms.items()
-            if arm.runs
+            if arm.runs and arm.runs[-1].record.versions
         },
     )
 

@@ -36,6 +36,8 @@ class Track:
 
 def tracks(group: Group, label: str) -> list[Track]:
     """Absolute speed, and the ratio to the baseline, which the machine's drift does not move."""
+    if group.imported:
+        return []  # logs are dated by their import, which says nothing
     speed = Track("samples per second", [], [])
     ratio = Track(f"speed over {group.baseline}", [], [])
     for experiment in group.experiments:

@@ -27,8 +27,10 @@ def summaries_csv(summaries: Iterable[Summary]) -> str:
     for summary in summaries:
         row: dict[str, Any] = {}
         for key, value in _finite(dataclasses.asdict(summary)).items():
-            if key in ("quality", "phase_seconds"):
-                row |= {f"{key}.{name}": figure for name, figure in (value or {}).items()}
+            if key in ("quality", "phase_seconds", "given"):
+                row |= {
+                    f"{key}.{name}": _no_formula(figure) for name, figure in (value or {}).items()
+                }
             else:
                 row[key] = _no_formula(" ".join(value) if isinstance(value, list) else value)
         rows.append(row)

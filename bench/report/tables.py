@@ -1,15 +1,17 @@
 """The tables and notes that the terminal, the Markdown and the HTML share."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from bench import units
 from bench.analysis.arms import ArmRuns, peak_memory_bytes
 from bench.analysis.groups import Group
 from bench.analysis.summary import Result, Summary
-from bench.report.wording import SCORE_NAMES, job_title, with_interval
+from bench.report.wording import SCORE_NAMES, job_title, score_names, with_interval
 
 _points = "{:.2f}".format
+_MOST_SCORE_COLUMNS = 4
 
 
 class Table(NamedTuple):
@@ -23,7 +25,9 @@ def memory_name(results: Sequence[Result]) -> str:
 
 def arms(group: Group) -> Table:
     def score(name: str) -> Callable[[ArmRuns], str]:
-        return lambda arm: with_interval(arm.score(name), _points)
+        return lambda arm: with_interval(
+            arm.score(name), _points if name in SCORE_NAMES else units.score
+        )
 
     def tuned(arm: ArmRuns) -> str:
         scores = [arm.score(f"best_{name}") for name in SCORE_NAMES]
@@ -34,20 +38,22 @@ def arms(group: Group) -> Table:
         "Completed": lambda arm: f"{len(arm.completed)} of {len(arm.runs)}",
         "Samples/s (95% interval)": lambda arm: with_interval(arm.speed),
         "Training": _typical(lambda summary: summary.train_seconds, units.duration),
-        f"Peak {memory_name(_latest(group))} memory": _typical(peak_memory_bytes, units.size),
-        **{title: score(name) for name, title in SCORE_NAMES.items()},
-        "Tuned EM/F1": tuned,
+        f"Peak {memory_name(group.runs)} memory": _typical(peak_memory_bytes, units.size),
     }
+    for name, title in list(score_names(group.runs).items())[:_MOST_SCORE_COLUMNS]:
+        columns.setdefault(title, score(name))
+    columns["Tuned EM/F1"] = tuned
     return _table(columns, group)
 
 
 def details(group: Group) -> Table:
     def setting(read: Callable[[Summary], object]) -> Callable[[ArmRuns], str]:
-        return lambda arm: str(read(arm.runs[-1].summary)) if arm.runs else units.UNKNOWN
+        return lambda arm: str((arm.runs and read(arm.runs[-1].summary)) or units.UNKNOWN)
 
     columns: dict[str, Callable[[ArmRuns], str]] = {
         "Arm": lambda arm: arm.label,
         "Workers": setting(lambda summary: summary.workers),
+        "Global batch": setting(lambda summary: summary.global_batch),
         "Micro-batch": setting(lambda summary: summary.micro_batch),
         "Precision": setting(lambda summary: summary.precision),
         "Padding": setting(lambda summary: summary.padding),
@@ -56,6 +62,10 @@ def details(group: Group) -> Table:
         "CPU cores used": _typical(lambda summary: summary.cpu_cores_used, units.number),
         "GPU use (%)": _typical(lambda summary: summary.nvml_utilisation_percent, units.number),
         "Power per GPU (W)": _typical(lambda summary: summary.nvml_power_watts, units.number),
+        "Logged rate": setting(
+            lambda s: s.logged_rate and f"{units.number(s.logged_rate)} {s.logged_rate_unit}"
+        ),
+        "Log": setting(lambda summary: summary.log_file),
     }
     return _table(columns, group)
 
@@ -78,9 +88,11 @@ def efficiency(group: Group) -> Table:
         "GPU energy per run (J)": _typical(lambda s: s.nvml_energy_joules, units.prefixed),
         "Cost per run (give --price)": _typical(lambda s: s.cost, units.number),
     }
-    if any(run.summary.projected_cost is not None for run in _latest(group)):
+    if any(run.summary.projected_cost is not None for run in group.runs):
         rows["Projected cost of the full job"] = _typical(lambda s: s.projected_cost, units.number)
-    priced = any(run.summary.cost is not None for run in _latest(group))
+    priced = any(run.summary.cost is not None for run in group.runs)
+    if group.imported:  # a log has none of the others
+        rows = {name: read for name, read in rows.items() if priced and name.startswith("Cost")}
     return Table(
         ["", *group.arms],
         [
@@ -101,7 +113,7 @@ def _step_seconds(summary: Summary) -> float | None:
 def runs(results: Sequence[Result]) -> Table:
     def scores(summary: Summary, prefix: str) -> str:
         values = [(summary.quality or {}).get(prefix + name) for name in SCORE_NAMES]
-        return "/".join(_points(v) for v in values if v is not None) or units.UNKNOWN
+        return units.UNKNOWN if None in values else "/".join(map(_points, values))
 
     header = ["Run", "Label", "Job", "Status", "Steps", "Samples/s", "Training", "Wall"]
     header += [f"Peak {memory_name(results)} memory", "EM/F1", "Tuned EM/F1"]
@@ -111,7 +123,7 @@ def runs(results: Sequence[Result]) -> Table:
             summary.label,
             job_title(result),
             summary.status,
-            str(summary.steps),
+            units.UNKNOWN if summary.steps is None else str(summary.steps),
             units.number(summary.samples_per_second),
             units.duration(summary.train_seconds),
             units.duration(summary.wall_seconds),
@@ -124,18 +136,51 @@ def runs(results: Sequence[Result]) -> Table:
     ]
     if memory_name(results) == "GPU":
         for row, result in zip(rows, results, strict=True):
-            row[8] += "" if result.summary.peak_gpu_memory_bytes else " (host)"
+            on_host = row[8] != units.UNKNOWN and not result.summary.peak_gpu_memory_bytes
+            row[8] += " (host)" if on_host else ""
     return Table(header, rows)
 
 
 def warnings(group: Group) -> list[str]:
-    return run_warnings(_latest(group))
+    labelled = [
+        replace(run, summary=replace(run.summary, label=label))
+        for label, arm in group.arms.items()
+        for run in arm.runs
+    ]
+    return run_warnings(labelled) + _tuning_warnings(group)
+
+
+def _tuning_warnings(group: Group) -> list[str]:
+    """A tool that prints a tuned score makes it the one that people quote."""
+    gains = {
+        label: (tuned.estimate, fixed.estimate)
+        for label, arm in group.arms.items()
+        if (fixed := arm.score("f1")) and (tuned := arm.score("best_f1") or fixed)
+    }
+    untuned = [label for label, (tuned, fixed) in gains.items() if tuned - fixed < 0.005]
+    if not untuned or not any(run.record.origin for run in group.runs):
+        return []
+    return [
+        f"A tuned score stands against an untuned one: {label} has F1 {tuned:.2f} with its "
+        f"no-answer threshold tuned on the evaluation set, and {fixed:.2f} without, while that of "
+        f"{', '.join(untuned)} is at a fixed threshold. Do not rank them by these scores."
+        for label, (tuned, fixed) in gains.items()
+        if label not in untuned
+    ]
 
 
 def run_warnings(results: Sequence[Result]) -> list[str]:
     """Each once, with the arms that it concerns unless that is all of them."""
     concerned: dict[str, dict[str, None]] = {}
-    for summary in (result.summary for result in results):
+    # An abandoned launch of a log is named by the launch that follows it.
+    followed = {(r.record.experiment, r.record.label, r.record.attempt - 1) for r in results}
+    for result in results:
+        record, summary = result.record, result.summary
+        if (
+            record.source == "imported"
+            and (record.experiment, record.label, record.attempt) in followed
+        ):
+            continue
         errors = [f"Repeat {summary.repeat} failed: {summary.error}"] if summary.error else []
         for text in errors + summary.warnings:
             concerned.setdefault(text, {})[summary.label] = None
@@ -144,10 +189,6 @@ def run_warnings(results: Sequence[Result]) -> list[str]:
         text if labels.keys() == everyone else f"{', '.join(labels)}: {text}"
         for text, labels in concerned.items()
     ]
-
-
-def _latest(group: Group) -> list[Result]:
-    return [run for arm in group.arms.values() for run in arm.runs]
 
 
 def _typical(

@@ -20,6 +20,8 @@ _DASHES = ["-", (0, (4, 3)), (0, (1, 2)), (0, (5, 2, 1, 2))]
 
 def throughput(group: Group) -> Figure | None:
     note = "Warm-up is drawn here, but left out of the speed figures."
+    if group.imported:
+        note = "The whole job's, from the log's steps and times."
     lines = _lines(group, lambda curves: curves.samples_per_second)
     return _over_time(group, lines, "Throughput", "samples per second", note)
 
@@ -27,7 +29,10 @@ def throughput(group: Group) -> Figure | None:
 def loss(group: Group) -> Figure | None:
     if not (lines := _lines(group, lambda curves: curves.loss)):
         return None
-    figure = style.new_figure("Loss", 3.3, "Arms that do the same work lie on top of each other.")
+    note = "Arms that do the same work lie on top of each other."
+    if any(run.record.origin for run in group.runs):
+        note = "As logged. Tools define and average the loss in different ways."
+    figure = style.new_figure("Loss", 3.3, note)
     axes = figure.subplots()
     _draw(figure, axes, group, lines, dashed=True)
     axes.set(xlabel="step", ylabel="training loss")
@@ -38,6 +43,7 @@ def loss(group: Group) -> Figure | None:
 def memory(group: Group) -> Figure | None:
     if lines := _lines(group, lambda curves: curves.gpu_memory_bytes):
         note = "What torch's allocator has reserved on the largest rank."
+        note = "The most that tensors had held, as logged." if group.imported else note
         return _over_time(group, _scaled(lines, y=2**30), "GPU memory", "GiB", note)
     lines = _scaled(_lines(group, lambda curves: curves.host_memory_bytes), y=2**30)
     note = "The resident memory of the largest rank."

@@ -1,6 +1,7 @@
 """Findings in plain words, the same on the terminal and in every report."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterable
 
 from bench import units
 from bench.analysis.arms import ArmRuns
@@ -13,6 +14,20 @@ from bench.analysis.verdicts import METRICS
 
 SCORE_NAMES = {"exact": "EM", "f1": "F1"}
 _CLOSE = METRICS["speed"].threshold
+_NO_SCORE = re.compile(r"total$|_thresh$|^(?:HasAns|NoAns|teacher)_")
+
+
+def is_score(name: str) -> bool:
+    """And not a count, a threshold, a part of a score or another model's."""
+    return not _NO_SCORE.search(name)
+
+
+def score_names(runs: Iterable[Result]) -> dict[str, str]:
+    """The scores to show, with their titles: EM and F1, or else the logs' own, losses last."""
+    names = dict.fromkeys(name for run in runs for name in run.summary.quality or ())
+    if any(name.removeprefix("best_") == "exact" for name in names):
+        return SCORE_NAMES
+    return {name: name for name in sorted(filter(is_score, names), key=lambda n: "loss" in n)}
 
 
 def title(group: Group) -> str:
@@ -31,6 +46,9 @@ def job_title(run: Result) -> str:
 
 def setting(group: Group) -> str:
     summary = group.example.summary
+    if group.imported:
+        machines = dict.fromkeys(run.summary.machine or "an unknown machine" for run in group.runs)
+        return f"Imported from logs made on {'; '.join(machines)}"
     repeats = max(len(arm.completed) for arm in group.arms.values())
     return f"{summary.machine}; {summary.mode}, {units.count(repeats, 'completed repeat')}"
 
@@ -98,7 +116,14 @@ def outcome_cells(outcome: Outcome) -> list[str]:
         f"{metric.name} ({metric.unit})",
         with_interval(outcome.interval, show),
         f"at {'least' if higher else 'most'} {limit}",
-        outcome.verdict + ("" if outcome.gates else " (one seed; not gating)"),
+        outcome.verdict
+        + (
+            ""
+            if outcome.gates
+            else " (one seed; not gating)"
+            if outcome.interval
+            else " (not gating)"
+        ),
     ]
 
 
@@ -114,8 +139,11 @@ def _alone(arm: ArmRuns) -> str:
     facts = []
     if arm.speed:
         facts.append(f"trained {with_interval(arm.speed)} samples/s")
-    if scores := {name: s for key, name in SCORE_NAMES.items() if (s := arm.score(key))}:
-        values = "/".join(f"{score.estimate:.2f}" for score in scores.values())
+    elif seconds := arm.figure(lambda summary: summary.train_seconds):
+        facts.append(f"trained for {units.duration(seconds.estimate)}")
+    names = list(score_names(arm.runs).items())[:2]
+    if scores := {name: s for key, name in names if (s := arm.score(key))}:
+        values = "/".join(units.score(score.estimate) for score in scores.values())
         facts.append(f"scored {'/'.join(scores)} {values}")
     return f"{arm.label} {' and '.join(facts) or 'completed'}, with no other arm to compare"
 
@@ -145,8 +173,9 @@ def _speed_clause(comparison: Comparison, group: Group) -> str:
     for arm in arms:
         if any(run.summary.status == "failed" for run in arm.runs):
             return f"{arm.label} failed, so {new} cannot be compared with {old}"
+    times = _training_times(*arms) if group.imported else ""
     if speed is None:
-        return f"there is no speed by which to compare {new} with {old}"
+        return f"there is no speed by which to compare {new} with {old}{times}"
     if comparison.disturbances:
         cause = comparison.disturbances[0].split(". ")[0]
         return f"{new} against {old} is unresolved, as the race was not fair ({cause})"
@@ -157,8 +186,8 @@ def _speed_clause(comparison: Comparison, group: Group) -> str:
             else "separate experiments give"
         )
         return (
-            f"{new} ran at {speed.estimate:.2f} times the speed of {old}, which is unresolved: "
-            f"{why} no interval"
+            f"{new} ran at {speed.estimate:.2f} times the speed of {old}{times}, which is "
+            f"unresolved: {'one log per arm gives' if group.imported else why} no interval"
         )
     estimate, low, high = (f"{x - 1:+.1%}" for x in (speed.estimate, speed.low, speed.high))
     span = f"95% interval {low} to {high}"
@@ -168,6 +197,18 @@ def _speed_clause(comparison: Comparison, group: Group) -> str:
         word = "faster" if speed.low > 1 else "slower"
         return f"{new} is {abs(speed.estimate - 1):.1%} {word} than {old} ({span})"
     return f"the speed of {new} against {old} is unresolved ({estimate}, {span})"
+
+
+def _training_times(new: ArmRuns, old: ArmRuns) -> str:
+    """Logged jobs differ a little in length, so this ratio is not quite that of the speeds."""
+    a, b = (arm.figure(lambda summary: summary.train_seconds) for arm in (new, old))
+    if not a or not b:
+        return ""
+    ratio = max(a.estimate, b.estimate) / min(a.estimate, b.estimate)
+    return (
+        f" (training took {units.duration(a.estimate)} against {units.duration(b.estimate)}, "
+        f"a ratio of {ratio:.2f})"
+    )
 
 
 def _parity_clause(parity: Parity) -> str:

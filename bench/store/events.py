@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 import numpy as np
+from pydantic import Field
 
 from bench.store.schema import Status, Stored
 
@@ -96,6 +97,34 @@ class End(Stored):
     error: str | None = None
 
 
+class Totals(Stored):
+    """What another tool's log says of a run: bench.importers.protocol.LoggedRun's figures."""
+
+    workers: int | None = None
+    global_batch: int | None = None
+    samples_per_step: float | None = None
+    samples_per_rank_step: float | None = None
+    steps: int | None = None
+    planned_steps: int | None = None
+    timed_from_step: int = 0
+    timed_seconds: float | None = None
+    wall_seconds: float | None = None
+    resumed: bool = False
+    shows_launches: bool = True
+    logged_rate: float | None = None
+    logged_rate_unit: str = "samples/s"
+    final_loss: float | None = None
+    peak_gpu_allocated_bytes: int | None = None
+    scores_by: str = "step"
+    warnings: list[str] = Field(default_factory=list)
+
+
+class Points(Stored):
+    name: str
+    x: list[float]
+    y: list[float]
+
+
 @dataclass
 class RankEvents:
     steps: np.ndarray = field(default_factory=lambda: np.empty(0, STEP))
@@ -112,4 +141,7 @@ class Events:
     gpus: np.ndarray = field(default_factory=lambda: np.empty(0, GPU_SAMPLE))
     quality: Quality | None = None
     end: End | None = None
+    totals: Totals | None = None
+    series: dict[str, Points] = field(default_factory=dict)
+    scores: dict[str, Points] = field(default_factory=dict)
     damage: list[str] = field(default_factory=list)

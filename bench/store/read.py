@@ -67,6 +67,8 @@ def read_run(folder: Path) -> Run:
     # Asked first: an owner that ends after the events were read did not leave them unfinished.
     abandoned = record.owner is None or is_gone(record.owner)
     events = read_events(folder, record.workers or 0)
+    if record.origin and not events.totals and events.end and events.end.status == "completed":
+        events.damage.append("events/log.jsonl is cut off or missing")
     unfinished: Status = "interrupted" if abandoned else "running"
     return Run(folder, record, events, events.end.status if events.end else unfinished)
 

@@ -18,6 +18,7 @@ def read_events(folder: Path, workers: int) -> ev.Events:
     events = ev.Events()
     # The launcher's file first: if it says the run has ended, the others are whole.
     _replay(folder / "events/launcher.jsonl", events, ev.RankEvents())
+    _replay(folder / "events/log.jsonl", events, ev.RankEvents())
     for path in sorted(folder.glob("events/host-*.jsonl")):
         host = _replay(path, events, ev.RankEvents())
         host.gpus["card"] += events.gpus["card"].max(initial=-1) + 1
@@ -83,6 +84,12 @@ def _take(fields: dict[str, Any], events: ev.Events, rank: ev.RankEvents) -> Non
             events.quality = ev.Quality(**fields)
         case "end":
             events.end = ev.End(**fields)
+        case "totals":
+            events.totals = ev.Totals(**fields)
+        case "series":
+            events.series[fields["name"]] = ev.Points(**fields)
+        case "scores":
+            events.scores[fields["name"]] = ev.Points(**fields)
         case "start":
             rank.start = ev.Start(**fields)
         case "trained":

@@ -76,8 +76,17 @@ class Probe(Stored):
     """Of matrix products in this precision, summed over the ranks."""
 
 
+class Origin(Stored):
+    """Where the figures of a run come from, if not from bench's own ranks."""
+
+    format: str
+    file: str
+    given: dict[str, Any] = {}
+    """What the user said of it."""
+
+
 class RunRecord(Stored):
-    """What is known at launch. It is written once; all that happens later is an event."""
+    """What is known at launch. All that happens later is an event."""
 
     format_version: int = FORMAT_VERSION
     id: str
@@ -117,6 +126,7 @@ class RunRecord(Stored):
     probes: list[Probe] = []
     notes: list[str] = []
     owner: Owner | None = None
+    origin: Origin | None = None
 
 
 class StoredArm(Stored):
@@ -129,6 +139,14 @@ class StoredArm(Stored):
     job: dict[str, Any]
     versions: dict[str, str]
     contents: dict[str, str | None]
+
+
+class StoredCommand(Stored):
+    label: str
+    position: int
+    """Among all arms, from 0."""
+    settings: dict[str, Any]
+    env: dict[str, str]
 
 
 class ExperimentRecord(Stored):
@@ -145,3 +163,12 @@ class ExperimentRecord(Stored):
     notes: list[str] = []
     host: Host
     arms: list[StoredArm]
+    commands: list[StoredCommand] = []
+
+    @property
+    def labels(self) -> list[str]:
+        """Of all arms, as typed."""
+        labels = [arm.label for arm in self.arms]
+        for command in self.commands:
+            labels.insert(command.position, command.label)
+        return labels

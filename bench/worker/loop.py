@@ -34,7 +34,10 @@ def steps(
         yield TrainingStep(number, batches, weight, order, place, workload, scaler, recorder)
 
         schedule.step()
-        feed.settle()
+        if job["prefetch"]:
+            recorder.mark("other")
+            feed.settle()
+            recorder.mark("data")
         if meter:
             with recorder.paused():
                 recorder.note(update_norm=meter.measure())

@@ -63,7 +63,7 @@ class Step(Protocol):
         """Call this in place of `update` when the stack clips and steps by itself."""
 
     def record_reduction(self, value_bytes: int) -> None:
-        """Call this each time all gradients are reduced, with the size of one value as sent."""
+        """Call this as each reduction of all gradients ends, with the size of a value as sent."""
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ from bench.worker.protocol import Batch
 PARTS = ("data", "forward_backward", "optimizer", "other")
 _PAUSE = "pause"
 _COMMUNICATION = "communication"
-"""The part of forward_backward from a pass's last gradient until the runner goes on."""
+"""The part of forward_backward from a pass's last gradient until its reduction has ended."""
 
 
 @dataclass
@@ -60,12 +60,12 @@ class Recorder:
         self.mark("forward_backward")
         self._backward_ended = True
 
-    def end_backward(self) -> None:
+    def reduced(self, value_bytes: int) -> None:
         if self._backward_ended:
+            if not value_bytes:
+                self.mark("forward_backward")  # a lone rank waits for no one
             self.mark(_COMMUNICATION)
             self._backward_ended = False
-
-    def reduced(self, value_bytes: int) -> None:
         earlier = self._current.fields.get("reduced_bytes", 0)
         self.note(reduced_bytes=earlier + value_bytes * self._gradient_values)
 

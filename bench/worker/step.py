@@ -44,7 +44,6 @@ class TrainingStep:
     _passes: int = 0
 
     def loss(self, model: torch.nn.Module, batch: Batch) -> torch.Tensor:
-        self._recorder.end_backward()
         self._seed_dropout()
         with autocast(self._order):
             outputs = model(**batch.inputs)
@@ -54,7 +53,6 @@ class TrainingStep:
         return scaled
 
     def update(self, optimizer: torch.optim.Optimizer) -> None:
-        self._recorder.end_backward()
         self._recorder.mark("forward_backward")
         self._scaler.unscale_(optimizer)
         parameters = [p for group in optimizer.param_groups for p in group["params"]]

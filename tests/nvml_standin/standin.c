@@ -74,6 +74,21 @@ int nvmlSystemGetDriverVersion(char *version, unsigned length) {
   return query(0, "driver", "%79s", version);
 }
 
+int nvmlDeviceGetCount_v2(unsigned *count) {
+  char uuid[96];
+  for (*count = 0; !scan(*count + 1, "uuid", "%95s", uuid);) ++*count;
+  return SUCCESS;
+}
+
+int nvmlDeviceGetHandleByIndex_v2(unsigned index, Device *device) {
+  *device = index + 1;
+  return SUCCESS;
+}
+
+int nvmlDeviceGetUUID(Device device, char *uuid, unsigned length) {
+  return query(device, "uuid", "%95s", uuid);
+}
+
 int nvmlDeviceGetHandleByUUID(const char *wanted, Device *device) {
   char uuid[96];
   if (!users) return UNINITIALIZED;

@@ -1,0 +1,139 @@
+"""The figures of a run that is known from another tool's log. What that does not say is None."""
+
+from dataclasses import asdict, fields
+from typing import Any
+
+import numpy as np
+
+from bench import units
+from bench.analysis import curves
+from bench.analysis.curves import Curve, Curves
+from bench.analysis.load import load
+from bench.analysis.summary import EVIDENCE, Result, Summary
+from bench.store.events import Totals
+from bench.store.read import Run
+
+_DISAGREEMENT = 0.05
+_NO_CURVE = Curve(np.empty(0), np.empty(0))
+
+
+def analyse(run: Run) -> Result:
+    record, events = run.record, run.events
+    assert record.origin
+    totals, given = events.totals or Totals(), record.origin.given
+    workers = given.get("workers", totals.workers)
+    per_step = given.get("global_batch") or totals.samples_per_step or totals.global_batch
+    if not per_step and workers and totals.samples_per_rank_step:
+        per_step = workers * totals.samples_per_rank_step
+    timed_steps = (totals.steps or 0) - totals.timed_from_step
+    rate = None
+    if per_step and timed_steps > 0 and totals.timed_seconds and not events.damage:
+        rate = per_step * timed_steps / totals.timed_seconds
+    imported = record.source == "imported"
+    figures: dict[str, Any] = dict.fromkeys(field.name for field in fields(Summary))
+    figures |= asdict(load(events))
+    figures |= record.model_dump(include=set(figures))
+    figures |= {
+        "path": str(run.path),
+        "status": run.status,
+        "error": events.end.error if events.end else None,
+        "machine": "; ".join(host.hardware for host in record.hosts) or None,
+        "global_batch": totals.global_batch,
+        "steps": totals.steps,
+        "job_steps": totals.planned_steps,
+        "shortened": False,
+        "restarts": max(record.attempt - 1, totals.resumed)
+        if totals.shows_launches or totals.resumed
+        else None,
+        "train_seconds": None if totals.timed_from_step else totals.timed_seconds,
+        "wall_seconds": totals.wall_seconds if imported else events.end and events.end.t,
+        "phase_seconds": {},
+        "samples_per_second": rate,
+        "final_loss": totals.final_loss,
+        "peak_gpu_allocated_bytes": totals.peak_gpu_allocated_bytes,
+        "peak_gpu_memory_bytes": totals.peak_gpu_allocated_bytes,
+        "quality": dict(events.quality.scores) if events.quality else None,
+        "logged_rate": totals.logged_rate,
+        "logged_rate_unit": totals.logged_rate_unit if totals.logged_rate else None,
+        "log_file": record.origin.file,
+        "log_format": record.origin.format,
+        "given": dict(given),
+        "warnings": _warnings(run, totals, rate, bool(per_step)),
+        "workers": workers,
+    }
+    figures |= {key: value for key, value in given.items() if key in figures and key != "label"}
+    lines = _curves(run, totals, per_step)
+    return Result(
+        record, Summary(**figures), lines, np.empty(0, EVIDENCE), frozenset(), events.damage
+    )
+
+
+def _curves(run: Run, totals: Totals, per_step: float | None) -> Curves:
+    def curve(x: list[float], y: list[float]) -> Curve:
+        return Curve(np.array(x[: len(y)]), np.array(y[: len(x)]))
+
+    series = {name: curve(each.x, each.y) for name, each in run.events.series.items()}
+    steps, seconds = series.get("seconds", _NO_CURVE)
+    done, memory = steps - totals.timed_from_step, series.get("gpu_memory_bytes", _NO_CURVE)
+    moving = (done > 0) & (seconds > 0)
+    left = (totals.planned_steps or np.nan) - steps[moving]
+    samples = run.events.samples
+    return Curves(
+        samples_per_second=curves.rates(seconds[moving], done[moving] * (per_step or np.nan)),
+        loss=curves.means(*series.get("loss", _NO_CURVE)),
+        gpu_memory_bytes=(
+            curves.peaks(np.interp(memory.x, steps, seconds), memory.y) if len(steps) else None
+        ),
+        host_memory_bytes=curves.peaks(samples["t"], samples["largest_memory_bytes"]),
+        eta_seconds=curves.peaks(seconds[moving], left * seconds[moving] / done[moving]),
+        scores={
+            name: thinned
+            for name, each in run.events.scores.items()
+            if (thinned := curves.means(*curve(each.x, each.y)))
+        },
+        scores_by=totals.scores_by,
+    )
+
+
+def _warnings(run: Run, totals: Totals, rate: float | None, has_batch: bool) -> list[str]:
+    record = run.record
+    assert record.origin
+    warnings = [*record.notes, *totals.warnings]
+    warnings += [f"{damage}. Restore it from a copy." for damage in run.events.damage]
+    if run.status == "interrupted" and record.source == "imported":
+        warnings.append(
+            "The log ends before training does, so this run is left out of comparisons."
+        )
+    if record.attempt > 1 and record.source == "imported":
+        warnings.append(
+            f"The log also holds {record.attempt - 1} abandoned "
+            f"{'launch' if record.attempt == 2 else 'launches'} before this one. They are "
+            "listed as interrupted runs, and are no part of its time."
+        )
+    if totals.timed_from_step and totals.timed_seconds:
+        cause = "The run was resumed" if totals.resumed else "The log does not time the first steps"
+        warnings.append(
+            f"{cause}, so its speed is that of the {units.duration(totals.timed_seconds)} after "
+            f"step {totals.timed_from_step:,}, and the whole training time is unknown."
+        )
+    logged, unit = totals.logged_rate, totals.logged_rate_unit
+    if logged and rate and abs(logged / rate - 1) > _DISAGREEMENT:
+        warnings.append(
+            f"The logged rate is {units.number(logged)} {unit}, but the whole job did "
+            f"{units.number(rate)} samples/s, from the work done over the time taken. Quote that."
+        )
+    if not has_batch and totals.steps and totals.timed_seconds:
+        missing = "workers" if totals.samples_per_rank_step else "global_batch"
+        fix = f"Import it again with --set {missing}=N"
+        warnings.append(
+            "The log does not say how many samples a step had, so there is no speed. "
+            f"{fix if record.source == 'imported' else f'Give the arm {missing}=N'}."
+        )
+    if totals.peak_gpu_allocated_bytes:
+        warnings.append("The log's GPU memory is what tensors held; the allocator reserved more.")
+    for key, value in record.origin.given.items():
+        if key not in ("label", "stack", "job"):
+            own = getattr(totals, key, None)
+            conflict = f" The log says {own}." if own not in (None, value) else ""
+            warnings.append(f"{key}={value} is the user's word, not the log's.{conflict}")
+    return warnings

@@ -1,0 +1,176 @@
+"""GluonNLP's finetune_squad.py for MXNet 1.x. Its `Batch` counts micro-batches, from 0."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from bench.importers import values
+from bench.importers.protocol import LoggedRun
+from bench.importers.scanning import INT, NAMESPACE, NUM, Match, Scanner, on
+
+_PROGRESS = (
+    rf"Batch: (?P<batch>{INT})/(?P<batches>{INT}), Loss=(?P<loss>{NUM}), lr={NUM} "
+    rf"(?:Time cost=(?P<seconds>{NUM}) )?Thr?oughput=(?P<rate>{NUM}) samples/s"
+)
+
+
+@dataclass
+class _Launch:
+    began: float | None = None
+    arguments: dict[str, str] = field(default_factory=dict)
+    announced: int = 0
+    """Each rank prints its arguments once."""
+    batch: int | None = None
+    run: LoggedRun | None = None
+    training_began: float | None = None
+    epoch: int = 0
+    batches: int = 0
+    """Per epoch."""
+    done: int = 0
+    """Micro-batches."""
+    awaits_total: bool = False
+    evaluating: bool = False
+
+    @property
+    def accumulation(self) -> int:
+        return values.count(self.arguments.get("accumulate")) or 1
+
+
+class GluonNlpV0(Scanner):
+    format = "GluonNLP finetune_squad (MXNet 1.x)"
+
+    def __init__(self, columns: Mapping[str, str]) -> None:
+        super().__init__(columns)
+        self._launch = _Launch()
+        self._scores_until = -1
+
+    @on(NAMESPACE)
+    def _arguments(self, match: Match) -> None:
+        given = values.arguments(match[1])
+        if not {"batch_size", "accumulate", "log_interval"} <= given.keys():
+            return
+        now, launch = self.stamp(match), self._launch
+        later = (values.between(launch.began, now) or 0) > 60
+        if launch.run or launch.evaluating or later or not launch.announced:
+            self._close()
+            self._launch = _Launch(now, given)
+        self._launch.announced += 1
+
+    @on(rf"Effective (?:total )?batch size = ({INT})\s")
+    def _batch(self, match: Match) -> None:
+        self._launch.batch = values.count(match[1])
+
+    @on(r"Start Training")
+    def _start(self, match: Match) -> None:
+        if self._launch.done:
+            self._close()
+            self._launch = _Launch(self.stamp(match))
+        self._launch.training_began = self.stamp(match)
+        if self._launch.announced:
+            self._run()
+
+    @on(rf"Epoch: (?P<epoch>{INT}), {_PROGRESS}")
+    def _progress_in_epoch(self, match: Match) -> None:
+        self._progress(match, int(match["epoch"]))
+
+    @on(_PROGRESS)
+    def _progress_with_no_epoch(self, match: Match) -> None:
+        launch = self._launch
+        behind = launch.done - launch.epoch * launch.batches - int(match["batch"]) - 1
+        self._progress(match, launch.epoch + (behind > 0.25 * launch.batches))
+
+    def _progress(self, match: Match, epoch: int) -> None:
+        launch, run, now = self._launch, self._run(), self.stamp(match)
+        done = epoch * int(match["batches"]) + int(match["batch"]) + 1
+        if done <= launch.done:
+            return  # another rank's
+        step = done // launch.accumulation
+        if not launch.done and launch.training_began is None:
+            run.timed_from_step, launch.training_began, run.timed_seconds = step, now, 0
+        elif elapsed := values.between(launch.training_began, now):
+            run.timed_seconds = elapsed
+        elif match["seconds"]:
+            run.timed_seconds = (run.timed_seconds or 0) + float(match["seconds"])
+        launch.epoch, launch.batches, launch.done = epoch, int(match["batches"]), done
+        launch.awaits_total = True
+        run.status = "interrupted"  # some releases say that they have finished after every epoch
+        run.steps, run.logged_rate = step, float(match["rate"])
+        run.seconds.add(step, run.timed_seconds)
+        run.log_loss(step, float(match["loss"]))
+        run.wall_seconds = values.between(launch.began, now)
+
+    @on(rf"Finish training step: ({INT})\s(?!\s*+within)")
+    def _finished(self, match: Match) -> None:
+        if run := self._launch.run:
+            run.status, run.steps, self._launch.awaits_total = "completed", int(match[1]), True
+
+    @on(rf"Time cost=({NUM}) s, Thr?oughput=({NUM}) samples/s")
+    def _total(self, match: Match) -> None:
+        """After each epoch. Most releases count from the start of training, not of the epoch."""
+        launch, run = self._launch, self._launch.run
+        if not run or not launch.awaits_total or launch.evaluating:
+            return
+        launch.awaits_total, seconds, now = False, float(match[1]), self.stamp(match)
+        if run.status != "completed":
+            launch.done = (launch.epoch + 1) * launch.batches
+            run.steps = launch.done // launch.accumulation
+            if launch.epoch + 1 == values.count(launch.arguments.get("epochs")):
+                run.status = "completed"
+        if not launch.epoch or (
+            not run.timed_from_step and seconds > 0.95 * (run.timed_seconds or 0)
+        ):
+            run.timed_from_step, run.timed_seconds = 0, seconds
+        else:
+            run.timed_seconds = values.between(launch.training_began, now) or run.timed_seconds
+        run.logged_rate, run.wall_seconds = float(match[2]), values.between(launch.began, now)
+
+    @on(r"start prediction")
+    def _predicting(self, match: Match) -> None:
+        self._launch.evaluating = True
+        if run := self._launch.run:
+            run.status = "completed"
+
+    @on(r"Get prediction results")
+    def _predicted(self, match: Match) -> None:
+        self._scores_until = self.offset(match) + 4000
+        if run := self._launch.run:
+            run.wall_seconds = values.between(self._launch.began, self.stamp(match))
+
+    @on(r"""\{\s*+["']exact(?:_match)?["'][^{}]*+\}""")
+    def _scores(self, match: Match) -> None:
+        """A launch that only predicts scores the one before it."""
+        if self.offset(match) <= self._scores_until:
+            self._scores_until = -1
+            run = self.runs[-1] if self.runs else self._run()
+            if not run.steps:
+                run.status, run.steps = "completed", None
+            run.score(None, values.with_squad_names(values.numbers(match[0])))
+
+    def finish(self) -> None:
+        super().finish()
+        self._close()
+
+    def _run(self) -> LoggedRun:
+        self._launch.run = self._launch.run or self.add(LoggedRun("GluonNLP", steps=0))
+        return self._launch.run
+
+    def _close(self) -> None:
+        launch, run, given = self._launch, self._launch.run, self._launch.arguments
+        if not run:
+            return
+        if not given:
+            run.warn(
+                "The log's first lines are missing, so steps are micro-batches. Import all of it."
+            )
+            return
+        run.job = values.model_name(given.get("bert_model", ""))
+        own = (values.count(given["batch_size"]) or 0) * launch.accumulation
+        if given.get("comm_backend") == "horovod":
+            run.stack += " + Horovod"
+            run.workers = values.count(launch.batch / own) if launch.batch and own else None
+            run.workers = run.workers or (launch.announced if launch.announced > 1 else None)
+            if run.workers != 1:
+                run.logged_rate_unit = "samples/s of one rank"
+        elif "gpus" not in given:
+            run.workers = 1
+        run.samples_per_rank_step = own or None
+        run.global_batch = launch.batch or (own * (run.workers or 0) or None)

@@ -1,0 +1,167 @@
+"""A CSV file of steps, simpletransformers' training_progress_scores.csv among them."""
+
+import csv
+from collections.abc import Callable, Mapping
+
+from bench.errors import BenchError
+from bench.importers import cells, columns
+from bench.importers.protocol import Importer, LoggedRun
+from bench.importers.table_rows import Rows
+
+_HEADER_WITHIN = 50
+_LOOK_AHEAD = 500
+_LONGEST_ROW = 2**16
+Row = tuple[int, list[str]]
+"""With its line number."""
+
+
+class StepTable(Importer):
+    format = "CSV of steps (simpletransformers, or your own with --column)"
+
+    def __init__(self, columns: Mapping[str, str]) -> None:
+        super().__init__(columns)
+        self._line = 0
+        self._delimiter, self._mark = "", ""
+        self._header: list[str] = []
+        self._roles: dict[str, int] = {}
+        self._scores: dict[str, int] = {}
+        self._waiting: list[Row] = []
+        self._unended: Row | None = None
+        self._launch: Rows | None = None
+
+    def feed(self, text: str) -> None:
+        if not self._header and self._line >= _HEADER_WITHIN:
+            return
+        lines = text.split("\n")
+        for index, line in enumerate(lines, 1):
+            self._line += index < len(lines) or bool(line)
+            if not self._header:
+                if self._line > _HEADER_WITHIN:
+                    return
+                self._try_header(line)
+            elif line.strip(" \t,;|:-") and not line.startswith("#"):
+                row = self._line, _split(line, self._delimiter)
+                if index == len(lines):
+                    self._unended = row
+                elif [cell.strip() for cell in row[1]] != self._header:
+                    self._waiting.append(row)
+                    if self._mark or len(self._waiting) >= _LOOK_AHEAD:
+                        self._read_waiting()
+
+    def finish(self) -> None:
+        if not self._header:
+            return
+        self._read_waiting()
+        if self._unended and len(self._unended[1]) >= len(self._header):
+            try:
+                self._read(self._unended, may_be_cut=True)
+            except BenchError:
+                self._unended = None  # it was cut off
+        if self._launch:
+            self._launch.run.status = "completed"
+
+    def _try_header(self, line: str) -> None:
+        for delimiter in ",;\t|" if len(line) < _LONGEST_ROW else "":
+            header = [cell.strip() for cell in _split(line, delimiter)]
+            roles = columns.find_roles(header, self.columns)
+            scores = columns.score_columns(header, roles)
+            if roles and (
+                roles.keys() - {"step", "epoch"}
+                or scores
+                or columns.vague_clock(header) is not None
+            ):
+                self._delimiter, self._header = delimiter, header
+                self._roles, self._scores = roles, scores
+                return
+
+    def _read_waiting(self) -> None:
+        if not self._mark:
+            self._learn(self._waiting)
+        for row in self._waiting:
+            self._read(row)
+        self._waiting.clear()
+
+    def _learn(self, rows: list[Row]) -> None:
+        """From the first rows: how numbers are written, and what a vaguely named time is."""
+        mark = cells.decimal_mark((cell for _, row in rows for cell in row), self._delimiter)
+        if not mark:
+            raise BenchError(
+                "Its numbers, such as 1,234 or 1.234, could have a decimal mark or a thousands "
+                "mark. Save it with decimal points and without thousands marks."
+            )
+        self._mark, vague = mark, columns.vague_clock(self._header)
+        if vague is not None and not self._roles.keys() & columns.CLOCKS and rows:
+            pairs = [
+                (step, time)
+                for row in rows
+                if (step := self._cell(row, self._roles["step"])) is not None
+                and (time := self._cell(row, vague, cells.seconds)) is not None
+            ]
+            steps, times = [step for step, _ in pairs], [time for _, time in pairs]
+            self._roles[columns.clock_role(self._header[vague], steps, times)] = vague
+
+    def _cell(
+        self, row: Row, column: int | None, read: Callable[[str, str], float | None] = cells.number
+    ) -> float | None:
+        line, texts = row
+        if column is None or column >= len(texts):
+            return None
+        try:
+            return read(texts[column], self._mark)
+        except (ValueError, OverflowError):
+            raise BenchError(
+                f"Line {line} has {texts[column][:40]!r} under {self._header[column]!r}, which is "
+                "not a number as the lines before write them. Correct or remove that line."
+            ) from None
+
+    def _read(self, row: Row, may_be_cut: bool = False) -> None:
+        if any(cell.strip() for cell in row[1][len(self._header) :]):
+            raise BenchError(
+                f"Line {row[0]} has {len(row[1])} cells, and the header {len(self._header)}. "
+                "Quote numbers that have commas, or correct that line."
+            )
+        figures = {
+            role: self._cell(row, column, cells.seconds if role in columns.CLOCKS else cells.number)
+            for role, column in self._roles.items()
+        }
+        step = figures["step"]
+        if step is None:
+            return
+        if not (0 <= step < 1e15 and step.is_integer()):
+            raise BenchError(f"Line {row[0]} has the step {step:g}. Correct or remove that line.")
+        scores = {}
+        for name, column in self._scores.items():
+            try:
+                if (score := self._cell(row, column)) is not None:
+                    scores[name] = score
+            except BenchError:
+                continue  # guessed from its name, the column may hold text
+        if self._launch and not may_be_cut:
+            self._launch.carry(int(step), figures)
+        if self._launch and not self._launch.follows(int(step), figures):
+            if may_be_cut:
+                return
+            if step >= self._launch.last_step:
+                raise BenchError(
+                    f"On line {row[0]} the time goes back while the steps go on. If it is not the "
+                    "time so far, name it with --column step_seconds=NAME."
+                )
+            self._launch = Rows(self._new_run(), figures, resumed=step > self._launch.first_step)
+        self._launch = self._launch or Rows(self._new_run(), figures, resumed=False)
+        self._launch.take(int(step), figures, scores)
+
+    def _new_run(self) -> LoggedRun:
+        simple = {"global_step", "train_loss", "eval_loss"} <= set(self._header)
+        simple &= not self._roles.keys() & columns.CLOCKS
+        run = self.add(LoggedRun("simpletransformers" if simple else "CSV"))
+        run.warn("A table does not say whether training finished; its last row counts as the end.")
+        return run
+
+
+def _split(line: str, delimiter: str) -> list[str]:
+    if '"' not in line:
+        return line.split(delimiter)
+    try:
+        return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+    except csv.Error:
+        return [line]

@@ -1,0 +1,125 @@
+"""Charts of scores: against speed, and over the course of training."""
+
+from collections import Counter
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+
+from bench import units
+from bench.analysis.arms import ArmRuns
+from bench.analysis.groups import Group
+from bench.report import style, wording
+from bench.report.arm_charts import about_whiskers, arm_name, time_unit
+
+_MOST_LABELLED_POINTS = 4
+_MOST_PANELS = 12
+_WORTH_DRAWING = 0.5
+"""How far a tuned score must lie above the fixed one, in points."""
+
+
+def speed_against_quality(group: Group) -> Figure | None:
+    names = dict(list(wording.score_names(group.runs).items())[:2])
+    arms = [
+        (index, arm)
+        for index, arm in enumerate(group.arms.values())
+        if arm.speed and any(arm.score(name) or arm.score(f"best_{name}") for name in names)
+    ]
+    if not arms:
+        return None
+    note = f"{wording.finding(group)} {wording.setting(group)}. "
+    if names == wording.SCORE_NAMES:
+        note += "Filled points are at the fixed no-answer threshold. "
+    if any(_tuned(arm, name) for _, arm in arms for name in names):
+        note += "Hollow ones have it tuned on the evaluation set, which flatters them. "
+    seeds = any((s := arm.score(name)) and s.low is not None for _, arm in arms for name in names)
+    note += "Score intervals are over seeds. " if seeds else "One seed gives scores no interval. "
+    title = f"Speed against {' and '.join(names.values())}: {wording.title(group)}"
+    figure = style.new_figure(title, 4.3, note + about_whiskers(group))
+    panels = figure.subplots(1, len(names), sharex=True, squeeze=False)[0]
+    for axes, (name, heading) in zip(panels, names.items(), strict=True):
+        for index, arm in arms:
+            _points(axes, arm, index, name, labelled=len(arms) <= _MOST_LABELLED_POINTS)
+        # Tall enough that rounding noise does not look like a gap.
+        low, high = axes.get_ylim()
+        middle = (low + high) / 2
+        scores = [y for line in axes.lines for y in np.ravel(line.get_ydata())]
+        least = 2.5 if name in wording.SCORE_NAMES else 0.03 * abs(middle) or 1
+        half = max(least, 0.7 * (max(scores, default=0) - min(scores, default=0)))
+        axes.set(title=style.wrapped(heading, 40), xlabel="samples per second")
+        axes.set_ylim(middle - half, min(middle + half, 101 if high <= 101 else middle + half))
+        axes.margins(x=0.25)
+    handles = [Line2D([], [], marker=style.marker(n), color=style.colour(n)) for n, _ in arms]
+    style.legend(figure, handles, [arm_name(group, arm.label) for _, arm in arms])
+    return figure
+
+
+def scores_over_training(group: Group) -> Figure | None:
+    runs = [(n, run) for n, arm in enumerate(group.arms.values()) for run in arm.runs[-1:]]
+    runs = [(n, run) for n, run in runs if any(len(c.x) > 1 for c in run.curves.scores.values())]
+    if not runs:
+        return None
+    by = Counter(run.curves.scores_by for _, run in runs).most_common(1)[0][0]
+    curves = [(n, run.curves.scores) for n, run in runs if run.curves.scores_by == by]
+    names = list(dict.fromkeys(k for _, each in curves for k in each if wording.is_score(k)))
+    if not names:
+        return None
+    unit, per_unit = "step", 1.0
+    if by == "second":
+        unit, per_unit = time_unit(max(c.x[-1] for _, each in curves for c in each.values()))
+    note = f"The first {_MOST_PANELS} of {len(names)} scores." if len(names) > _MOST_PANELS else ""
+    names = names[:_MOST_PANELS]
+    columns = min(len(names), 2 if len(names) == 4 else 3)
+    rows = -(-len(names) // columns)
+    figure = style.new_figure("Scores during training", 1.3 + 1.9 * rows, note)
+    handles = {}
+    for number, name in enumerate(names, 1):
+        axes = figure.add_subplot(rows, columns, number)
+        axes.set(title=style.wrapped(name), xlabel=unit)
+        axes.locator_params(axis="x", nbins=9 // columns)
+        for index, (x, y) in ((n, each[name]) for n, each in curves if name in each):
+            marker = style.marker(index) if len(x) < 25 else None
+            (handles[index],) = axes.plot(
+                x / per_unit, y, color=style.colour(index), marker=marker, markersize=3, lw=1.3
+            )
+    labels = list(group.arms)
+    style.legend(figure, handles.values(), [labels[index] for index in handles])
+    return figure
+
+
+def _tuned(arm: ArmRuns, name: str) -> float | None:
+    fixed, tuned = arm.score(name), arm.score(f"best_{name}")
+    logged = any(run.record.origin for run in arm.runs)
+    if not tuned or not logged or (fixed and tuned.estimate - fixed.estimate < _WORTH_DRAWING):
+        return None
+    return tuned.estimate
+
+
+def _points(axes: Axes, arm: ArmRuns, index: int, name: str, labelled: bool) -> None:
+    speed, score, tuned = arm.speed, arm.score(name), _tuned(arm, name)
+    assert speed
+    look = {"marker": style.marker(index), "color": style.colour(index), "markersize": 8}
+    labels = []
+    if score:
+        whiskers = {"xerr": style.whiskers(speed), "yerr": style.whiskers(score), "capsize": 3}
+        axes.errorbar(speed.estimate, score.estimate, **whiskers, **look)  # type: ignore[arg-type]
+        labels.append((score.estimate, units.score(score.estimate)))
+    if tuned is not None:
+        axes.vlines(
+            speed.estimate, (score.estimate if score else tuned), tuned, style.GREY, ":", lw=1
+        )
+        axes.plot(speed.estimate, tuned, markerfacecolor="white", **look)  # type: ignore[arg-type]
+        labels.append((tuned, f"{units.score(tuned)} tuned"))
+    for number, (height, text) in enumerate(labels if labelled else ()):
+        above = number == 1 or (index % 2 == 0 and len(labels) == 1)
+        axes.annotate(
+            text,
+            (speed.estimate, height),
+            xytext=(0, (11 + 11 * (index // 2)) * (1 if above else -1)),
+            textcoords="offset points",
+            ha="center",
+            va="center",
+            color=style.colour(index),
+            fontsize=9,
+        )

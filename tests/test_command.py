@@ -1,0 +1,65 @@
+"""A user's own command as an arm."""
+
+import sys
+
+import psutil
+import pytest
+
+from tests.commands import SHORT, alive, bench, compare, invoke, running, show, stacks, wait_for
+from tests.logs import TRAINER_SCRIPT
+
+pytestmark = pytest.mark.slow
+
+
+def test_a_plain_trainer_script_beside_a_stack(tmp_path):
+    own = f'command:run="{sys.executable} {TRAINER_SCRIPT} {tmp_path} whole",label=mine,workers=1'
+    done = bench("run", *SHORT, *stacks(own, "ddp"), "--repeat", 1, "--out", tmp_path / "results")
+    mine, ddp = show(tmp_path / "results")
+    assert (mine["status"], mine["steps"], mine["global_batch"]) == ("completed", 40, 8)
+    assert mine["samples_per_second"] == pytest.approx(320 / mine["train_seconds"])
+    assert 40 * 0.02 < mine["train_seconds"] < mine["wall_seconds"]
+    assert mine["peak_host_memory_bytes"] > 10**8
+    assert (mine["source"], ddp["mode"]) == ("measured", "sequential")
+    assert "Parity of mine against ddp: unknown" in done.stdout
+    assert compare(tmp_path / "results", "--baseline", "ddp")["mine"]["verdict"] == "inconclusive"
+    invoke("report", tmp_path / "results", "--out", tmp_path)
+    assert (tmp_path / "memory.png").exists()
+
+
+def test_commands_that_fail_or_log_nothing_cost_only_themselves(tmp_path):
+    (tmp_path / "steps").write_text("step,elapsed\n10,5\n")
+    arms = stacks(
+        "command:run=false,label=fails",
+        "command:run=true,label=silent",
+        'command:run="cp steps copy",log=copy,global_batch=6,label=good',
+    )
+    bench("run", *arms, code=1, cwd=tmp_path)
+    bench("resume", tmp_path / "results", "--add-repeats", 1, code=1)
+    runs = show(tmp_path / "results")
+    assert [run["label"] for run in runs] == ["fails", "silent", "good", "good", "silent", "fails"]
+    assert "exited with code 1" in runs[0]["error"]
+    assert "log=PATH" in runs[1]["error"]
+    assert [run["samples_per_second"] for run in runs[2:4]] == [12, 12]
+
+
+def test_no_descendant_outlives_bench_even_in_a_session_of_its_own(tmp_path):
+    arm = """command:run="bash -c 'setsid sleep 600 & sleep 600'\""""
+    with running("run", "--stack", arm, "--out", tmp_path, log=tmp_path / "log") as process:
+        samples = wait_for(lambda: list(tmp_path.glob("*/*/events/host-0.jsonl")))[0]
+        wait_for(lambda: samples.read_text().count("\n") > 2)
+        family = psutil.Process(process.pid).children(recursive=True)
+        assert [each.name() for each in family].count("sleep") == 2
+    wait_for(lambda: not any(map(alive, family)), 10)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["command"], "say what to run"),
+        (["command:run=no-such-program"], "is not a program"),
+        (["command:run=true,epochs=2"], "takes no key 'epochs'"),
+        (["command:run=true", "--budget", "5m"], "cannot pace, shorten or seed"),
+    ],
+)
+def test_what_cannot_run_is_refused(arguments, words):
+    assert words in invoke("run", "--stack", *arguments, code=2).stderr
