@@ -27,6 +27,7 @@ def refused(tmp_path, text, *arguments):
     ("text", "arguments"),
     [
         (TABLE, []),
+        (f"```csv\n{TABLE}```\n", []),
         (TABLE.replace(",", ";").replace(".", ","), []),
         (TABLE.replace(",", "\t").rstrip(), []),
         ("My run\n\n" + TABLE + ",,,\n4100,2", []),
@@ -261,3 +262,8 @@ def test_a_relaunch_with_another_batch_and_no_header():
 def test_the_last_of_all_checkpoints_is_scored():
     (run,) = from_text("Results: {'exact_900': 7, 'f1_900': 8, 'exact_80': 1, 'f1_80': 2}")
     assert run["quality"] == {"exact": 7, "f1": 8}
+
+
+def test_a_state_that_another_tool_has_rewritten():
+    (run,) = from_text('{"log_history": [{"step": 5}], "global_step": 8.0, "max_steps": "8"}')
+    assert (run["status"], run["steps"]) == ("completed", 8)

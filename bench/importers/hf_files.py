@@ -10,6 +10,7 @@ from bench.importers.protocol import LoggedRun
 from bench.importers.scanning import INT, TABLE, Match, Scanner, on
 
 _STATE = "trainer_state.json"
+_COUNT = rf'\s*+"?({INT})(?:\.0)?"?\s*+[,}}]'
 _FIRST_CHARACTERS = 200
 """A results file begins with its table. One further on is a part of some other log."""
 _RESULTS = [f"{name}_results.json" for name in ("train", "eval", "test", "predict", "all")]
@@ -40,16 +41,19 @@ class TrainerFiles(Scanner):
         results = [folder / name for name in _RESULTS if (folder / name).is_file()]
         return [file for file in states if file.is_file()][:1] + results
 
-    @on(rf'"global_step":\s*+({INT})\s*+[,}}]')
+    @on(rf'"global_step":{_COUNT}')
     def _steps(self, match: Match) -> None:
-        self._global_step, self._in_history = int(match[1]), False
+        if self._in_history and self._account and self._account.run.steps is None:
+            self._account.run.steps = int(match[1])  # the keys are in another order
+        else:
+            self._global_step, self._in_history = int(match[1]), False
 
     @on(r'"log_history":\s*+\[')
     def _history(self, match: Match) -> None:
         self._begin().run.steps = self._global_step
         self._global_step, self._in_history = None, True
 
-    @on(rf'"max_steps":\s*+({INT})\s*+[,}}]')
+    @on(rf'"max_steps":{_COUNT}')
     def _planned(self, match: Match) -> None:
         if self._in_history and self._account:
             self._account.run.planned_steps = int(match[1])

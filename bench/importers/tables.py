@@ -39,7 +39,7 @@ class StepTable(Importer):
                 if self._line > _HEADER_WITHIN:
                     return
                 self._try_header(line)
-            elif line.strip(" \t,;|:-") and not line.startswith("#"):
+            elif line.strip(" \t,;|:-`") and not line.startswith("#"):
                 row = self._line, _split(line, self._delimiter)
                 if index == len(lines):
                     self._unended = row
