@@ -12,6 +12,8 @@ from bench.store.schema import Host
 
 _LARGEST_MICRO_BATCH = 12
 """Beyond this, padding to the longest window costs more than the larger batch gains."""
+_LARGEST_FOR_A_WIDE_MODEL_ON_A_CPU = 4
+"""A core is busy enough with that, and smaller micro-batches pad less."""
 _GPU_THREADS = 4
 
 
@@ -50,7 +52,9 @@ def _fitting_samples(job: Job, workers: int, host: Host) -> int:
     memory = min((gpu.memory_bytes for gpu in host.gpus), default=host.memory_bytes // workers)
     # Weights, gradients, two Adam moments and a stack's buffers: five fp32 copies.
     room = 0.85 * memory - 20 * parameters
-    return max(1, min(_LARGEST_MICRO_BATCH, int(room // sample_bytes)))
+    wide = width >= 512 and not host.gpus
+    largest = _LARGEST_FOR_A_WIDE_MODEL_ON_A_CPU if wide else _LARGEST_MICRO_BATCH
+    return max(1, min(largest, int(room // sample_bytes)))
 
 
 def _size(config: Mapping[str, Any], *keys: str, default: int) -> int:
