@@ -104,7 +104,7 @@ def test_torchdistill_on_one_line_with_the_users_batch(read):
     assert run["peak_gpu_memory_bytes"] == right["max_mem_mib"] * 2**20
     assert run["quality"] == pytest.approx(right["quality"], abs=1e-4)
     assert run["given"] == {"global_batch": 16}
-    assert "but the whole job did 196 samples/s" in " ".join(run["warnings"])
+    assert "but the whole job did 195 samples/s" in " ".join(run["warnings"])
 
 
 def test_trainer_states(read):

@@ -27,8 +27,8 @@ class Unreduced(DDP):
 
 
 class Dropping(DDP):
-    @dataclass
-    class Options:
+    @dataclass(frozen=True)
+    class Options(DDP.Options):
         from_step: int = 1
 
     def step(self, step):
@@ -40,8 +40,8 @@ class Dropping(DDP):
 class Troubled(DDP):
     """Honest until step 4, which the probe does not reach."""
 
-    @dataclass
-    class Options:
+    @dataclass(frozen=True)
+    class Options(DDP.Options):
         trouble: str = "none"
         seconds: float = 0.0
         at_step: int = 4
