@@ -1,29 +1,33 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PACING := $(addprefix tests/test_,command.py explain.py faults.py installed.py lockstep.py)
 
-.PHONY: run test slow quick setup lint pins
+.PHONY: run test slow-pacing slow-rest quick setup lint pins
 
 run: setup
 	$(BIN)/bench run --job smoke --stack horovod --stack ddp
 	$(BIN)/bench report results/
 
-# The quick checks fill the time in which the slow tests leave a core idle.
+# Side by side, since installing, planning and waiting each leave a core idle.
 test: setup
-	$(MAKE) --jobs=2 --output-sync slow quick NICE=nice
+	$(MAKE) --jobs=3 --keep-going --output-sync slow-pacing slow-rest quick
 
-slow: setup
-	$(BIN)/pytest -m slow --durations=10
+slow-pacing: setup
+	$(BIN)/pytest -m slow --durations=5 $(PACING)
+
+slow-rest: setup
+	$(BIN)/pytest -m slow --durations=5 $(addprefix --ignore=,$(PACING))
 
 quick: .venv/installed lint
-	$(NICE) $(BIN)/pytest -q -m "not slow"
+	$(BIN)/pytest -q -m "not slow"
 
 setup: .venv/horovod
 
 lint: .venv/installed
-	$(NICE) $(BIN)/ruff check . .ci
-	$(NICE) $(BIN)/ruff format --check . .ci
-	$(NICE) $(BIN)/mypy
-	$(NICE) $(BIN)/lint-imports
+	$(BIN)/ruff check . .ci
+	$(BIN)/ruff format --check . .ci
+	$(BIN)/mypy
+	$(BIN)/lint-imports
 
 pins:
 	sed -i '/^[^#]/d' requirements/pinned.txt

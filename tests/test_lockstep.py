@@ -113,20 +113,12 @@ def test_arms_too_large_to_fit_together_run_in_sequence_with_the_same_losses(
             assert a == b
 
 
-def test_a_budget_shortens_the_job_but_keeps_its_schedule(tmp_path):
-    done = bench(
-        "run",
-        "--stack",
-        "ddp",
-        "--set",
-        "max_steps=100000",
-        "--budget",
-        "50s",
-        "--repeat",
-        2,
-        "--out",
-        tmp_path,
-    )
+def test_a_budget_shortens_the_job_but_keeps_its_schedule(tmp_path, monkeypatch):
+    fits = budget.Cost.steps_within
+    monkeypatch.setattr(budget.Cost, "steps_within", lambda *given: min(8, fits(*given)))
+    job = ["--set", "max_steps=100000", "--budget", "10m", "--repeat", 2]
+    done = invoke("run", "--stack", "ddp", *job, "--out", tmp_path)
+    assert [run["steps"] for run in show(tmp_path)] == [8, 8]
     assert "would train the full job's 100,000 steps in" in done.stdout
     for run in show(tmp_path):
         assert (run["status"], run["shortened"], run["quality"]) == ("completed", True, None)
