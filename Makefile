@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PACING := $(addprefix tests/test_,command.py explain.py faults.py installed.py lockstep.py)
+PACING := $(addprefix tests/test_,command.py explain.py faults.py installed.py lockstep.py planning.py)
 
 .PHONY: run test slow-pacing slow-rest quick setup lint pins
 
