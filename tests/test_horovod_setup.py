@@ -179,6 +179,12 @@ def test_archs_are_the_gpus_present_or_else_torchs():
     assert CPU.default_cuda_archs() == []
 
 
+def test_the_toolkit_is_found_behind_a_wrapper_script(tmp_path, monkeypatch):
+    program(tmp_path / "bin/nvcc", f"echo '#$ _HERE_={tmp_path}/cuda-13/bin' >&2")
+    monkeypatch.setenv("PATH", str(tmp_path / "bin"))
+    assert f"{tmp_path}/cuda-13/bin/nvcc does not run" in cuda_problems(CUDA)[0]
+
+
 def test_a_cuda_build_links_torchs_own_nccl(tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_HOME", str(tmp_path / "cuda"))
     nvcc = program(tmp_path / "cuda/bin/nvcc", "echo Cuda compilation tools, release 12.4, V12.4")

@@ -55,9 +55,13 @@ def cuda_environment(target: Target, archs: Sequence[int], scratch: Path) -> dic
 def _toolkit() -> Path:
     if chosen := os.environ.get("HOROVOD_CUDA_HOME") or os.environ.get("CUDA_HOME"):
         return Path(chosen).absolute()
-    # Through any link: nvcc finds its headers from the path it was called by.
-    nvcc = shutil.which("nvcc")
-    return Path(nvcc).resolve().parent.parent if nvcc else Path("/usr/local/cuda")
+    if not (found := shutil.which("nvcc")):
+        return Path("/usr/local/cuda")
+    # Through any link: nvcc finds its headers from the path it was called by. What is on PATH
+    # may also be a script that calls the real one, which says in a dry run where it is.
+    nvcc = Path(found).resolve()
+    here = re.search(r"_HERE_=(/.+)", ask([str(nvcc), "--dryrun", "-x", "cu", "-E", os.devnull])[1])
+    return Path(here[1]).parent if here else nvcc.parent.parent
 
 
 def _nccl_files(target: Target) -> tuple[Path, Path] | None:
