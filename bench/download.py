@@ -1,13 +1,17 @@
-"""Download a file whose checksum is known."""
+"""Download a file whose checksum is known, and try again when that fails."""
 
 import http.client
 import shutil
+import time
 import urllib.request
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from bench.cache import ensure, file_sha256
-from bench.errors import BenchError
+from bench.errors import BenchError, is_disk_full
+
+RETRY_SECONDS = (1.0, 4.0)
 
 
 @dataclass(frozen=True)
@@ -28,11 +32,30 @@ class Download:
 
     def _download(self, partial: Path, target: Path) -> None:
         fix = f"Put a copy at {target}, or name a local file with --set data.train=/data.eval=."
-        with partial.open("wb") as file:
-            try:
-                with urllib.request.urlopen(self.url, timeout=60) as response:
-                    shutil.copyfileobj(response, file)
-            except (OSError, http.client.HTTPException) as error:
-                raise BenchError(f"Cannot download {self.url}: {error}. {fix}") from None
-        if (found := file_sha256(partial)) != self.sha256:
-            raise BenchError(f"{self.url} has the checksum {found}, not {self.sha256}. {fix}")
+
+        def attempt() -> None:
+            with urllib.request.urlopen(self.url, timeout=60) as source, partial.open("wb") as file:
+                shutil.copyfileobj(source, file)
+            if (found := file_sha256(partial)) != self.sha256:
+                raise http.client.HTTPException(f"it has the checksum {found}, not {self.sha256}")
+
+        try:
+            with_retries(attempt)
+        except (OSError, http.client.HTTPException) as error:
+            if is_disk_full(error):
+                raise
+            raise BenchError(f"Cannot download {self.url}: {error}. {fix}") from None
+
+
+def with_retries(attempt: Callable[[], None]) -> None:
+    """A server's refusal is final, and so is a full disk."""
+    for seconds in RETRY_SECONDS:
+        try:
+            return attempt()
+        except Exception as error:
+            response = getattr(error, "response", None)
+            status = getattr(error, "code", None) or getattr(response, "status_code", None)
+            if status in (400, 401, 403, 404, 410) or is_disk_full(error):
+                raise
+        time.sleep(seconds)
+    return attempt()

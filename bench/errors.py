@@ -1,11 +1,24 @@
-"""The one error that users see without a traceback."""
+"""The errors that users see without a traceback."""
 
 import difflib
+import errno
 from collections.abc import Iterable
 
 
 class BenchError(Exception):
     """Bad usage or input. The message names the cause and the fix; the exit code is 2."""
+
+    exit_code = 2
+
+
+class ExperimentError(BenchError):
+    """An experiment that began well cannot go on."""
+
+    exit_code = 1
+
+
+def is_disk_full(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

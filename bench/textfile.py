@@ -76,5 +76,16 @@ def parse_json(text: str, where: object) -> Any:
         ) from None
 
 
+def parquet_rows(data: bytes, path: Path) -> Iterator[Any]:
+    import pyarrow
+    import pyarrow.parquet
+
+    try:
+        for batch in pyarrow.parquet.ParquetFile(pyarrow.BufferReader(data)).iter_batches(4096):
+            yield from batch.to_pylist()
+    except (pyarrow.ArrowException, OSError) as error:
+        raise BenchError(f"{path} is a damaged Parquet file ({error}). Copy it again.") from None
+
+
 def _too_large(path: Path) -> BenchError:
     return BenchError(f"{path} holds more than {MAX_BYTES >> 30} GiB. Give a smaller file.")

@@ -21,6 +21,7 @@ from bench.launch import assets
 from bench.report.wording import with_interval
 from bench.tasks.protocol import load_task
 from bench.tasks.squad.training import SquadWorkload
+from bench.worker.protocol import Batch
 
 BATCH = 12
 
@@ -53,7 +54,7 @@ def main(repeats: int, every: int) -> None:
                 forward += time.perf_counter() - began
                 tokens += lengths[indices].sum()
             began = time.perf_counter()
-            spans.append(workload.predict(outputs, indices))
+            spans.append(workload.predict(outputs, Batch({}, {}), indices))
             decoding += time.perf_counter() - began
         with tempfile.TemporaryDirectory() as scratch:
             began, file = time.perf_counter(), Path(scratch, "spans.npy")

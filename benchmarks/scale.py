@@ -49,9 +49,8 @@ def main() -> None:
 @click.option("--copies", multiple=True, default=[11, 33, 110], show_default=True)
 def prepare(copies: tuple[int, ...]) -> None:
     """Windows from copies of the dev set, each with its own ids and texts. 11 are SQuAD's size."""
-    models.initial_state(
-        DISTILROBERTA, load_task("squad").workload, read_job("smoke").checked().recipe.seed
-    )
+    job = read_job("smoke").checked()
+    models.initial_state(DISTILROBERTA, load_task("squad").head(job), job.recipe.seed)
     articles = json.dumps(json.loads(DEV.read_text())["data"])[1:-1]
     for count in copies:
         with tempfile.TemporaryDirectory() as scratch:

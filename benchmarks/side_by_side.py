@@ -18,7 +18,9 @@ from bench.analysis import intervals
 from bench.jobs.arms import parse_arms
 from bench.jobs.load import read_job
 from bench.launch import assets, launches, models
-from bench.launch.live import Launch, LiveRun
+from bench.launch.crew import Crew
+from bench.launch.launch import Launch
+from bench.launch.live import LiveRun
 from bench.launch.plan import Request, make_plan
 from bench.launch.ranks import Ranks
 from bench.launch.turns import balanced
@@ -67,13 +69,12 @@ class Script:
         self._ranks.start(
             order, launch.environment, launch.controls, f"rivals:{name.split('-')[0]}"
         )
-        self._ranks.wait(lambda: None)
+        Crew(self._ranks).wait(lambda: None, math.inf)
         self._ranks.stop()
 
     def step(self) -> None:
         self._ranks.resume()
-        self._ranks.grant(1)
-        self._ranks.wait(lambda: None)
+        Crew(self._ranks).ask(1, lambda: None, math.inf)
         self._ranks.stop()
 
     def close(self) -> None:

@@ -1,9 +1,7 @@
 from __future__ import annotations
 
-import os
 from contextlib import nullcontext
 from dataclasses import dataclass
-from datetime import timedelta
 from typing import Literal
 
 import torch
@@ -11,7 +9,9 @@ import torch.distributed as dist
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.nn.parallel import DistributedDataParallel
 
+from bench.worker.place import join_torch
 from bench.worker.protocol import MakeOptimizer, Runner, Step
+from bench.worker.tensors import DTYPES, dtype_name
 
 
 class DDP(Runner):
@@ -30,16 +30,7 @@ class DDP(Runner):
         self, model: torch.nn.Module, make_optimizer: MakeOptimizer, micro_batches: int
     ) -> None:
         place, options, on_gpu = self.place, self.options, self.place.device.type == "cuda"
-        # A TCPStore would listen on every interface; a file and a named interface do not.
-        os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = place.interface
-        store = dist.FileStore(str(place.meeting_dir / "ddp"), place.size)  # type: ignore[attr-defined]
-        dist.init_process_group(
-            "nccl" if on_gpu else "gloo",
-            store=store,
-            rank=place.rank,
-            world_size=place.size,
-            timeout=timedelta(seconds=place.timeout_seconds),
-        )
+        join_torch(place)
         self.model = model
         self.wrapped = DistributedDataParallel(
             model,
@@ -56,11 +47,12 @@ class DDP(Runner):
             hook = getattr(default_hooks, f"{options.compression}_compress_hook")
             # Wrapped, since torch refuses the bf16 hook by its name without NCCL. Gloo can do it.
             self.wrapped.register_comm_hook(None, lambda group, bucket: hook(group, bucket))
-        self.optimizer = make_optimizer(model)
+        self.optimizer, self.first_step = make_optimizer(model), True
 
     def step(self, step: Step) -> None:
         # A static graph is learnt in the first step, and fails there under no_sync.
-        learning = self.options.static_graph and step.number == 1
+        learning = self.options.static_graph and self.first_step
+        self.first_step = False
         for count, batch in enumerate(step.batches, 1):
             sync = count == len(step.batches) or self.options.sync_every_micro_batch or learning
             # no_sync must cover the forward pass too.
@@ -70,6 +62,10 @@ class DDP(Runner):
             if sync:
                 step.record_reduction(4 if self.options.compression == "none" else 2)
         step.update(self.optimizer)
+
+    def conduct(self) -> dict[str, str]:
+        sent = DTYPES.get(self.options.compression, torch.float32)
+        return super().conduct() | {"reduction_dtype": dtype_name(sent)}
 
     def close(self) -> None:
         dist.destroy_process_group()

@@ -9,6 +9,7 @@ import torch
 from bench.worker.horovod_build import describe_horovod
 from bench.worker.place import host_horovod
 from bench.worker.protocol import MakeOptimizer, Runner, Step
+from bench.worker.tensors import DTYPES, dtype_name
 
 try:
     import horovod.torch as hvd
@@ -69,6 +70,10 @@ class Horovod(Runner):
                 step.record_reduction(4 if self.options.compression == "none" else 2)
         with self.optimizer.skip_synchronize():
             step.update(self.optimizer)
+
+    def conduct(self) -> dict[str, str]:
+        sent = DTYPES.get(self.options.compression, torch.float32)
+        return super().conduct() | {"reduction_dtype": dtype_name(sent)}
 
     def close(self) -> None:
         hvd.shutdown()

@@ -43,7 +43,7 @@ def parts(order):
     workload = SquadWorkload(Path(order.train_folder), order.job)
     places = [Place(rank, 2, rank, torch.device("cpu"), Path(), 1) for rank in (0, 1)]
     feeds = [Feed(workload, order, place) for place in places]
-    return recipe.load_model(workload.model_class, order), workload, feeds
+    return recipe.load_model(order), workload, feeds
 
 
 def train(order):

@@ -339,8 +339,8 @@ def test_ranks_keep_to_their_interface_whatever_the_host_name():
         pytest.skip("making a network namespace needs root, `unshare` and `ip`")
     # No interface has this address, so a Horovod that follows the host name cannot listen.
     script = 'ip link set lo up && hostname 192.0.2.1 && exec "$@"'
-    proof = process.boot_command(
+    proof = process.Call(
         sys.executable, "bench.launch.horovod.proof:prove", [sys.executable]
-    )
+    ).command()
     passed, output = steps.ask([*isolated, "sh", "-c", script, "sh", *proof])
     assert passed, output

@@ -82,11 +82,7 @@ def test_the_schedule_warms_up_then_decays_and_spares_biases_and_norms():
         (1, 0.01),
         (3, 0),
     ]
-    schedule, rates = recipe.make_schedule(optimizer, order()), []
-    for _ in range(10):
-        rates.append(optimizer.param_groups[0]["lr"] / JOB.recipe.learning_rate)
-        optimizer.step()
-        schedule.step()
+    rates = list(map(recipe.make_schedule(order()), range(10)))
     assert rates == pytest.approx([0, 0.5, 1, 7 / 8, 6 / 8, 5 / 8, 4 / 8, 3 / 8, 2 / 8, 1 / 8])
 
 

@@ -64,8 +64,12 @@ def compare_arms(baseline: ArmRuns, candidate: ArmRuns, rules: Rules) -> Compari
     good = [(a, b) for a, b in pairs if a.completed and b.completed]
     outcomes = []
     for name, read in _FIGURES.items():
-        values = [(read(a.summary) or 0, read(b.summary) or 0) for a, b in good]
-        if values and all(0 < value < math.inf for pair in values for value in pair):
+        fair = [(a, b) for a, b in good if name != "speed" or (a.took_turns and b.took_turns)]
+        values = [(read(a.summary) or 0, read(b.summary) or 0) for a, b in fair]
+        if good and not fair:
+            advice = "no repeat took turns throughout: `bench resume PATH --add-repeats 3`"
+            outcomes.append(Outcome(rules.metrics[name], None, "inconclusive", advice, 3))
+        elif values and all(0 < value < math.inf for pair in values for value in pair):
             outcomes.append(paired_outcome(rules.metrics[name], values))
         else:
             outcomes.append(

@@ -11,7 +11,7 @@ from bench.analysis.arms import scores_by_seed
 from bench.analysis.intervals import Interval
 from bench.analysis.parity import Parity
 from bench.analysis.summary import Result, lacks_nccl
-from bench.analysis.verdicts import METRICS, MOST_REPEATS, Metric, Verdict, worst
+from bench.analysis.verdicts import METRICS, MOST_REPEATS, Metric, Verdict, own_metric, worst
 
 _THROTTLING_GAP = 0.1
 
@@ -21,6 +21,8 @@ class Rules:
     metrics: Mapping[str, Metric] = field(default_factory=lambda: METRICS)
     allowed: Collection[str] = ()
     """Recipe keys that may differ, and the words `unknown` and `machine`."""
+    own_thresholds: Mapping[str, float] = field(default_factory=dict)
+    """For the scores of other tasks than SQuAD."""
 
 
 @dataclass(frozen=True)
@@ -87,7 +89,7 @@ def paired_outcome(metric: Metric, pairs: Sequence[tuple[float, float]]) -> Outc
 
 def quality_outcomes(old: Sequence[Result], new: Sequence[Result], rules: Rules) -> list[Outcome]:
     outcomes = []
-    for metric in (metric for metric in rules.metrics.values() if metric.unit == "points"):
+    for metric in _score_metrics(old, rules):
         before, after = (scores_by_seed(runs, metric.name) for runs in (old, new))
         scored = [run.summary.quality or {} for run in new if not run.summary.shortened]
         unlogged = any(run.record.origin for run in new) and not after
@@ -104,11 +106,22 @@ def quality_outcomes(old: Sequence[Result], new: Sequence[Result], rules: Rules)
         interval = intervals.difference(list(before.values()), list(after.values()))
         verdict = metric.judge(interval)
         # One seed proves nothing either way. It holds the gate only if its score fell too far.
-        gates = interval.low is not None or interval.estimate < -metric.threshold
+        lost = interval.estimate * (-1 if metric.direction == "higher" else 1)
+        gates = interval.low is not None or lost > metric.threshold
         advice = "it takes more seeds to judge a score: run with --seeds 1,2,3"
         reason = advice if verdict == "inconclusive" else None
         outcomes.append(Outcome(metric, interval, verdict, reason, gates=gates))
     return outcomes
+
+
+def _score_metrics(old: Sequence[Result], rules: Rules) -> list[Metric]:
+    if not old or not old[0].own_scores:
+        return [metric for metric in rules.metrics.values() if metric.unit == "points"]
+    return [
+        own_metric(name, way, fmean(before.values()), rules.own_thresholds.get(name))
+        for name, way in old[0].own_scores.items()
+        if (before := scores_by_seed(old, name))
+    ]
 
 
 def conclude(

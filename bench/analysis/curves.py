@@ -1,6 +1,6 @@
 """A run's lines over time, thinned to what a chart can show, so that its events can be let go."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -34,14 +34,27 @@ class Curves:
     """Or `second`."""
 
 
-def measured_curves(steps: Steps, samples: NDArray[Any], job_steps: int | None) -> Curves:
+def measured_curves(
+    steps: Steps,
+    samples: NDArray[Any],
+    job_steps: int | None,
+    evaluations: Sequence[Mapping[str, Any]] = (),
+) -> Curves:
     table, elapsed, timed = steps.table, steps.seconds.cumsum(), slice(steps.untimed, None)
+    seconds = np.array([each["train_seconds"] for each in evaluations], float)
     return Curves(
         samples_per_second=rates(elapsed, table["samples"].cumsum()),
         loss=means(table["step"], table["loss"]),
         gpu_memory_bytes=peaks(elapsed, table["gpu_reserved_bytes"]),
         host_memory_bytes=peaks(samples["t"], samples["largest_memory_bytes"]),
         eta_seconds=peaks(elapsed[timed], steps.eta_seconds(job_steps or len(steps))[timed]),
+        scores={
+            name: _known(
+                seconds, np.array([each["scores"].get(name, np.nan) for each in evaluations])
+            )
+            for name in (evaluations[-1]["scores"] if evaluations else ())
+        },
+        scores_by="second",
     )
 
 

@@ -23,8 +23,8 @@ class Efficiency:
 def efficiency(ranks: Sequence[RankEvents], steps: Steps, peak_flops: float | None) -> Efficiency:
     if not steps.mean_seconds:
         return Efficiency()
-    timed = steps.table[steps.untimed :]
-    own = [rank.steps[steps.untimed : len(steps)] for rank in ranks]
+    timed = steps.table[steps.timed]
+    own = [rank.steps[: len(steps)][steps.timed] for rank in ranks]
     working = np.array(
         [
             sum(rank[f"{part}_seconds"] for part in PARTS) - rank["communication_seconds"]

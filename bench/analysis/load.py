@@ -34,7 +34,7 @@ def load(events: Events) -> Load:
         peak_host_memory_bytes=_largest(
             [peak.host_bytes for peak in peaks], events.samples["largest_memory_bytes"]
         ),
-        cpu_cores_used=_cores_used(events.samples),
+        cpu_cores_used=_cores_used(events),
         nvml_peak_device_memory_bytes=_largest(gpus["device_memory_bytes"]),
         nvml_peak_process_memory_bytes=_largest(gpus["process_memory_bytes"]),
         nvml_utilisation_percent=_mean(busy["utilisation_percent"]),
@@ -45,12 +45,17 @@ def load(events: Events) -> Load:
     )
 
 
-def _cores_used(samples: NDArray[Any]) -> float | None:
-    known = samples[samples["training"] & (samples["cpu_seconds"] > 0)]
-    if len(known) < 2 or known["t"][-1] <= known["t"][0]:
-        return None
-    used, seconds = (known[name][-1] - known[name][0] for name in ("cpu_seconds", "t"))
-    return float(used / seconds)
+def _cores_used(events: Events) -> float | None:
+    """Summed over the hosts, between samples that follow each other in training."""
+    cores = []
+    for samples in events.hosts.values():
+        known = samples["training"] & (samples["cpu_seconds"] > 0)
+        used, seconds = (np.diff(samples[name]) for name in ("cpu_seconds", "t"))
+        both = known[1:] & known[:-1] & (used >= 0)
+        if not seconds[both].sum() > 0:
+            return None
+        cores.append(used[both].sum() / seconds[both].sum())
+    return float(sum(cores)) if cores else None
 
 
 def _energy(gpus: NDArray[Any]) -> float | None:

@@ -2,31 +2,40 @@
 
 import math
 from dataclasses import asdict
+from typing import Any
 
 import numpy as np
 
 from bench import units
 from bench.analysis.curves import measured_curves
 from bench.analysis.efficiency import efficiency
+from bench.analysis.goal import Goal
 from bench.analysis.load import Load, load
 from bench.analysis.steps import PARTS, Steps, join_ranks, replicas_agree
 from bench.analysis.summary import EVIDENCE, Result, Summary, fingerprint, lacks_nccl
 from bench.store.events import Events
 from bench.store.read import Run
+from bench.store.restarts import LOST
 
 _FEW_TIMED_STEPS = 10
 
 
+def steps_of(run: Run) -> Steps:
+    restarts = [restart.resumed.step for restart in run.events.restarts if restart.stepped]
+    return join_ranks(run.events.ranks, run.record.untimed_steps, restarts)
+
+
 def analyse(run: Run) -> Result:
     record, events = run.record, run.events
-    steps = join_ranks(events.ranks, record.untimed_steps)
+    steps = steps_of(run)
+    summary = _summarise(run, steps)
     evidence = np.empty(len(steps), EVIDENCE)
     for name in EVIDENCE.names or ():
         evidence[name] = steps.table[name]
     return Result(
         record,
-        _summarise(run, steps),
-        measured_curves(steps, events.samples, record.job_steps),
+        summary,
+        measured_curves(steps, events.samples, record.job_steps, summary.evaluations or ()),
         evidence,
         frozenset(rank.start.weights_digest for rank in events.ranks if rank.start),
         events.damage,
@@ -35,7 +44,7 @@ def analyse(run: Run) -> Result:
 
 def _summarise(run: Run, steps: Steps) -> Summary:
     record, events, table = run.record, run.events, steps.table
-    used = load(events)
+    used, phases = load(events), _phases(events)
     peak_flops = record.probes[-1].peak_flops_per_second if record.probes else None
     shortened = (record.planned_steps or 0) < (record.job_steps or 0)
     whole = not events.damage
@@ -68,10 +77,10 @@ def _summarise(run: Run, steps: Steps) -> Summary:
         padding=record.execution.get("padding"),
         steps=len(steps),
         job_steps=record.job_steps,
-        untimed_steps=min(record.untimed_steps, len(steps)),
+        untimed_steps=len(steps) - int(steps.timed.sum()),
         skipped_steps=int(table["skipped"].sum()),
         shortened=shortened,
-        restarts=record.attempt - 1,
+        restarts=record.attempt - 1 + len(events.restarts),
         train_seconds=float(steps.seconds.sum()) if len(steps) and whole else None,
         wall_seconds=events.end.t if events.end and events.phases else None,
         projected_train_seconds=projection,
@@ -87,29 +96,74 @@ def _summarise(run: Run, steps: Steps) -> Summary:
         **asdict(used),
         quality=dict(events.quality.scores) if events.quality else None,
         warnings=_warnings(run, steps, used),
+        host_count=len(record.hosts),
+        failure=events.end.cause if events.end else None,
+        conduct=next((rank.trained.conduct for rank in events.ranks if rank.trained), None) or None,
+        checkpoint_seconds=phases.get("checkpoint", 0.0) if events.end else None,
+        lost_seconds=phases.get(LOST, 0.0) if events.phases else None,
+        resumed_alone=_resumed_alone(events),
+        **_course(run, steps),
     )
+
+
+def _course(run: Run, steps: Steps) -> dict[str, Any]:
+    """The figures of time to quality."""
+    record, evaluations = run.record, run.events.evaluations
+    goal, elapsed = Goal.of(record.course, record.scores), np.append(0, steps.seconds.cumsum())
+
+    def seconds(step: int) -> float | None:
+        return float(elapsed[step]) if step < len(elapsed) else None
+
+    reached, best = goal.reached(evaluations), goal.best(evaluations)
+    early = run.status == "completed" and len(steps) < (record.planned_steps or 0)
+    return {
+        "evaluations": [
+            {"step": each.step, "train_seconds": seconds(each.step), "scores": dict(each.scores)}
+            for each in evaluations
+        ],
+        "target_metric": goal.metric,
+        "target_score": goal.target,
+        "seconds_to_target": reached and seconds(reached.step),
+        "steps_to_target": reached and reached.step,
+        "best_score": best and best.scores[goal.metric],
+        "best_step": best and best.step,
+        "stopped_by": goal.stop(evaluations) if early else None,
+    }
+
+
+def _resumed_alone(events: Events) -> bool:
+    return any(restart.resumed.alone and restart.stepped for restart in events.restarts)
+
+
+def _phases(events: Events) -> dict[str, float]:
+    """The time in each, but for the one that an unfinished run is in."""
+    ends = [phase.t for phase in events.phases[1:]] + ([events.end.t] if events.end else [])
+    seconds: dict[str, float] = {}
+    for phase, end in zip(events.phases, ends, strict=False):
+        seconds[phase.name] = seconds.get(phase.name, 0.0) + end - phase.t
+    return seconds
 
 
 def _phase_seconds(events: Events, steps: Steps) -> dict[str, float]:
     """Parts that add up to the wall clock."""
     if not events.end or not events.phases:
         return {}
-    ends = [phase.t for phase in events.phases[1:]] + [events.end.t]
-    phases = {p.name: end - p.t for p, end in zip(events.phases, ends, strict=True)}
+    phases = _phases(events)
     parts = {part: float(steps.table[f"{part}_seconds"].sum()) for part in PARTS[:-1]}
     if (waited := float(steps.table["communication_seconds"].sum())) > 0:
         parts |= {"forward_backward": parts["forward_backward"] - waited, "communication": waited}
     seconds = {"startup": phases.get("startup", 0.0), **parts}
     seconds["evaluation"] = phases.get("evaluation", 0.0)
+    seconds |= {name: phases[name] for name in ("checkpoint", LOST) if name in phases}
     return seconds | {"other": max(0.0, events.end.t - sum(seconds.values()))}
 
 
 def _warnings(run: Run, steps: Steps, used: Load) -> list[str]:
     record, table = run.record, steps.table
-    warnings = list(record.notes)
+    warnings = [*record.notes, *dict.fromkeys(run.events.notes), *_restart_warnings(run.events)]
     warnings += [f"{damage}. Restore it from a copy, or run again." for damage in run.events.damage]
     if run.status == "interrupted":
-        warnings.append("The run was interrupted. `bench resume` runs it again.")
+        warnings.append("The run was interrupted. `bench resume` finishes it.")
     if record.synthetic:
         warnings.append(
             "The data is synthetic, so the scores only show that training works. For real "
@@ -120,7 +174,7 @@ def _warnings(run: Run, steps: Steps, used: Load) -> list[str]:
             f"The run stopped short of the job's {record.job_steps:,} steps, so there is no score. "
             "`bench run` without --budget gives one."
         )
-    if run.status == "completed" and 0 < (timed := len(steps) - steps.untimed) < _FEW_TIMED_STEPS:
+    if run.status == "completed" and 0 < (timed := int(steps.timed.sum())) < _FEW_TIMED_STEPS:
         warnings.append(
             f"Speed rests on {units.count(timed, 'step')} after warm-up. Run more before "
             "relying on it."
@@ -146,4 +200,19 @@ def _warnings(run: Run, steps: Steps, used: Load) -> list[str]:
         warnings.append("Another process used the GPU during training. Run again on an idle card.")
     if (used.nvml_throttled_share or 0) > 0.1:
         warnings.append("The GPU was throttled during training. Check its power limit and cooling.")
+    return warnings
+
+
+def _restart_warnings(events: Events) -> list[str]:
+    warnings = [
+        f"It was resumed from step {each.resumed.step:,} after a failure: "
+        f"{each.after.error.splitlines()[0]}"
+        for each in events.restarts
+        if each.after and each.after.error
+    ]
+    if _resumed_alone(events):
+        warnings.append(
+            "A repeat was resumed without the other arms to take turns with, so speed ratios leave "
+            "it out. Add one with `bench resume --add-repeats 1`."
+        )
     return warnings

@@ -73,10 +73,10 @@ def parity(a: Result, b: Result) -> Parity:
     deviation = None
     probes_a, probes_b = a.record.probes, b.record.probes
     if probes_a and probes_b and probes_a[0].seed == probes_b[0].seed:
-        found, deviation = _compare_probes(probes_a[0], probes_b[0], FP32_TOLERANCE)
+        found, deviation = compare_probes(probes_a[0], probes_b[0], FP32_TOLERANCE)
         if not found and len(probes_a) + len(probes_b) > 2:
             tolerance = LOW_PRECISION_TOLERANCE if settings else SAME_LOW_PRECISION_TOLERANCE
-            found, _ = _compare_probes(probes_a[-1], probes_b[-1], tolerance)
+            found, _ = compare_probes(probes_a[-1], probes_b[-1], tolerance)
         evidence = found + evidence
     else:
         evidence.append(Difference("unknown", "evidence", "there are no probes to compare"))
@@ -111,7 +111,7 @@ def _against(key: str, a: object, b: object) -> str:
 
 def _recipe_differences(a: Result, b: Result) -> Iterator[Difference]:
     for key in _changed(work(a.record), work(b.record)):
-        values = a.record.recipe.get(key), b.record.recipe.get(key)
+        values = [run.record.recipe.get(key, work(run.record)[key]) for run in (a, b)]
         if values[0] != values[1]:
             yield Difference("different", key, _against(key, *values))
         elif key not in _explained_contents(a, b):
@@ -131,10 +131,12 @@ def _setting_differences(a: Result, b: Result) -> Iterator[Difference]:
         variables = record.controls.get("inherited_variables", {}) | record.env
         return {
             "workers": record.workers,
+            "hosts": len(record.hosts),
             "device": record.device,
             **record.execution,
             **record.options,
             **record.versions,
+            **(run.summary.conduct or {}),
             **{f"env.{name}": value for name, value in variables.items()},
             "skipped steps": run.summary.skipped_steps,
         }
@@ -144,6 +146,9 @@ def _setting_differences(a: Result, b: Result) -> Iterator[Difference]:
     first, second = unset | first, unset | second
     for key in _changed(first, second):
         yield Difference("equivalent", key, _against(key, first[key], second[key]))
+    if (a.summary.stopped_by or b.summary.stopped_by) and a.summary.steps != b.summary.steps:
+        text = f"stopped early, at step {a.summary.steps} against {b.summary.steps}"
+        yield Difference("equivalent", "steps", text)
 
 
 def _replica_differences(run: Result) -> Iterator[Difference]:
@@ -156,7 +161,7 @@ def _replica_differences(run: Result) -> Iterator[Difference]:
         yield Difference("different", "evidence", text)
 
 
-def _compare_probes(a: Probe, b: Probe, tolerance: float) -> tuple[list[Difference], float]:
+def compare_probes(a: Probe, b: Probe, tolerance: float) -> tuple[list[Difference], float]:
     """What disagrees at the first step where anything does, and the largest deviation seen."""
     precision = a.precision if a.precision == b.precision else f"{a.precision} and {b.precision}"
     largest = 0.0
@@ -197,7 +202,9 @@ def _step_differences(a: Result, b: Result) -> list[Difference]:
         else:
             problem = f"learning rate {x['learning_rate']:.6g} against {y['learning_rate']:.6g}"
         problems.append(f"step {index + 1}: {problem}")
-    whole = all(run.completed and not run.summary.shortened for run in (a, b))
+    whole = all(
+        run.completed and not (run.summary.shortened or run.summary.stopped_by) for run in (a, b)
+    )
     if whole and a.summary.steps != b.summary.steps:
         problems.append(f"steps: {a.summary.steps} against {b.summary.steps}")
     return [Difference("different", "evidence", problem) for problem in problems]

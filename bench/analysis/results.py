@@ -5,12 +5,14 @@ from pathlib import Path
 
 from bench.analysis import logged, measured
 from bench.analysis.summary import Result
-from bench.store.read import read_runs
+from bench.store.read import Run, read_runs
+
+
+def analyse(run: Run) -> Result:
+    return logged.analyse(run) if run.record.origin else measured.analyse(run)
 
 
 def load_results(paths: Iterable[Path], skip: Callable[[str], None] | None = None) -> list[Result]:
     """Oldest first. An unreadable run is reported to `skip`, or is an error without it."""
-    results = (
-        (logged if run.record.origin else measured).analyse(run) for run in read_runs(paths, skip)
-    )
+    results = map(analyse, read_runs(paths, skip))
     return sorted(results, key=lambda result: (result.record.created, result.record.id))

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -25,23 +26,33 @@ class Steps:
     """
     seconds: NDArray[np.float64]
     untimed: int
+    restarts: Sequence[int] = ()
+    """The steps after which a new launch took over, with a warm-up of its own."""
 
     def __len__(self) -> int:
         return len(self.table)
 
+    @cached_property
+    def timed(self) -> NDArray[np.bool_]:
+        """Which steps are no warm-up."""
+        warm = np.arange(len(self)) >= self.untimed
+        again = warm.copy()
+        for step in self.restarts:
+            again[step : step + self.untimed] = False
+        return again if again.any() else warm
+
     @property
     def timed_seconds(self) -> float:
-        return float(self.seconds[self.untimed :].sum())
+        return float(self.seconds[self.timed].sum())
 
     def rate(self, count: str) -> float | None:
         """Total work over total time, after warm-up."""
-        total = float(self.table[count][self.untimed :].sum())
+        total = float(self.table[count][self.timed].sum())
         return total / self.timed_seconds if self.timed_seconds > 0 else None
 
     @property
     def mean_seconds(self) -> float | None:
-        timed = len(self) - self.untimed
-        return self.timed_seconds / timed if timed > 0 else None
+        return self.timed_seconds / int(self.timed.sum()) if self.timed.any() else None
 
     def eta_seconds(self, total_steps: int) -> NDArray[np.float64]:
         """After each step: the steps left, at the pace of the last 50 that follow warm-up."""
@@ -54,7 +65,9 @@ class Steps:
         return eta * (total_steps - done)
 
 
-def join_ranks(ranks: Sequence[RankEvents], untimed: int = 0) -> Steps:
+def join_ranks(
+    ranks: Sequence[RankEvents], untimed: int = 0, restarts: Sequence[int] = ()
+) -> Steps:
     """A turn lasts as long as its slowest rank took.
 
     Taking the slowest rank step by step would count one wait twice: a rank that ends a step late
@@ -78,7 +91,7 @@ def join_ranks(ranks: Sequence[RankEvents], untimed: int = 0) -> Steps:
     table["digest"] = each("digest").sum(0) % 2**48
     table["gpu_reserved_bytes"] = each("gpu_reserved_bytes").max(0)
     table["communication_seconds"] = each("communication_seconds").min(0)
-    return Steps(table, seconds[slowest], untimed)
+    return Steps(table, seconds[slowest], untimed, restarts)
 
 
 def replicas_agree(ranks: Sequence[RankEvents]) -> bool | None:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,8 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bench.analysis.curves import Curves
+from bench.jobs.model import Recipe
 from bench.store.schema import RunRecord
 
+_DEFAULTS = Recipe.defaults()
 EVIDENCE = np.dtype(
     [("digest", "i8"), ("samples", "i4"), ("tokens", "i4"), ("learning_rate", "f8"), ("loss", "f8")]
 )
@@ -82,6 +85,20 @@ class Summary:
     given: dict[str, Any] | None = None
     cost: float | None = None
     projected_cost: float | None = None
+    host_count: int | None = None
+    failure: str | None = None
+    conduct: dict[str, str] | None = None
+    checkpoint_seconds: float | None = None
+    lost_seconds: float | None = None
+    resumed_alone: bool | None = None
+    evaluations: list[dict[str, Any]] | None = None
+    target_metric: str | None = None
+    target_score: float | None = None
+    seconds_to_target: float | None = None
+    steps_to_target: int | None = None
+    best_score: float | None = None
+    best_step: int | None = None
+    stopped_by: str | None = None
 
     def priced(self, per_hour: float) -> "Summary":
         """At the price of an hour of the whole machine."""
@@ -110,18 +127,32 @@ class Result:
         """And whole: damaged events would give figures for only a part of the run."""
         return self.summary.status == "completed" and not self.damage
 
+    @property
+    def took_turns(self) -> bool:
+        """Or ran in sequence. If not, its speed shares no drift with the other arms'."""
+        return not self.summary.resumed_alone
+
+    @property
+    def own_scores(self) -> Mapping[str, str]:
+        """Of another task than SQuAD, whose scores have fixed titles and thresholds."""
+        return {} if self.record.recipe.get("task") == "squad" else self.record.scores
+
 
 def work(record: RunRecord) -> dict[str, Any]:
     """The recipe as it decides what can be compared: by content, not by name or path."""
-    values = record.recipe | record.contents
+    values = (_DEFAULTS if record.recipe else {}) | record.recipe | record.contents
     if values.get("max_steps") is not None:
         values.pop("epochs", None)
     return values
 
 
 def fingerprint(record: RunRecord) -> str | None:
-    """The seed is left out: runs over several seeds are runs of one recipe."""
+    """The seed is left out: runs over several seeds are runs of one recipe.
+
+    So is a key at its default, which the runs of an earlier release do not have.
+    """
     values = {key: value for key, value in work(record).items() if key != "seed"}
+    values = {key: v for key, v in values.items() if key not in _DEFAULTS or v != _DEFAULTS[key]}
     text = json.dumps(values, sort_keys=True)
     return hashlib.sha256(text.encode()).hexdigest()[:12] if values else None
 

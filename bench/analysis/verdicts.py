@@ -1,7 +1,7 @@
 """From an interval and a threshold to a verdict."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean, stdev
 from typing import Literal
@@ -72,22 +72,48 @@ def worst(verdicts: Iterable[Verdict]) -> Verdict:
     return max(verdicts, key=_SEVERITY.index)
 
 
-def metrics_with(thresholds: Iterable[str]) -> dict[str, Metric]:
+def own_metric(name: str, direction: str, baseline: float, threshold: float | None) -> Metric:
+    """For a score of another task than SQuAD. By default it may lose 0.01 or 1%."""
+    default = 0.01 * max(1, abs(baseline)) if math.isfinite(baseline) else 0.01
+    way: Literal["higher", "lower"] = "lower" if direction == "lower" else "higher"
+    return Metric(name, "points", way, default if threshold is None else threshold)
+
+
+def own_thresholds(thresholds: Iterable[str], scores: Collection[str]) -> dict[str, float]:
+    found = {}
+    for text in thresholds:
+        name, _, number = (part.strip() for part in text.rpartition("="))
+        if name in scores:
+            found[name] = _number(number, ratio=False)
+            if not 0 <= found[name] < math.inf:
+                raise BenchError(f"--threshold {text}: give the loss in the score's own unit.")
+    return found
+
+
+def metrics_with(thresholds: Iterable[str], own_scores: Collection[str] = ()) -> dict[str, Metric]:
     """Apply `--threshold` arguments: X for speed, or METRIC=X."""
     metrics = dict(METRICS)
     for text in thresholds:
         name, _, number = text.rpartition("=")
+        if name.strip() in own_scores and name.strip() not in metrics:
+            continue
         name = name.strip().lower() or "speed"
         name = _ALIASES.get(name, name)
         if name not in metrics:
-            raise BenchError(f"--threshold {text}: unknown metric. {suggest(name, metrics)}")
+            raise BenchError(
+                f"--threshold {text}: unknown metric. {suggest(name, {*metrics, *own_scores})}"
+            )
         ratio = metrics[name].unit == "ratio"
-        try:
-            value = float(number[:-1]) / 100 if ratio and number.endswith("%") else float(number)
-        except ValueError:
-            value = math.nan
+        value = _number(number, ratio)
         if not 0 <= value < (1 if ratio else 100):
             expected = "a fraction below 1, such as 0.03 or 3%" if ratio else "points, such as 0.5"
             raise BenchError(f"--threshold {text}: {name} takes {expected}.")
         metrics[name] = replace(metrics[name], threshold=value)
     return metrics
+
+
+def _number(text: str, ratio: bool) -> float:
+    try:
+        return float(text[:-1]) / 100 if ratio and text.endswith("%") else float(text)
+    except ValueError:
+        return math.nan

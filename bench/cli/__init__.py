@@ -4,13 +4,20 @@ from typing import Any
 
 import click
 
-from bench.cli import calibrate, compare, explain, imports, inventory, results, run, score, setup
+from bench.cli import (
+    calibrate,
+    compare,
+    explain,
+    imports,
+    inventory,
+    results,
+    resume,
+    run,
+    score,
+    setup,
+)
 from bench.errors import BenchError
 from bench.units import printable
-
-
-class _BadInput(click.ClickException):
-    exit_code = 2
 
 
 class _Bench(click.Group):
@@ -18,7 +25,8 @@ class _Bench(click.Group):
         try:
             return super().invoke(ctx)
         except BenchError as error:
-            raise _BadInput(printable(str(error))) from error
+            click.echo(f"Error: {printable(str(error))}", err=True)
+            ctx.exit(error.exit_code)
         except KeyboardInterrupt:
             click.echo("Interrupted.", err=True)
             ctx.exit(run.INTERRUPTED)
@@ -32,7 +40,7 @@ def main() -> None:
 
 for _command in (
     run.run,
-    run.resume,
+    resume.resume,
     imports.import_logs,
     results.show,
     results.report,

@@ -6,7 +6,6 @@ from pathlib import Path
 import click
 
 from bench.cli import options, output
-from bench.errors import BenchError, suggest
 
 
 @click.command()
@@ -18,7 +17,8 @@ from bench.errors import BenchError, suggest
     "thresholds",
     metavar="X|METRIC=X",
     multiple=True,
-    help="The loss that is tolerated. Defaults: speed=0.03, peak_memory=0.10, exact=1, f1=1.",
+    help="The loss that is tolerated. Defaults: speed=0.03, peak_memory=0.10, exact=1, f1=1; "
+    "for the scores of other tasks 0.01, or 1% if that is more.",
 )
 @click.option(
     "--allow",
@@ -40,7 +40,7 @@ def compare(
     junit: Path | None,
     as_json: bool,
 ) -> None:
-    """Give a verdict on speed, peak memory and EM/F1.
+    """Give a verdict on speed, peak memory and scores.
 
     \b
     bench compare PATH --baseline LABEL   arms of one experiment (the latest in PATH)
@@ -48,30 +48,11 @@ def compare(
 
     Exit code: 0 pass; 1 regression or invalid; 2 bad usage; 3 inconclusive.
     """
-    from bench.analysis.arms import latest_experiment
-    from bench.analysis.compare import compare_experiment, compare_sets
-    from bench.analysis.comparison import Rules
-    from bench.analysis.verdicts import EXIT_CODES, metrics_with
+    from bench.analysis.judging import judge
+    from bench.analysis.verdicts import EXIT_CODES
     from bench.report import plain, verdict_files, wording
-    from bench.store.read import read_experiments
 
-    if (new is None) == (baseline is None):
-        raise BenchError("Write `bench compare PATH --baseline LABEL` or `bench compare OLD NEW`.")
-    rules = Rules(metrics_with(thresholds), allowed)
-    results = output.load([path], strict=True)
-    known = {"unknown", "machine", *(key for run in results for key in run.record.recipe)}
-    for key in set(allowed) - known:
-        raise BenchError(f"--allow {key}: not a recipe key. {suggest(key, known)}")
-    if new:
-        candidates = output.load([new], strict=True)
-        if not (latest := latest_experiment(candidates, read_experiments(new).values())).runs:
-            raise BenchError(f"{latest.id} in {new} has no runs. Resume it, or remove it.")
-        comparisons = compare_sets(results, candidates, rules)
-    else:
-        latest = latest_experiment(results, read_experiments(path).values())
-        output.note(f"Experiment {latest.id}")
-        comparisons = compare_experiment(latest, baseline or "", rules)
-
+    comparisons = judge(path, new, baseline, thresholds, allowed, output.note)
     if markdown:
         output.write(markdown, verdict_files.as_markdown(comparisons))
     if junit:

@@ -1,6 +1,7 @@
 """`bench doctor`, `bench stacks`, `bench jobs` and `bench fetch`."""
 
 import sys
+from dataclasses import replace
 
 import click
 
@@ -42,8 +43,17 @@ def doctor(python: str | None) -> None:
 
 @click.command()
 @_python
-def stacks(python: str | None) -> None:
+@click.option(
+    "--check",
+    "checked",
+    metavar="ARM",
+    multiple=True,
+    help="Hold this stack against one plain process, on a tiny model. Repeatable.",
+)
+def stacks(python: str | None, checked: tuple[str, ...]) -> None:
     """List the stacks and their options, and the named arms."""
+    if checked:
+        return _check(checked, python)
     from bench import plugins
     from bench.jobs.arms import named_arms
     from bench.launch import command_arm
@@ -63,6 +73,17 @@ def stacks(python: str | None) -> None:
     for name, arm in named_arms().items():
         rows.append([name, "no" if found[arm.stack].problem else "yes", arm.description])
     output.table(["Stack", "Ready", ""], rows)
+
+
+def _check(texts: tuple[str, ...], python: str | None) -> None:
+    from bench.jobs.arms import parse_arms
+    from bench.launch.conformance import check
+
+    failed = False
+    for found in check([replace(arm, python=arm.python or python) for arm in parse_arms(texts)]):
+        output.say(f"{found.label} {'passes' if found.passed else 'fails'}: {found.text}.")
+        failed |= not found.passed
+    sys.exit(int(failed))
 
 
 @click.command()

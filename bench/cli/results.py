@@ -1,11 +1,11 @@
 """`bench show`, `bench report` and `bench export`."""
 
-from dataclasses import replace
 from pathlib import Path
 
 import click
 
 from bench.cli import options, output
+from bench.errors import BenchError
 
 _paths = click.argument("paths", metavar="PATH...", nargs=-1, required=True, type=output.ANY_PATH)
 _baseline = click.option(
@@ -47,18 +47,9 @@ def show(paths: tuple[Path, ...], as_json: bool) -> None:
 )
 def report(paths: tuple[Path, ...], baseline: str | None, out: Path, price: float | None) -> None:
     """Write index.html, report.md, summary.csv, summary.json and charts."""
-    from bench.analysis.results import load_results
-    from bench.report.document import write_report
+    from bench.report.document import report_on
 
-    skipped: list[str] = []
-    try:
-        results = load_results(paths, skipped.append)
-    finally:
-        for message in skipped:
-            output.note(message)
-    if price is not None:
-        results = [replace(result, summary=result.summary.priced(price)) for result in results]
-    output.say(write_report(results, baseline, out, skipped))
+    output.say(report_on(paths, baseline, out, price, output.note))
     output.say(f"Wrote {out / 'index.html'}")
 
 
@@ -67,7 +58,7 @@ def report(paths: tuple[Path, ...], baseline: str | None, out: Path, price: floa
 @click.option(
     "--format",
     "format_name",
-    type=click.Choice(["github-action-benchmark", "bencher"]),
+    type=click.Choice(["github-action-benchmark", "bencher", "tensorboard", "parquet"]),
     required=True,
     help="The tool that will read it.",
 )
@@ -79,7 +70,12 @@ def report(paths: tuple[Path, ...], baseline: str | None, out: Path, price: floa
     help="For github-action-benchmark: speed and scores (customBiggerIsBetter), or memory.",
 )
 @_baseline
-@click.option("--out", type=output.ANY_PATH, help="A file. Default: standard output.")
+@click.option(
+    "--out",
+    type=output.ANY_PATH,
+    help="A file, by default standard output; for tensorboard and parquet a folder, by default "
+    "exports/FORMAT.",
+)
 def export(
     paths: tuple[Path, ...],
     format_name: str,
@@ -87,7 +83,13 @@ def export(
     baseline: str | None,
     out: Path | None,
 ) -> None:
-    """Write each arm's latest figures for another tool's dashboard."""
+    """Write results for another tool.
+
+    tensorboard and parquet get every run, with its steps and scores. The dashboards get each
+    arm's latest figures.
+    """
+    if format_name in ("tensorboard", "parquet"):
+        return _export_tables(paths, format_name, out or Path("exports", format_name))
     from bench.analysis.groups import groups
     from bench.report import exports, plain
 
@@ -100,3 +102,16 @@ def export(
         output.write(out, text)
     else:
         click.echo(text, nl=False)
+
+
+def _export_tables(paths: tuple[Path, ...], format_name: str, out: Path) -> None:
+    from bench.report import frames
+
+    write = frames.write_parquet if format_name == "parquet" else frames.write_tensorboard
+    try:
+        write(list(paths), out, output.note)
+    except OSError as error:
+        raise BenchError(
+            f"Cannot write to {out}: {error.strerror}. Choose another --out."
+        ) from None
+    output.say(f"Wrote {out}")

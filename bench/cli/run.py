@@ -1,22 +1,24 @@
-"""`bench run` and `bench resume`."""
+"""`bench run`."""
 
-import signal
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from bench import units
-from bench.cli import options, output
+from bench.cli import hosts, options, output
 from bench.errors import BenchError
 
 if TYPE_CHECKING:
-    from bench.launch.plan import Plan
+    from bench.launch.hosts.team import Team
+    from bench.launch.plan import Plan, Request
 
 INTERRUPTED = 130
+RESULTS_GO_TO = "Results go to "
 
 
 @click.command()
@@ -30,7 +32,12 @@ INTERRUPTED = 130
     help="NAME[:key=value,...], once per arm. Keys: label, python, env.NAME, workers, the "
     "runner's options, or any job key.",
 )
-@options.workers
+@click.option(
+    "--workers",
+    metavar="N[,N...]",
+    help="Ranks per arm, on all hosts together; several counts make a scaling sweep. Default: one "
+    "per GPU, or 2 on a CPU.",
+)
 @click.option("--repeat", type=click.IntRange(1), help="Launches per arm. Default: the job's.")
 @click.option("--seeds", metavar="N,N,...", help="Give repeats these seeds, for a score interval.")
 @options.overrides
@@ -39,15 +46,13 @@ INTERRUPTED = 130
 @click.option("--name", help="Part of the experiment's folder name. Default: the job's name.")
 @options.results
 @options.offline
-@click.option(
-    "--launcher", type=click.Choice(["local"]), default="local", help="Where the ranks start."
-)
 @click.option("--profile", is_flag=True, help="Also save a profiler trace of each arm, untimed.")
 @click.option("--dry-run", is_flag=True, help="Print the resolved plan and stop.")
+@hosts.options
 def run(
     job: str | None,
     stacks: tuple[str, ...],
-    workers: int | None,
+    workers: str | None,
     repeat: int | None,
     seeds: str | None,
     overrides: tuple[str, ...],
@@ -56,9 +61,9 @@ def run(
     name: str | None,
     out: Path,
     offline: bool,
-    launcher: str,
     profile: bool,
     dry_run: bool,
+    cluster: hosts.Cluster,
 ) -> None:
     """Train one job on each stack, and check that they did the same work.
 
@@ -66,59 +71,49 @@ def run(
     bench run --stack horovod --stack ddp
     bench run --job squad2-roberta-large --stack horovod --stack ddp --budget 20m
     bench run --stack ddp:python=/envs/old/bin/python,label=old --stack ddp:label=new
+    bench run --stack fsdp --stack deepspeed:stage=3 --workers 1,2,4
     """
-    from bench.jobs.arms import parse_arms
+    from bench.jobs.arms import parse_arms, swept
     from bench.jobs.load import parse_assignments, read_job
     from bench.launch.plan import Request, make_plan
 
+    counts = _numbers("--workers", workers, least=1)
     request = Request(
-        arms=parse_arms(stacks),
+        arms=swept(parse_arms(stacks), sorted(counts)),
         job=read_job(job) if job else None,
         overrides=parse_assignments(overrides),
-        workers=workers,
+        workers=counts[0] if len(counts) == 1 else None,
         repeats=repeat,
         mode=mode,
-        seeds=_parse_seeds(seeds) if seeds else (),
+        seeds=_numbers("--seeds", seeds or None, least=0),
         budget_seconds=units.parse_duration(budget) if budget else None,
         offline=offline,
     )
-    plan = make_plan(request)
+    if cluster.submits:
+        return _submit(request, cluster, name, out, dry_run)
+    member = cluster.member(dry_run)
+    request = replace(request, hosts=member.nodes if member else 1)
     if dry_run:
-        _print_plan(plan)
-    else:
-        _conclude(run_plan(plan, out, name, profile))
+        if not member or not member.node or cluster.nnodes:
+            _print_plan(make_plan(request))
+        return
+    with hosts.leading(member, lambda: make_plan(request)) as team:
+        if not conclude(run_plan(make_plan(request), out, name, profile, team)):
+            sys.exit(1)
 
 
-@click.command()
-@click.argument("path", type=output.ANY_PATH)
-@click.option(
-    "--add-repeats", type=click.IntRange(0), default=0, help="Launch each arm N more times."
-)
-@options.offline
-def resume(path: Path, add_repeats: int, offline: bool) -> None:
-    """Finish or extend an experiment (the latest, if PATH has several).
-
-    An interrupted repeat is run again from its first step.
-    """
-    from bench.collect.progress import Display
-    from bench.launch import resume as resuming
-
-    folder = resuming.find_experiment(path)
-    with interruptible(folder), Display() as display:
-        resuming.resume(folder, add_repeats, offline, display)
-    _conclude(folder)
-
-
-def run_plan(plan: "Plan", out: Path, name: str | None, profile: bool = False) -> Path:
+def run_plan(
+    plan: "Plan", out: Path, name: str | None, profile: bool = False, team: "Team | None" = None
+) -> Path:
     from bench.collect.progress import Display
     from bench.launch.experiment import Experiment
 
     with Display() as display:
         for line in [*plan.notes, f"Preparing {_describe(plan)}."]:
             display.say(line)
-        experiment = Experiment.create(plan, out, name, display)
-        display.say(f"Results go to {experiment.folder}")
+        experiment = Experiment.create(plan, out, name, display, team)
         with interruptible(experiment.folder):
+            display.say(f"{RESULTS_GO_TO}{experiment.folder}")
             experiment.run()
             if profile:
                 experiment.profile()
@@ -127,21 +122,46 @@ def run_plan(plan: "Plan", out: Path, name: str | None, profile: bool = False) -
 
 @contextmanager
 def interruptible(folder: Path) -> Iterator[None]:
-    """A scheduler's SIGTERM and a closed terminal end the runs as Ctrl-C does."""
-    # SIGINT is set too, because a script's background job starts with it ignored.
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # under nohup
-            signal.signal(number, signal.default_int_handler)
+    """A scheduler's signals and a closed terminal end the runs as Ctrl-C does."""
+    from bench.launch import interrupts
+
     try:
-        yield
+        with interrupts.handled():
+            yield
     except KeyboardInterrupt:
-        output.note(f"The experiment was interrupted. To finish it: bench resume {folder}")
+        with suppress(OSError):  # the terminal may be what has gone
+            output.note(f"The experiment was interrupted. To finish it: bench resume {folder}")
         sys.exit(INTERRUPTED)
 
 
-def _conclude(folder: Path) -> None:
+def _submit(
+    request: "Request", cluster: hosts.Cluster, name: str | None, out: Path, dry_run: bool
+) -> None:
+    from bench.launch import assets
+    from bench.launch.plan import unresolved_jobs
+    from bench.store.write import slug
+    from bench.tasks.protocol import load_task
+
+    if not request.job:
+        raise BenchError(
+            "The default job depends on the compute node's GPUs, which cannot be seen from here. "
+            "Name one with --job."
+        )
+    jobs = unresolved_jobs(request)
+    if dry_run:
+        for item in assets.missing(jobs):
+            output.note(f"To download first, with `bench fetch`: {item}")
+    else:
+        assets.require_cached(jobs, "A batch job runs offline")
+    for job in jobs:
+        load_task(job.recipe.task).check(job)
+    cluster.submit(slug(name or request.job.name), out, dry_run)
+
+
+def conclude(folder: Path) -> bool:
+    """Print the findings. Gives whether every run completed."""
     from bench.analysis.groups import groups
-    from bench.report import tables, wording
+    from bench.report import causes, tables, wording
 
     results = output.load([folder])
     (group,) = groups(results)
@@ -150,22 +170,25 @@ def _conclude(folder: Path) -> None:
     output.say()
     for line in tables.warnings(group):
         output.say(f"Note: {line}")
-    for comparison in group.comparisons:
-        output.say(f"Parity of {wording.parity_line(comparison)}")
+    if (sweep := tables.scaling(group)).rows:
+        output.table(*sweep)
+    for _, line in wording.parity_lines(group):
+        output.say(f"Parity of {line}")
     for line in wording.projections(group):
         output.say(f"Projection: {line}.")
+    for line in causes.remarks(group):
+        output.say(line)
     output.say(wording.finding(group))
     output.say(f"For charts: bench report {folder}")
-    if not all(arm.runs and len(arm.completed) == len(arm.runs) for arm in group.arms.values()):
-        sys.exit(1)
+    return all(arm.runs and len(arm.completed) == len(arm.runs) for arm in group.arms.values())
 
 
-def _parse_seeds(text: str) -> list[int]:
-    parts = [part.strip() for part in text.split(",")]
-    seeds = [int(part) for part in parts if part.isdecimal() and len(part) < 19]
-    if len(set(seeds)) != len(parts):
-        raise BenchError(f"--seeds {text}: give distinct whole numbers, such as 1,2,3.")
-    return seeds
+def _numbers(flag: str, text: str | None, least: int) -> list[int]:
+    parts = [] if text is None else [part.strip() for part in text.split(",")]
+    numbers = [int(part) for part in parts if part.isdecimal() and len(part) < 19]
+    if len(set(numbers)) != len(parts) or any(number < least for number in numbers):
+        raise BenchError(f"{flag} {text}: give distinct whole numbers, such as 1,2,4.")
+    return numbers
 
 
 def _describe(plan: "Plan") -> str:
@@ -174,7 +197,8 @@ def _describe(plan: "Plan") -> str:
     made_up = any(load_task(arm.job.recipe.task).is_synthetic(arm.job) for arm in plan.arms[:1])
     synthetic = " (synthetic data)" if made_up else ""
     length = units.count(plan.repeats, "repeat") if plan.repeats else "repeats to fit the budget"
-    return f"{plan.job_name}{synthetic} on {plan.device}, {plan.mode}, {length}"
+    where = plan.device + (f" on {plan.hosts} hosts" if plan.hosts > 1 else "")
+    return f"{plan.job_name}{synthetic} on {where}, {plan.mode}, {length}"
 
 
 def _print_plan(plan: "Plan") -> None:

@@ -48,7 +48,11 @@ class RunProgress:
 class Follower:
     """Reads the ranks' step events as they are appended."""
 
-    def __init__(self, files: Sequence[Path], total_steps: int, untimed: int) -> None:
+    def __init__(
+        self, files: Sequence[Path], total_steps: int, untimed: int, done: int = 0
+    ) -> None:
+        """`done` steps were taken before a restart, and are in none of the files."""
+        self._done = done
         self._offsets = dict.fromkeys(files, 0)
         self._ranks = [RankEvents() for _ in files]
         self._total_steps, self._untimed = total_steps, untimed
@@ -60,13 +64,20 @@ class Follower:
         steps = join_ranks(self._ranks, self._untimed)
         eta = reserved = None
         if len(steps):
-            eta = float(steps.eta_seconds(self._total_steps)[-1])
+            eta = float(steps.eta_seconds(self._total_steps - self._done)[-1])
             reserved = float(np.nan_to_num(steps.table["gpu_reserved_bytes"][-1])) or None
         rate = steps.rate("samples")
         if phase == "evaluation":
             phase += f" {self._evaluated_share:.0%}"
         return RunProgress(
-            title, phase, len(steps), self._total_steps, rate, eta, host_memory_bytes, reserved
+            title,
+            phase,
+            self._done + len(steps),
+            self._total_steps,
+            rate,
+            eta,
+            host_memory_bytes,
+            reserved,
         )
 
     def _new_steps(self, path: Path) -> np.ndarray:
@@ -80,7 +91,9 @@ class Follower:
         for event in events:
             if event["event"] == "evaluating":
                 self._evaluated_share = event["share"]
-        return np.array([step_row(event) for event in events if event["event"] == "step"], STEP)
+        steps = np.array([step_row(event) for event in events if event["event"] == "step"], STEP)
+        steps["step"] -= self._done
+        return steps
 
 
 class Display:

@@ -4,7 +4,7 @@ import re
 import tomllib
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from bench.errors import BenchError
@@ -59,8 +59,36 @@ def resupply_name(arm_number: int, variable: str) -> str:
     return f"BENCH_ARM{arm_number}_{variable}"
 
 
+def without_secrets(word: str) -> str:
+    """A word of a command line, to be shown."""
+
+    def shown(option: re.Match[str]) -> str:
+        value = option[2] or option[3] or option[4] or ""
+        secret = option[1].startswith("env.") and not is_safe_to_store(option[1][4:], value)
+        return f"{option[1]}={REDACTED}{',' * option[0].endswith(',')}" if secret else option[0]
+
+    stack, colon, rest = word.partition(":")
+    return stack + colon + _OPTION.sub(shown, rest) if word.startswith("--stack=") else word
+
+
+def swept(arms: Sequence[Arm], workers: Sequence[int]) -> list[Arm]:
+    """Each arm at each of several worker counts, unless it has one of its own."""
+    found = []
+    for arm in arms:
+        if len(workers) < 2 or "workers" in arm.settings or arm.stack == "command":
+            found.append(arm)
+            continue
+        for count in workers:
+            label = f"{arm.label}{',' if ':' in arm.label else ':'}workers={count}"
+            found.append(replace(arm, label=label, settings={**arm.settings, "workers": count}))
+    return _distinct(found)
+
+
 def parse_arms(texts: Iterable[str]) -> list[Arm]:
-    arms = [parse_arm(text) for text in texts]
+    return _distinct([parse_arm(text) for text in texts])
+
+
+def _distinct(arms: list[Arm]) -> list[Arm]:
     for label, count in Counter(arm.label for arm in arms).items():
         if count > 1:
             raise BenchError(

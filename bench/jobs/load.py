@@ -3,19 +3,21 @@
 import os
 import tomllib
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
 from bench.errors import BenchError, suggest
-from bench.jobs.model import Execution, Job, Keys, Measurement, Recipe
+from bench.jobs.model import Course, Execution, Job, Keys, Measurement, Recipe
+from bench.tasks.own import task_file
 from bench.tasks.protocol import load_task
 from bench.textfile import read_text
 
 FULL_JOB = "squad2-roberta-large"
 SMOKE_JOB = "smoke"
+_BUILTIN = Path(__file__).parent / "builtin"
 _PATH_KEYS = ("model", "data.train", "data.eval")
 
 K = TypeVar("K", bound=Keys)
@@ -27,6 +29,10 @@ class Setting:
     origin: str
     """Where the value was given, for error messages."""
 
+    @property
+    def is_builtin(self) -> bool:
+        return Path(self.origin).parent == _BUILTIN
+
 
 @dataclass(frozen=True)
 class JobDraft:
@@ -35,10 +41,12 @@ class JobDraft:
     name: str
     description: str
     settings: Mapping[str, Setting]
+    file: Path | None = None
+    """None for a built-in job."""
 
     def updated(self, values: Mapping[str, Any], origin: str) -> "JobDraft":
         changes = _settings(values, origin, Path.cwd())
-        return JobDraft(self.name, self.description, {**self.settings, **changes})
+        return replace(self, settings={**self.settings, **changes})
 
     def key_names(self) -> list[str]:
         return [name for group in self._groups() for name in group.names()]
@@ -46,37 +54,60 @@ class JobDraft:
     def checked(self) -> Job:
         known = self.key_names()
         for key, setting in self.settings.items():
-            if key not in known:
+            # A built-in base may have another task, with keys of its own.
+            if key not in known and not setting.is_builtin:
                 raise BenchError(f"{setting.origin}: unknown key {key!r}. {suggest(key, known)}")
-        return Job(
+        job = Job(
             self.name,
             self._group(Recipe),
             self._group(self._groups()[1]),
             self._group(Execution),
+            self._group(Course),
             self._group(Measurement),
         )
+        _check_course(job)
+        return job
 
     def _groups(self) -> list[type[Keys]]:
         task = load_task(str(self.settings["task"].value))
-        return [Recipe, task.Settings, Execution, Measurement]
+        return [Recipe, task.Settings, Execution, Course, Measurement]
 
     def _group(self, group: type[K]) -> K:
         try:
             return group.model_validate({key: s.value for key, s in self.settings.items()})
         except ValidationError as error:
-            problem = error.errors()[0]
+            problem, *others = error.errors()
             key = str(problem["loc"][0])
             if key not in self.settings:
                 raise BenchError(f"Job {self.name} needs a value for {key}. Set it.") from None
             reason = problem["msg"].removeprefix("Value error, ").replace("Input", "It")
+            if words := [e for e in others if e["loc"][0] == key and e["type"] == "literal_error"]:
+                reason += f", or {words[0]['ctx']['expected']}"
+            if len(problem["loc"]) > 2:
+                reason = f"At {problem['loc'][-1]}: {reason}"
             given = self.settings[key]
             raise BenchError(
                 f"{given.origin}: {key} cannot be {given.value!r}. {reason}."
             ) from None
 
 
+def _check_course(job: Job) -> None:
+    course, scores = job.course, load_task(job.recipe.task).scores
+    if course.target_metric not in ("auto", *scores):
+        name = course.target_metric
+        raise BenchError(f"target_metric: the task has no score {name!r}. {suggest(name, scores)}")
+    if course.stop_at_target and course.target_score == "none":
+        raise BenchError("stop_at_target needs a target. Set target_score.")
+    for key in ("stop_at_target", "patience"):
+        if getattr(course, key) and not course.eval_every:
+            raise BenchError(f"{key} needs scores during training. Set eval_every.")
+    for key in ("eval_every", "target_score", "keep_best"):
+        if getattr(course, key) != Course.defaults()[key] and job.recipe.max_eval_examples == 0:
+            raise BenchError(f"{key} needs an evaluation, and max_eval_examples is 0. Change one.")
+
+
 def builtin_jobs() -> dict[str, Path]:
-    return {path.stem: path for path in sorted(Path(__file__).parent.glob("builtin/*.toml"))}
+    return {path.stem: path for path in sorted(_BUILTIN.glob("*.toml"))}
 
 
 def read_job(name_or_file: str) -> JobDraft:
@@ -115,7 +146,8 @@ def _read(name: str, folder: Path, children: tuple[Path, ...]) -> JobDraft:
         base = str(values.pop("base", FULL_JOB))
         inherited = _read(base, path.parent, (*children, path.resolve())).settings
     title, description = str(values.pop("name", path.stem)), str(values.pop("description", ""))
-    return JobDraft(title, description, {**inherited, **_settings(values, str(path), path.parent)})
+    settings = {**inherited, **_settings(values, str(path), path.parent)}
+    return JobDraft(title, description, settings, None if name in builtin else path)
 
 
 def _flatten(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -128,10 +160,11 @@ def _flatten(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def _settings(values: Mapping[str, Any], origin: str, folder: Path) -> dict[str, Setting]:
-    return {
-        key: Setting(_anchored(value, folder) if key in _PATH_KEYS else value, origin)
-        for key, value in values.items()
-    }
+    values = dict(values)
+    values |= {key: _anchored(values[key], folder) for key in _PATH_KEYS if key in values}
+    if file := task_file(task := str(values.get("task"))):
+        values["task"] = f"{_anchored(str(file), folder)}:{task.rpartition(':')[2]}"
+    return {key: Setting(value, origin) for key, value in values.items()}
 
 
 def _anchored(value: Any, folder: Path) -> Any:

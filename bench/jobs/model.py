@@ -1,9 +1,11 @@
 """A job's keys, their types and their ranges. docs/jobs.md says what each one means."""
 
+import re
+import tomllib
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
 
 def _no_boolean(value: object) -> object:
@@ -15,6 +17,22 @@ def _no_boolean(value: object) -> object:
 def _word_for_none(word: str) -> BeforeValidator:
     """TOML has no null, so a word stands for it."""
     return BeforeValidator(lambda value: None if value == word else value)
+
+
+def _regular_expression(text: str) -> str:
+    try:
+        re.compile(text)
+    except re.error as error:
+        raise ValueError(f"Its pattern is no regular expression: {error}") from None
+    return text
+
+
+def _inline_toml(value: object) -> object:
+    """On the command line a list of tables is written as in a job file."""
+    try:
+        return tomllib.loads(f"value = {value}")["value"] if isinstance(value, str) else value
+    except tomllib.TOMLDecodeError:
+        raise ValueError('Write it like [{pattern="embeddings", learning_rate=1e-5}]') from None
 
 
 Count = Annotated[int, BeforeValidator(_no_boolean), Field(ge=0, lt=2**63)]
@@ -33,12 +51,25 @@ class Keys(BaseModel):
     def names(cls) -> list[str]:
         return [field.alias or name for name, field in cls.model_fields.items()]
 
+    @classmethod
+    def defaults(cls) -> dict[str, Any]:
+        return {name: f.default for name, f in cls.model_fields.items() if not f.is_required()}
+
     def values(self) -> dict[str, Any]:
         return self.model_dump(by_alias=True)
 
 
+class ParameterGroup(Keys, extra="forbid"):
+    pattern: Annotated[Name, AfterValidator(_regular_expression)]
+    learning_rate: Annotated[Number, Field(ge=0)] | None = None
+    weight_decay: Annotated[Number, Field(ge=0)] | None = None
+
+
 class Recipe(Keys):
-    """What is computed. Runs with different recipes did different work."""
+    """What is computed. Runs with different recipes did different work.
+
+    Here and below, a default is what a stored job means that lacks the key.
+    """
 
     task: Name
     model: Name
@@ -59,6 +90,14 @@ class Recipe(Keys):
     weight_decay: Annotated[Number, Field(ge=0)]
     warmup_ratio: Annotated[Number, Field(ge=0, le=1)]
     max_grad_norm: Annotated[Number, Field(gt=0)]
+    optimizer: Literal["adamw", "adafactor"] = "adamw"
+    schedule: Literal["constant", "linear", "cosine", "cosine_with_restarts", "polynomial"] = (
+        "linear"
+    )
+    warmup_steps: Count | Literal["ratio"] = "ratio"
+    schedule_cycles: Positive = 1
+    schedule_power: Annotated[Number, Field(gt=0)] = 1.0
+    parameter_groups: Annotated[list[ParameterGroup], BeforeValidator(_inline_toml)] = []
 
 
 class Execution(Keys):
@@ -79,12 +118,28 @@ class Execution(Keys):
     added_delay: Annotated[Number, Field(ge=0, le=10)]
 
 
+class Course(Keys):
+    """What happens between steps, off the training clock."""
+
+    checkpoint_every: Count = 0
+    eval_every: Count | Literal["epoch"] = 0
+    target_metric: Name = "auto"
+    target_score: Number | Literal["none"] = "none"
+    stop_at_target: bool = False
+    patience: Count = 0
+    keep_best: bool = False
+
+
 class Measurement(Keys):
     """How an experiment on the job is timed. These hold for all of its arms."""
 
     untimed_steps: Count
     repeat: Positive
     cpu_mode: Literal["sequential", "lockstep"]
+    hang_seconds: Annotated[Number, Field(ge=1, le=1e6)] = 900.0
+
+
+GROUPS: tuple[type[Keys], ...] = (Recipe, Execution, Course, Measurement)
 
 
 @dataclass(frozen=True)
@@ -94,8 +149,9 @@ class Job:
     task_settings: Keys
     """The task's own part of the recipe."""
     execution: Execution
+    course: Course
     measurement: Measurement
 
     def values(self) -> dict[str, Any]:
-        groups = (self.recipe, self.task_settings, self.execution, self.measurement)
+        groups = (self.recipe, self.task_settings, self.execution, self.course, self.measurement)
         return {key: value for group in groups for key, value in group.values().items()}

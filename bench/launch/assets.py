@@ -1,6 +1,7 @@
 """The model and data that a job needs: list, download and prepare them."""
 
 import math
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -17,6 +18,7 @@ class Assets:
     train: Split | None
     eval: Split | None
     job_steps: int
+    task_digest: str | None
 
     @property
     def contents(self) -> dict[str, str | None]:
@@ -24,7 +26,7 @@ class Assets:
             "model": self.state.model_digest,
             "data.train": self.train.digest if self.train else None,
             "data.eval": self.eval.digest if self.eval else None,
-        }
+        } | ({"task": self.task_digest} if self.task_digest else {})
 
 
 def missing(jobs: Iterable[Job]) -> list[str]:
@@ -36,10 +38,10 @@ def missing(jobs: Iterable[Job]) -> list[str]:
     return list(dict.fromkeys(needed))
 
 
-def require_cached(jobs: Iterable[Job]) -> None:
+def require_cached(jobs: Iterable[Job], why: str = "--offline") -> None:
     if absent := missing(jobs):
         raise BenchError(
-            f"--offline, but the cache at {cache_dir()} lacks:\n"
+            f"{why}, but the cache at {cache_dir()} lacks:\n"
             + "".join(f"  - {item}\n" for item in absent)
             + "Run `bench fetch` with the same --job and --set where there is a network, copy "
             "the cache here, and point BENCH_CACHE at it."
@@ -49,15 +51,29 @@ def require_cached(jobs: Iterable[Job]) -> None:
 def prepare(job: Job) -> Assets:
     recipe, task = job.recipe, load_task(job.recipe.task)
     task.fetch(job)
-    state = models.initial_state(recipe.model, task.workload, recipe.seed)
+    state = models.initial_state(recipe.model, task.head(job), recipe.seed)
     if state.max_length is not None and recipe.max_length > state.max_length:
         raise BenchError(
             f"max_length is {recipe.max_length}, but {recipe.model} has only {state.max_length} "
             f"positions. Set max_length={state.max_length} or less."
         )
+    _check_groups(job, state.parameters)
     train, evaluation = task.prepare(job, state.folder)
     steps = recipe.max_steps
     if steps is None:
         assert train
         steps = math.ceil(round(recipe.epochs * train.samples / recipe.global_batch, 9)) or 1
-    return Assets(state, train, evaluation, steps)
+    return Assets(state, train, evaluation, steps, task.code_digest)
+
+
+def _check_groups(job: Job, names: list[str]) -> None:
+    """A group that takes no parameter is a mistake that would otherwise never show."""
+    left = names
+    for group in job.recipe.parameter_groups:
+        others = [name for name in left if not re.search(group.pattern, name)]
+        if others == left:
+            raise BenchError(
+                f"parameter_groups: {group.pattern!r} matches no parameter that an earlier group "
+                f"has left. Names are like {names[0]}, {names[len(names) // 2]} and {names[-1]}."
+            )
+        left = others

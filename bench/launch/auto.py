@@ -17,11 +17,18 @@ _LARGEST_FOR_A_WIDE_MODEL_ON_A_CPU = 4
 _GPU_THREADS = 4
 
 
-def resolve(jobs: Sequence[Job], workers: Sequence[int], host: Host, cores: int) -> list[Job]:
+def per_host(workers: int, hosts: int) -> int:
+    """Ranks are spread evenly, over as many of the hosts as that allows."""
+    return workers // max(count for count in range(1, hosts + 1) if workers % count == 0)
+
+
+def resolve(
+    jobs: Sequence[Job], workers: Sequence[int], host: Host, cores: int, hosts: int = 1
+) -> list[Job]:
     precision = "fp32"
     if host.gpus:
         precision = "bf16" if all(gpu.bf16 for gpu in host.gpus) else "fp16"
-    threads = max(1, cores // max(workers))
+    threads = max(1, cores // max(per_host(count, hosts) for count in workers))
     chosen: dict[str, Any] = {
         "precision": precision,
         "threads": min(threads, _GPU_THREADS) if host.gpus else threads,
@@ -30,7 +37,7 @@ def resolve(jobs: Sequence[Job], workers: Sequence[int], host: Host, cores: int)
     undecided = [(j, n) for j, n in zip(jobs, workers, strict=True) if not j.execution.micro_batch]
     if undecided:
         shares = math.gcd(*(job.recipe.global_batch // count for job, count in undecided))
-        fits = min(_fitting_samples(job, count, host) for job, count in undecided)
+        fits = min(_fitting_samples(job, per_host(count, hosts), host) for job, count in undecided)
         chosen["micro_batch"] = max(n for n in range(1, fits + 1) if shares % n == 0)
 
     def resolved(job: Job) -> Job:
@@ -43,9 +50,9 @@ def resolve(jobs: Sequence[Job], workers: Sequence[int], host: Host, cores: int)
 def _fitting_samples(job: Job, workers: int, host: Host) -> int:
     """A cautious estimate, for fp32 and full-length windows."""
     config = read_config(job.recipe.model)
-    layers = _size(config, "num_hidden_layers", "n_layers", default=24)
-    width = _size(config, "hidden_size", "dim", default=1024)
-    heads = _size(config, "num_attention_heads", "n_heads", default=16)
+    layers = _size(config, "num_hidden_layers", "n_layers", "n_layer", default=24)
+    width = _size(config, "hidden_size", "dim", "n_embd", default=1024)
+    heads = _size(config, "num_attention_heads", "n_heads", "n_head", default=16)
     parameters = 12 * layers * width**2 + _size(config, "vocab_size", default=50_000) * width
     length = job.recipe.max_length
     sample_bytes = 4 * layers * length * (20 * width + 3 * heads * length)

@@ -20,7 +20,7 @@ from bench.importers.storing import write_log_events
 from bench.launch import process
 from bench.launch.command_arm import CommandArm
 from bench.store import write
-from bench.store.owner import current_owner
+from bench.store.owner import current_owner, hold
 from bench.store.replay import pack
 from bench.store.schema import ExperimentRecord, Origin, RunRecord, Status
 from bench.worker.events import EventFile
@@ -42,7 +42,7 @@ def run_command(
     display: Display,
 ) -> None:
     folder, title = _new_run(arm, experiment, parent, repeat), f"{arm.label} (repeat {repeat})"
-    events = EventFile(folder / "events/launcher.jsonl")
+    lock, events = hold(folder), EventFile(folder / "events/launcher.jsonl")
     events.write("phase", name="training", t=0)
     began, started_at = time.monotonic(), time.time()
     status: Status = "interrupted"
@@ -63,6 +63,7 @@ def run_command(
         seconds = time.monotonic() - began if code is None else seconds
         events.write("end", status=status, error=error, t=round(seconds, 4))
         events.close()
+        lock.close()
     pack(folder)
     display.say(
         f"{title} {status}" + (f": {error}" if error else f" after {units.duration(seconds)}")

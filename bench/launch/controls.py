@@ -38,7 +38,8 @@ def controls_for(arm: ArmPlan, plan: Plan) -> Controls:
         "MKL_NUM_THREADS": str(threads),
     }
     if plan.mode == "sequential":
-        return Controls(variables, [], timeout_seconds=3600)
+        # Longer than bench's own patience, so that a hang is named by bench.
+        return Controls(variables, [], max(3600, int(2 * arm.job.measurement.hang_seconds)))
     cores = physical_cores()
     # The same width for every arm, so that equal ranks sit on equal cores.
     width = max(threads, len(cores) // max(other.workers for other in plan.arms))

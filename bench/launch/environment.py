@@ -66,12 +66,12 @@ class Environment:
         """Call `module:function` in this environment. Arguments and result travel as JSON."""
         with tempfile.TemporaryDirectory(prefix="bench-") as scratch:
             output, log = Path(scratch, "reply.json"), Path(scratch, "log")
-            command = process.boot_command(
+            command = process.Call(
                 self.python,
                 "bench.worker.reply:main",
                 [function, arguments, str(output)],
                 plugins=plugins,
-            )
+            ).command()
             with log.open("wb") as file:
                 try:
                     child = process.start(command, file, env=OFFLINE_ENV | dict(self.variables))

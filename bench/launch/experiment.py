@@ -3,8 +3,9 @@
 import dataclasses
 import shutil
 import time
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -12,18 +13,24 @@ from filelock import FileLock, Timeout
 from bench import units
 from bench.collect.nvml import Nvml
 from bench.collect.progress import Display
-from bench.errors import BenchError
-from bench.launch import assets, budget, launches, memory
+from bench.errors import BenchError, ExperimentError, is_disk_full
+from bench.launch import assets, budget, interrupts, launches, memory, opening
 from bench.launch.command import run_command
+from bench.launch.hosts.team import Team
+from bench.launch.launch import Launch
 from bench.launch.live import LiveRun
 from bench.launch.plan import ArmPlan, Plan
+from bench.launch.restarts import Restart, Work
 from bench.launch.turns import balanced, drive
-from bench.store import write
+from bench.launch.upkeep import Upkeep
+from bench.store import checkpoints, owner, write
 from bench.store.replay import read_events
 from bench.store.schema import EXPERIMENT_FILE, ExperimentRecord, Probe
 
 _GPU_TURN_SECONDS = 2.0
 """Long enough for the card's clocks to recover from the pause, and for NVML's averages."""
+_SEQUENTIAL_TURN_SECONDS = 3.0
+"""How long an interrupt may have to wait for the ranks to stand at one step."""
 
 
 @contextmanager
@@ -38,25 +45,36 @@ def exclusive(folder: Path) -> Iterator[None]:
         raise BenchError(f"Cannot lock {folder}: {error.strerror}. Use a writable one.") from None
     try:
         yield
+    except OSError as error:
+        if not is_disk_full(error):
+            raise
+        raise ExperimentError(
+            f"The disk is full ({error.strerror}). Free some room, then: bench resume {folder}"
+        ) from None
     finally:
         lock.release()
 
 
 class Experiment:
     def __init__(
-        self, plan: Plan, folder: Path, record: ExperimentRecord, display: Display
+        self, plan: Plan, folder: Path, record: ExperimentRecord, display: Display, team: Team
     ) -> None:
         self.plan, self.folder, self.record = plan, folder, record
-        self._display = display
+        self._display, self._team = display, team
+        self.restarts: dict[int, Work] = {}
+        """By repeat: the unfinished runs that are to go on in their own folders."""
         self._nvml = Nvml.open() if plan.host.gpus else None
         self._probes: dict[str, list[Probe]] = {}
         """Of the arms that have passed theirs."""
         self._assets: dict[tuple[str, int], assets.Assets] = {}
 
     @classmethod
-    def create(cls, plan: Plan, results: Path, name: str | None, display: Display) -> "Experiment":
-        job = plan.job_name
+    def create(
+        cls, plan: Plan, results: Path, name: str | None, display: Display, team: Team | None = None
+    ) -> "Experiment":
+        job, team = plan.job_name, team or Team()
         arms = [launches.stored_arm(arm, plan, assets.prepare(arm.job)) for arm in plan.arms]
+        team.agree(plan)
         folder = write.new_experiment_folder(results, name or job)
         record = ExperimentRecord(
             id=folder.name,
@@ -66,11 +84,13 @@ class Experiment:
             repeats=plan.repeats or 0,
             seeds=list(plan.seeds),
             host=plan.host,
+            other_hosts=team.others,
+            job_file=plan.job_file,
             arms=arms,
             commands=launches.stored_commands(plan),
         )
         write.write_record(folder / EXPERIMENT_FILE, record)
-        return cls(plan, folder, record, display)
+        return cls(plan, folder, record, display, team)
 
     def run(self) -> None:
         began = time.monotonic()
@@ -108,7 +128,7 @@ class Experiment:
             if self._probes.get(arm.label):
                 folder = self.folder / "profiles" / self._folder_name(arm)
                 launch = launches.trace_launch(arm, self.plan, self._assets_of(arm), folder)
-                run = LiveRun(launch, folder, self._nvml, lockstep=False)
+                run = self._untimed(launch, folder)
                 drive([run], launch.steps, self._display)
                 self._display.say(f"{launch.title} {run.status}: {run.error or folder}")
 
@@ -125,20 +145,15 @@ class Experiment:
             self.plan = dataclasses.replace(self.plan, mode="sequential")
             self.update(mode="sequential", notes=[*self.record.notes, note])
 
-    def run_repeat(
-        self, repeat: int, only: Collection[str] | None = None, deadline: float | None = None
-    ) -> list[LiveRun]:
-        order = [
-            label
-            for label in balanced(self.record.labels, repeat - 1)
-            if only is None or label in only
-        ]
+    def run_repeat(self, repeat: int, deadline: float | None = None) -> list[LiveRun]:
+        wanted = self.restarts.get(repeat, self.record.labels)
+        order = [label for label in balanced(self.record.labels, repeat - 1) if label in wanted]
         probed = {arm.label: arm for arm in self.plan.arms_of(repeat) if arm.label in self._probes}
         arms = [probed[label] for label in order if label in probed]
         for arm in arms:  # another seed's initial state must not be made beside living ranks
             self._assets_of(arm)
         if self.plan.mode == "lockstep":
-            runs = [self._new_run(arm, repeat) for arm in arms]
+            runs = [self._open(arm, repeat) for arm in arms]
             return self._drive(runs, self._turn_steps(runs), deadline) if runs else []
         finished: list[LiveRun] = []
         commands = {arm.label: arm for arm in self.plan.commands.values()}
@@ -149,26 +164,31 @@ class Experiment:
                 )
             if label not in probed:
                 continue
-            number, run = len(finished), self._new_run(probed[label], repeat)
-            steps, own_deadline = run.launch.steps, None
+            number, timed = len(finished), self._open(probed[label], repeat)
+            steps, own_deadline = self._turn_steps([timed]), None
             if deadline:
-                # The arm gets its share of the time, and is asked ten times whether to stop.
+                # The arm gets its share of the time, and ten or more chances to stop.
                 costs = [self._probes[each.label][-1].step_seconds for each in arms[number:]]
                 now = time.monotonic()
                 own_deadline = now + (deadline - now) * costs[0] / sum(costs)
-                steps = max(1, steps // 10)
-            finished += self._drive([run], steps, own_deadline)
+                steps = max(1, min(steps, timed.run.launch.steps // 10))
+            finished += self._drive([timed], steps, own_deadline)
         return finished
 
     def update(self, **changes: object) -> None:
         self.record = self.record.model_copy(update=changes)
         write.write_record(self.folder / EXPERIMENT_FILE, self.record)
 
-    def _drive(self, runs: list[LiveRun], turn_steps: int, deadline: float | None) -> list[LiveRun]:
-        drive(runs, turn_steps, self._display, deadline)
+    def _drive(self, timed: list[Upkeep], turn_steps: int, deadline: float | None) -> list[LiveRun]:
+        runs = [each.run for each in timed]
+        drive(runs, turn_steps, self._display, timed, deadline)
         for run in runs:
             self._announce(run)
         return runs
+
+    def _untimed(self, launch: Launch, folder: Path) -> LiveRun:
+        self._team.require_all()
+        return LiveRun(launch, folder, self._nvml, False, self._team)
 
     def _run_within(self, deadline: float) -> None:
         arms = [arm for arm in self.plan.arms_of(1) if arm.label in self._probes]
@@ -201,7 +221,12 @@ class Experiment:
     def _evaluation_steps(self, arm: ArmPlan) -> float:
         """A forward pass is about a third of a step."""
         split = self._assets_of(arm).eval
-        return split.samples / arm.job.recipe.global_batch / 3 if split else 0
+        if not split:
+            return 0
+        prepared = self._assets_of(arm)
+        launch = launches.timed_launch("", arm, self.plan, prepared, None)
+        count = launches.duties(arm, prepared, launch).calendar.evaluations(prepared.job_steps)
+        return count * split.samples / arm.job.recipe.global_batch / 3
 
     def _folder_name(self, arm: ArmPlan) -> str:
         return f"{self.record.labels.index(arm.label) + 1}-{write.slug(arm.label)}"
@@ -212,33 +237,52 @@ class Experiment:
         if not end or end.status != "completed":
             shutil.rmtree(folder, ignore_errors=True)
             launch = launches.probe_launch(arm, self.plan, self._assets_of(arm), precision)
-            run = LiveRun(launch, folder, self._nvml, lockstep=False)
+            run = self._untimed(launch, folder)
             try:
                 drive([run], launch.steps, self._display)
             finally:
                 if run.status != "completed":
                     # An arm that ends here still gets a run, so that no report can overlook it.
-                    stand_in = self._new_run(arm, repeat=1)
-                    stand_in.end(run.status, run.error and f"in the parity probe, {run.error}")
+                    stand_in = self._opened(arm, repeat=1).run
+                    error = run.error and f"in the parity probe, {run.error}"
+                    stand_in.end(run.status, error, run.cause)
                     self._announce(stand_in)
             if run.status != "completed":
                 return None
         return launches.read_probe(folder, arm, precision)
 
-    def _new_run(self, arm: ArmPlan, repeat: int) -> LiveRun:
-        prepared = self._assets_of(arm)
-        title = f"{arm.label} (repeat {repeat})"
-        launch = launches.timed_launch(title, arm, self.plan, prepared, self.record.shortened_steps)
-        probes, attempt = self._probes.get(arm.label, []), 0
-        while True:
-            attempt += 1
-            record = launches.run_record(
-                self.record, self.plan, arm, prepared, launch, probes, repeat, attempt
-            )
-            folder = self.folder / Path(record.id).name
-            if not folder.exists():
-                write.new_run_folder(folder, record)
-                return LiveRun(launch, folder, self._nvml, self.plan.mode == "lockstep")
+    def _open(self, arm: ArmPlan, repeat: int) -> Upkeep:
+        interrupts.raise_if_requested()  # during the last moments of the launch before
+        self._team.require_all()
+        return self._opened(arm, repeat)
+
+    def _opened(self, arm: ArmPlan, repeat: int) -> Upkeep:
+        prepared, cap = self._assets_of(arm), self.record.shortened_steps
+        restart: Restart | None = self.restarts.get(repeat, {}).get(arm.label)
+        if restart and restart.step:
+            cap = restart.run.record.planned_steps
+        launch = launches.timed_launch(
+            f"{arm.label} (repeat {repeat})", arm, self.plan, prepared, cap
+        )
+        probes = self._probes.get(arm.label, [])
+        record_of = partial(
+            launches.run_record, self.record, self.plan, arm, prepared, launch, probes, repeat
+        )
+        if restart:
+            home, launch = restart.run.path, opening.from_checkpoint(launch, restart)
+            folder, record = opening.reopened(restart, record_of(1))
+        else:
+            folder, record = opening.new_run(self.folder, record_of)
+            home = folder
+        lock = owner.hold(home)
+        run = LiveRun(launch, folder, self._nvml, self.plan.mode == "lockstep", self._team)
+        run.held.enter_context(lock)
+        earlier = []
+        if restart:
+            run.events.write("resumed", step=restart.step, alone=restart.alone)
+            earlier = [each for each in restart.run.events.evaluations if each.step <= restart.step]
+        duties, job = launches.duties(arm, prepared, launch), checkpoints.job_digest(record)
+        return Upkeep(run, duties, home, job, self._display.say, earlier)
 
     def _assets_of(self, arm: ArmPlan) -> assets.Assets:
         key = (arm.label, arm.job.recipe.seed)
@@ -246,12 +290,15 @@ class Experiment:
             self._assets[key] = assets.prepare(arm.job)
         return self._assets[key]
 
-    def _turn_steps(self, runs: Sequence[LiveRun]) -> int:
-        probes = [probes[-1] for probes in self._probes.values() if probes]
-        if not self.plan.host.gpus or not probes:
+    def _turn_steps(self, timed: Sequence[Upkeep]) -> int:
+        launched = [each.run.launch for each in timed]
+        paces = [p.step_seconds for each in launched for p in self._probes[each.label][-1:]]
+        if self.plan.mode == "sequential" and paces:
+            return max(1, round(_SEQUENTIAL_TURN_SECONDS / paces[0]))
+        if not self.plan.host.gpus or not paces:
             return 1
-        steps = round(_GPU_TURN_SECONDS / min(probe.step_seconds for probe in probes))
-        return max(1, min(steps, min(run.launch.steps for run in runs) // 4))
+        steps = round(_GPU_TURN_SECONDS / min(paces))
+        return max(1, min(steps, min(each.steps for each in launched) // 4))
 
     def _announce(self, run: LiveRun) -> None:
         rate = run.progress().samples_per_second

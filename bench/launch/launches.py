@@ -6,11 +6,13 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from bench.analysis.goal import Goal
 from bench.analysis.steps import join_ranks, replicas_agree
 from bench.jobs.arms import redacted
 from bench.launch.assets import Assets
 from bench.launch.controls import controls_for
-from bench.launch.live import Launch
+from bench.launch.course import Calendar
+from bench.launch.launch import Duties, Launch
 from bench.launch.plan import ArmPlan, Plan
 from bench.store.owner import current_owner
 from bench.store.replay import read_events
@@ -31,15 +33,25 @@ PROBE_STEPS = 3
 
 def timed_launch(title: str, arm: ArmPlan, plan: Plan, assets: Assets, cap: int | None) -> Launch:
     steps = min(assets.job_steps, cap or assets.job_steps)
-    # The score of a run that was stopped early says nothing about the job.
-    split = assets.eval if steps == assets.job_steps else None
-    order = _order(arm, plan, assets, {}, split.folder if split else None, probe=False)
     # At least two, since DDP rebuilds its buckets in the second step.
     untimed = min(
         arm.job.measurement.untimed_steps, max(2, math.ceil(steps / 4)), max(steps - 1, 0)
     )
-    score = partial(load_task(arm.job.recipe.task).score, arm.job, split) if split else None
-    return Launch(title, order, arm.environment, controls_for(arm, plan), steps, untimed, score)
+    # The score of a run that was cut short says nothing about the job.
+    order = order_for(arm, plan, assets, evaluates=steps == assets.job_steps)
+    return _launch(title, order, arm, plan, steps, untimed)
+
+
+def duties(arm: ArmPlan, assets: Assets, launch: Launch) -> Duties:
+    job, task = arm.job, load_task(arm.job.recipe.task)
+    split = assets.eval if launch.order.eval_folder else None
+    samples = assets.train.samples if assets.train else 0
+    return Duties(
+        Calendar(job.course, samples, job.recipe.global_batch, evaluates=split is not None),
+        Goal.of(job.course.values(), task.scores),
+        partial(task.score, job, split) if split else None,
+        job.recipe.model,
+    )
 
 
 def probe_precisions(arm: ArmPlan) -> list[str]:
@@ -54,15 +66,14 @@ def probe_launch(arm: ArmPlan, plan: Plan, assets: Assets, precision: str) -> La
     if precision != arm.job.execution.precision:
         # fp32 activations take twice the room that the arm's micro-batch was chosen for.
         changes["micro_batch"] = math.ceil((arm.job.execution.micro_batch or 1) / 2)
-    order = _order(arm, plan, assets, changes, None, probe=True)
-    title = f"{arm.label} ({precision} probe)"
-    return Launch(title, order, arm.environment, controls_for(arm, plan), PROBE_STEPS, 1, None)
+    order = order_for(arm, plan, assets)
+    order = replace(order, job=order.job | changes, probe=True)
+    return _launch(f"{arm.label} ({precision} probe)", order, arm, plan, PROBE_STEPS, 1)
 
 
 def trace_launch(arm: ArmPlan, plan: Plan, assets: Assets, folder: Path) -> Launch:
-    order = replace(_order(arm, plan, assets, {}, None, probe=False), trace_folder=str(folder))
-    steps, title = SKIPPED_STEPS + TRACED_STEPS, f"{arm.label} (profile)"
-    return Launch(title, order, arm.environment, controls_for(arm, plan), steps, 0, None)
+    order = replace(order_for(arm, plan, assets), trace_folder=str(folder))
+    return _launch(f"{arm.label} (profile)", order, arm, plan, SKIPPED_STEPS + TRACED_STEPS, 0)
 
 
 def read_probe(folder: Path, arm: ArmPlan, precision: str) -> Probe:
@@ -113,13 +124,15 @@ def run_record(
         recipe=arm.job.recipe.values() | arm.job.task_settings.values(),
         contents=assets.contents,
         execution=arm.job.execution.values(),
+        course=arm.job.course.values(),
+        scores=dict(load_task(arm.job.recipe.task).scores),
         options=arm.options,
         env=plan.stored_env(arm),
         controls=launch.controls.recorded(),
         job_steps=assets.job_steps,
         planned_steps=launch.steps,
         untimed_steps=launch.untimed_steps,
-        hosts=[plan.host],
+        hosts=[experiment.host, *experiment.other_hosts][: launch.hosts],
         python=arm.environment.python,
         versions=arm.versions,
         packages=dict(sorted(arm.packages.items())),
@@ -153,25 +166,25 @@ def stored_commands(plan: Plan) -> list[StoredCommand]:
     ]
 
 
-def _order(
-    arm: ArmPlan,
-    plan: Plan,
-    assets: Assets,
-    changes: dict[str, object],
-    eval_folder: Path | None,
-    probe: bool,
-) -> Order:
+def order_for(arm: ArmPlan, plan: Plan, assets: Assets, evaluates: bool = False) -> Order:
+    task = load_task(arm.job.recipe.task)
     return Order(
         runner=arm.runner,
         options=arm.options,
-        workload=load_task(arm.job.recipe.task).workload,
-        job=arm.job.values() | changes,
+        workload=task.workload,
+        job=arm.job.values() | {"task_class": task.reference},
         workers=arm.workers,
         device=plan.device,
         initial_state=str(assets.state.folder),
         train_folder=str(assets.train.folder) if assets.train else None,
-        eval_folder=str(eval_folder) if eval_folder else None,
+        eval_folder=str(assets.eval.folder) if assets.eval and evaluates else None,
         schedule_steps=assets.job_steps,
-        probe=probe,
+        probe=False,
         timeout_seconds=controls_for(arm, plan).timeout_seconds,
+        model_class=assets.state.model_class,
     )
+
+
+def _launch(title: str, order: Order, arm: ArmPlan, plan: Plan, steps: int, untimed: int) -> Launch:
+    controls, hosts = controls_for(arm, plan), plan.hosts_of(arm)
+    return Launch(title, arm.label, order, arm.environment, controls, steps, untimed, hosts)

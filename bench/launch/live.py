@@ -1,51 +1,62 @@
-"""One run while it lives: its phases, its clock, its samples and how it ends."""
+"""One launch while it lives: its turns, its phases, its clock, its samples and how it ends."""
 
+import shutil
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 from bench.collect.nvml import Nvml
 from bench.collect.progress import Follower, RunProgress
 from bench.collect.sampler import Sampler
-from bench.launch.controls import Controls
-from bench.launch.environment import Environment
+from bench.errors import is_disk_full
+from bench.launch import warm
+from bench.launch.crew import Crew
+from bench.launch.hosts.team import Team
+from bench.launch.launch import Launch
 from bench.launch.ranks import RankFailed, Ranks
-from bench.store.replay import pack, read_events
+from bench.store.events import Cause
+from bench.store.replay import pack, pids_by_gpu
 from bench.store.schema import Status
 from bench.worker.events import EventFile
-from bench.worker.order import Order
 
-_SAMPLE_SECONDS = 0.5
+SAMPLE_SECONDS = 0.5
+_LEAST_STARTUP_SECONDS = 900.0
+"""Before a start-up counts as hung: imports from a network file system show no progress."""
+_RESERVE_BYTES = 2**15
 
-
-@dataclass(frozen=True)
-class Launch:
-    title: str
-    order: Order
-    environment: Environment
-    controls: Controls
-    steps: int
-    untimed_steps: int
-    score: Callable[[list[Path], Path], dict[str, float]] | None
-    """Takes the ranks' evaluation outputs and the run folder."""
+Tick = Callable[[], None]
 
 
 class LiveRun:
-    """Each public step is one turn. Between turns the ranks are stopped and the clock is too."""
+    """Between turns the ranks are idle, and in lockstep they are stopped and the clock is too."""
 
-    def __init__(self, launch: Launch, folder: Path, nvml: Nvml | None, lockstep: bool) -> None:
+    def __init__(
+        self,
+        launch: Launch,
+        folder: Path,
+        nvml: Nvml | None,
+        lockstep: bool,
+        team: Team | None = None,
+    ) -> None:
         self.launch, self.folder = launch, folder
         self.status: Status = "running"
         self.error: str | None = None
-        self.steps_done = 0
-        self._nvml, self._lockstep = nvml, lockstep
+        self.cause: Cause | None = None
+        self.steps_done = launch.order.steps_done
+        self.events = EventFile(folder / "events/launcher.jsonl")
+        self.held = ExitStack()
+        """What is let go when the run ends."""
+        self._nvml, self._lockstep, self._team = nvml, lockstep, team or Team()
         self._ranks = Ranks(folder)
-        self._events = EventFile(folder / "events/launcher.jsonl")
+        self.scratch = self._ranks.scratch
+        self._remote = self._team.remote_ranks(launch, folder, self.scratch)
+        self._crew = Crew(self._ranks, self._remote)
         self._sampler: Sampler | None = None
         files = [folder / f"events/rank-{rank}.jsonl" for rank in range(launch.order.workers)]
-        self._follower = Follower(files, launch.steps, launch.untimed_steps)
+        self._follower = Follower(files, launch.steps, launch.untimed_steps, self.steps_done)
         self._phase = "waiting"
         self._seconds = self._sampled_at = 0.0
         self._turn_began: float | None = None
@@ -56,42 +67,64 @@ class LiveRun:
         """Since launch, less pauses."""
         return self._seconds + (time.monotonic() - self._turn_began if self._turn_began else 0)
 
-    def start(self, tick: Callable[[], None]) -> None:
-        with self._turn(tick):
-            self._enter("startup")
-            self._ranks.start(self.launch.order, self.launch.environment, self.launch.controls)
+    @property
+    def has_steps_left(self) -> bool:
+        return self.status == "running" and self.steps_done < self.launch.steps
+
+    def start(self, tick: Tick) -> None:
+        launch = self.launch
+        if launch.order.forkable:  # its clock counts the imports that it is spared, for --budget
+            self._seconds = warm.warm_up(launch.environment, launch.controls)
+        else:
+            warm.release()
+        with self.turn(tick):
+            self.enter("startup")
+            # Room for the last event, should the disk fill.
+            (self.folder / ".reserve").write_bytes(bytes(_RESERVE_BYTES))
+            order, meeting_dir = self._team.meeting(launch), None
+            if self._remote:
+                (meeting_dir := self.folder / "meeting").mkdir()
+                self.held.callback(shutil.rmtree, meeting_dir, ignore_errors=True)
+            ticket = {"title": launch.title, "label": launch.label, "folder": str(self.folder)}
+            for host in self._remote:
+                host.tell("launch", order=asdict(order), **ticket)
+            self._ranks.start(order, launch.environment, launch.controls, meeting_dir=meeting_dir)
             samples = EventFile(self.folder / "events/host-0.jsonl")
             self._sampler = Sampler(samples, self._ranks.pids, self._nvml, self._lockstep)
-            self._ranks.wait(tick)
-            self._sampler.watch_gpus(self._pids_by_gpu())
-            self._enter("training")
+            self._crew.wait(tick, max(self._hang_seconds, _LEAST_STARTUP_SECONDS))
+            self._sampler.watch_gpus(pids_by_gpu(self.folder, order.ranks_of(0)))
+            self.enter("training")
 
-    def train(self, steps: int, tick: Callable[[], None]) -> None:
-        steps = min(steps, self.launch.steps - self.steps_done)
-        if self.status != "running" or not steps:
+    def train(self, steps: int, tick: Tick) -> None:
+        if not self.has_steps_left:
             return
-        with self._turn(tick):
-            self._ranks.grant(steps)
-            self._ranks.wait(tick)
+        steps = min(steps, self.launch.steps - self.steps_done)
+        with self.turn(tick):
+            self.ask(steps, tick)
             self.steps_done += steps
 
-    def finish(self, tick: Callable[[], None], siblings: Sequence["LiveRun"]) -> None:
+    def finish(self, tick: Tick, siblings: Sequence["LiveRun"]) -> None:
         if self.status != "running":
             return
-        with self._turn(tick):
-            self._enter("evaluation" if self.launch.score else "shutdown")
-            self._ranks.grant(0)
-            self._ranks.wait(tick)
+        with self.turn(tick):
+            self.enter("shutdown")
+            self.ask(0, tick)
             self.sample(siblings, force=True)
-            if self.launch.score:
-                self._score(self.launch.score)
-                self._enter("shutdown")
-            self._ranks.grant(0)
-            self._ranks.wait_for_exit()
+            self._crew.leave(self._hang_seconds)
             self.end("completed")
 
+    def ask(self, request: int | list[Any], tick: Tick) -> str | None:
+        """Within a turn. Gives what kept a rank from the errand, if anything."""
+        return self._crew.ask(request, tick, self._hang_seconds)
+
+    def enter(self, phase: str) -> None:
+        self._phase = phase
+        for host in self._remote:
+            host.tell("phase", name=phase)
+        self.events.write("phase", name=phase, t=round(self.seconds, 4))
+
     def sample(self, siblings: Sequence["LiveRun"], force: bool = False) -> None:
-        due = force or self.seconds - self._sampled_at >= _SAMPLE_SECONDS
+        due = force or self.seconds - self._sampled_at >= SAMPLE_SECONDS
         if due and self._sampler and self._turn_began and self.status == "running":
             self._sampled_at = self.seconds
             alive = [run._sampler for run in siblings if run._sampler and run.status == "running"]
@@ -100,20 +133,19 @@ class LiveRun:
     def check(self) -> None:
         """Notice a rank that died while this run was waiting for its turn."""
         if self.status == "running" and not self._turn_began:
-            try:
+            with self._failing():
                 self._ranks.check()
-            except RankFailed as error:
-                self.end("failed", str(error))
 
-    def end(self, status: Status, error: str | None = None) -> None:
+    def end(self, status: Status, error: str | None = None, cause: Cause | None = None) -> None:
         if self.status != "running":
             return
-        self.status, self.error = status, error
-        try:
-            self._events.write("end", status=status, error=error, t=round(self.seconds, 4))
-        finally:
-            self._ranks.close()
-            self._events.close()
+        self.status, self.error, self.cause, t = status, error, cause, round(self.seconds, 4)
+        with self.held:
+            self._crew.close()  # first, so that the other hosts' last events are here
+            with suppress(OSError):  # without an end the run counts as interrupted
+                (self.folder / ".reserve").unlink(missing_ok=True)
+                self.events.write("end", status=status, error=error, cause=cause, t=t)
+            self.events.close()
             if self._sampler:
                 self._sampler.close()
         pack(self.folder)
@@ -124,45 +156,45 @@ class LiveRun:
         return self._follower.progress(self.launch.title, phase, memory)
 
     @contextmanager
-    def _turn(self, tick: Callable[[], None]) -> Iterator[None]:
-        began = time.monotonic()
+    def turn(self, tick: Tick) -> Iterator[None]:
+        """A failure inside ends the run, and goes no further."""
+        began, pause = time.monotonic(), None
         if self._paused_at and not self._lockstep:
             began = self._paused_at  # no other arm ran meanwhile, so the time is this run's
         elif self._paused_at:
-            pause = round(began - self._paused_at, 4)
-            self._events.write("pause", t=round(self._seconds, 4), seconds=pause)
+            pause = {"t": round(self._seconds, 4), "seconds": round(began - self._paused_at, 4)}
         if self._sampler:
             self._sampler.begin_turn()
         self._turn_began = began
         try:
-            self._ranks.resume()
-            yield
-            if self._lockstep:
-                self._ranks.stop()
-        except RankFailed as error:
-            self.end("failed", str(error))
+            with self._failing():
+                self._ranks.resume()
+                yield
+                if self._lockstep:
+                    self._ranks.stop()
         finally:
             self._paused_at = time.monotonic()
             if self._sampler and self.status == "running":
                 self._sampler.count_energy()
-                tick()
+                with self._failing():
+                    if pause:
+                        self.events.write("pause", **pause)
+                    tick()
             self._seconds += self._paused_at - began
             self._turn_began = None
 
-    def _enter(self, phase: str) -> None:
-        self._phase = phase
-        self._events.write("phase", name=phase, t=round(self.seconds, 4))
+    @property
+    def _hang_seconds(self) -> float:
+        return float(self.launch.order.job["hang_seconds"])
 
-    def _score(self, score: Callable[[list[Path], Path], dict[str, float]]) -> None:
-        outputs = sorted(self._ranks.scratch.glob("evaluation-*.npy"))
+    @contextmanager
+    def _failing(self) -> Iterator[None]:
         try:
-            self._events.write("quality", scores=score(outputs, self.folder))
-        except ValueError as error:
-            raise RankFailed(f"evaluation: {error}") from None
-
-    def _pids_by_gpu(self) -> dict[str, list[int]]:
-        pids: dict[str, list[int]] = {}
-        for rank in read_events(self.folder, self.launch.order.workers).ranks:
-            if rank.start and rank.start.gpu_uuid:
-                pids.setdefault(rank.start.gpu_uuid, []).append(rank.start.pid)
-        return pids
+            yield
+        except RankFailed as failure:
+            self.end("failed", str(failure), failure.cause)
+        except OSError as error:
+            if not is_disk_full(error):
+                raise
+            fix = "Free some room, then run `bench resume`."
+            self.end("failed", f"the disk is full ({error.strerror}). {fix}", "disk_full")

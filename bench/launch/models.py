@@ -3,20 +3,24 @@
 import functools
 import json
 import re
+import shutil
 import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from bench.cache import cache_dir, content_key, ensure, file_sha256
+from bench.download import with_retries
 from bench.errors import BenchError
 from bench.launch.environment import Environment
+from bench.tasks.protocol import Head
 from bench.textfile import parse_json, read_text
 
-_SMALL_FILES = ["config.json", "*.index.json", "tokenizer*", "special_tokens_map.json"]
-_SMALL_FILES += ["added_tokens.json", "vocab.*", "merges.txt", "*.model"]
+_TOKENIZER_FILES = ["tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.*"]
+_TOKENIZER_FILES += ["merges.txt", "*.model"]
+_SMALL_FILES = ["config.json", "*.index.json", *_TOKENIZER_FILES]
 _WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
-_STATE_VERSION = 1
+_STATE_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -24,6 +28,8 @@ class InitialState:
     folder: Path
     model_digest: str
     max_length: int | None
+    model_class: str
+    parameters: list[str]
 
 
 def location(model: str) -> Path:
@@ -59,30 +65,43 @@ def read_config(model: str) -> dict[str, Any]:
     return config
 
 
-def initial_state(model: str, workload: str, seed: int) -> InitialState:
+def initial_state(model: str, head: Head, seed: int) -> InitialState:
     source = fetch(model)
 
     def save(partial: Path) -> None:
-        arguments = [str(source), workload, seed, str(partial)]
+        arguments = [str(source), head.model_class, head.settings, seed, str(partial)]
         try:
-            Environment().ask("bench.worker.initial_state:save", arguments, [workload])
+            Environment().ask("bench.worker.initial_state:save", arguments)
         except BenchError as error:
             raise BenchError(
                 f"The model {model} cannot be loaded for this task: {str(error)[:600]}\n"
-                "Give a Hugging Face encoder with its weights and a fast tokenizer."
+                "Give a Hugging Face model that suits the task, with weights and a fast tokenizer."
             ) from None
 
     digest = _digest(source)
-    key = content_key(_STATE_VERSION, digest, workload, seed)
+    key = content_key(_STATE_VERSION, digest, head.model_class, head.settings, seed)
     folder = ensure(cache_dir() / "initial-states" / key, save)
     facts = json.loads((folder / "facts.json").read_text())
-    return InitialState(folder, digest, facts["max_length"])
+    return InitialState(folder, digest, facts["max_length"], head.model_class, facts["parameters"])
+
+
+def copy_tokenizer(model: str, folder: Path) -> None:
+    for file in _files(location(model), _TOKENIZER_FILES):
+        shutil.copyfile(file, folder / file.name)
+
+
+def _files(folder: Path, patterns: list[str]) -> set[Path]:
+    return {file for pattern in patterns for file in folder.glob(pattern) if file.is_file()}
+
+
+def _digest(folder: Path) -> str:
+    files = _files(folder, [*_SMALL_FILES, *_WEIGHTS])
+    return content_key({file.name: _checksum(file, file.stat().st_mtime_ns) for file in files})
 
 
 @functools.cache
-def _digest(folder: Path) -> str:
-    files = {file for pattern in (*_SMALL_FILES, *_WEIGHTS) for file in folder.glob(pattern)}
-    return content_key({file.name: file_sha256(file) for file in files if file.is_file()})
+def _checksum(file: Path, _modified: int) -> str:
+    return file_sha256(file)
 
 
 def _download(model: str, folder: Path, weights: bool) -> None:
@@ -91,7 +110,8 @@ def _download(model: str, folder: Path, weights: bool) -> None:
 
     if not sys.stderr.isatty():
         disable_progress_bars()
-    try:
+
+    def attempt() -> None:
         # Into a plain folder, not the hub's tree of links, so that the cache can be copied.
         snapshot_download(
             model, local_dir=folder, allow_patterns=_SMALL_FILES if weights else ["config.json"]
@@ -105,6 +125,9 @@ def _download(model: str, folder: Path, weights: bool) -> None:
             raise FileNotFoundError("no config.json arrived")
         if weights and not any(any(folder.glob(pattern)) for pattern in _WEIGHTS):
             raise FileNotFoundError("no PyTorch weights arrived")
+
+    try:
+        with_retries(attempt)
     except Exception as error:  # the hub client raises those of whichever HTTP library it uses
         reason = (str(error).strip() or type(error).__name__).splitlines()[0]
         raise BenchError(

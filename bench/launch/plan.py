@@ -12,11 +12,11 @@ from bench.collect.machine import describe_host, physical_cores
 from bench.errors import BenchError, suggest
 from bench.jobs.arms import Arm, redacted
 from bench.jobs.load import FULL_JOB, SMOKE_JOB, JobDraft, read_job
-from bench.jobs.model import Job, Measurement
+from bench.jobs.model import Course, Execution, Job, Measurement
 from bench.launch import assets, auto, command_arm
 from bench.launch.command_arm import CommandArm
 from bench.launch.environment import Environment, Stack, Survey
-from bench.store.schema import Host, Mode
+from bench.store.schema import Host, JobFile, Mode
 from bench.tasks.protocol import load_task
 
 _CPU_WORKERS = 2
@@ -33,6 +33,7 @@ class Request:
     seeds: Sequence[int] = ()
     budget_seconds: float | None = None
     offline: bool = False
+    hosts: int = 1
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,8 @@ class Plan:
     notes: list[str]
     commands: Mapping[int, CommandArm] = field(default_factory=dict)
     """By their position among all arms."""
+    hosts: int = 1
+    job_file: JobFile | None = None
 
     @property
     def job_name(self) -> str:
@@ -73,6 +76,9 @@ class Plan:
     @property
     def device(self) -> str:
         return "cuda" if self.host.gpus else "cpu"
+
+    def hosts_of(self, arm: ArmPlan) -> int:
+        return arm.workers // auto.per_host(arm.workers, self.hosts)
 
     def stored_env(self, arm: ArmPlan) -> dict[str, str]:
         everyone = [dict(each.environment.variables) for each in self.arms]
@@ -92,6 +98,11 @@ def make_plan(request: Request) -> Plan:
     }
     if not commands:
         return _plan_ranks(request)
+    if request.hosts > 1:
+        raise BenchError(
+            "A command starts its own processes, so bench cannot spread it over hosts. "
+            "Drop the command arm, or add --launcher local."
+        )
     if request.mode == "lockstep" or request.budget_seconds or request.seeds:
         raise BenchError(
             "bench cannot pace, shorten or seed a command. Drop --mode lockstep, --budget and "
@@ -119,7 +130,8 @@ def _plan_ranks(request: Request) -> Plan:
     draft = draft.updated(request.overrides, "--set")
     measurement = draft.checked().measurement
 
-    default_workers = request.workers or len(host.gpus) or _CPU_WORKERS
+    default_workers = request.workers or len(host.gpus) * request.hosts
+    default_workers = default_workers or (request.hosts if request.hosts > 1 else _CPU_WORKERS)
     arms = [
         _plan_arm(arm, environment, survey, draft, default_workers)
         for arm, environment, survey in zip(request.arms, environments, surveys, strict=True)
@@ -129,10 +141,13 @@ def _plan_ranks(request: Request) -> Plan:
         assets.require_cached(jobs)
     for job in jobs:
         load_task(job.recipe.task).check(job)
-    jobs = auto.resolve(jobs, [arm.workers for arm in arms], host, len(physical_cores()))
+    jobs = auto.resolve(
+        jobs, [arm.workers for arm in arms], host, len(physical_cores()), request.hosts
+    )
     arms = [dataclasses.replace(arm, job=job) for arm, job in zip(arms, jobs, strict=True)]
     for arm, survey in zip(arms, surveys, strict=True):
-        _check_hardware(arm, survey)
+        _check_hardware(arm, survey, request.hosts)
+    _ask_runners(arms, surveys)
 
     trains = any(job.recipe.max_steps != 0 for job in jobs)
     if request.budget_seconds and any(job.recipe.max_steps == 0 for job in jobs):
@@ -144,7 +159,35 @@ def _plan_ranks(request: Request) -> Plan:
         repeats = measurement.repeat if trains else 1
     mode = request.mode or (measurement.cpu_mode if trains and not host.gpus else "sequential")
     notes = _notes(request, arms, host)
-    return Plan(arms, host, mode, repeats, request.seeds, request.budget_seconds, notes)
+    if mode == "lockstep" and request.hosts > 1:
+        mode = "sequential"
+        notes.append(
+            "Lockstep cannot span hosts, so the repeats are sequential, in balanced order."
+        )
+    budget, file = request.budget_seconds, job_file(request.job)
+    return Plan(arms, host, mode, repeats, request.seeds, budget, notes, {}, request.hosts, file)
+
+
+def job_file(draft: JobDraft | None) -> JobFile | None:
+    if not draft or not draft.file:
+        return None
+    shared = {*Execution.names(), *Course.names(), *Measurement.names()}
+    recipe = {key: each.value for key, each in draft.settings.items() if key not in shared}
+    return JobFile(path=str(draft.file), recipe=recipe)
+
+
+def unresolved_jobs(request: Request) -> list[Job]:
+    """Checked as far as they can be away from the machine that will run them."""
+    assert request.job
+    arms = [arm for arm in request.arms if arm.stack != command_arm.STACK]
+    environments = [Environment.of(arm.python, arm.env) for arm in arms]
+    draft = request.job.updated(request.overrides, "--set")
+    return [
+        _plan_arm(arm, environment, survey, draft, request.workers or 1).job
+        for arm, environment, survey in zip(
+            arms, environments, _survey(arms, environments), strict=True
+        )
+    ]
 
 
 def _survey(arms: Sequence[Arm], environments: Sequence[Environment]) -> list[Survey]:
@@ -247,21 +290,33 @@ def check_batch(where: str, job: Job, workers: int) -> None:
         raise BenchError(f"{where}: max_steps and max_eval_examples are both 0. Raise one.")
 
 
-def _check_hardware(arm: ArmPlan, survey: Survey) -> None:
-    where = f"--stack {arm.label}"
-    if survey.gpus and arm.workers > len(survey.gpus):
+def _check_hardware(arm: ArmPlan, survey: Survey, hosts: int) -> None:
+    where, gpus = f"--stack {arm.label}", len(survey.gpus)
+    if gpus and auto.per_host(arm.workers, hosts) > gpus:
+        each = f" on each of {hosts} hosts, which take equal shares" if hosts > 1 else ""
         raise BenchError(
-            f"{where}: {arm.workers} workers need a GPU each, and there are {len(survey.gpus)}. "
-            f"Set workers={len(survey.gpus)}; the global batch stays the same."
+            f"{where}: {arm.workers} workers need a GPU each, and there are {gpus}{each}. "
+            f"Set workers={gpus * hosts}; the global batch stays the same."
         )
     if arm.job.execution.precision == "bf16" and not all(gpu.bf16 for gpu in survey.gpus):
         raise BenchError(f"{where}: {survey.gpus[0].name} has no bf16. Set precision=fp16.")
-    if survey.stacks[arm.stack].may_refuse:
-        settings = {**arm.job.values(), **arm.options, "workers": arm.workers}
-        settings["device"] = "cuda" if survey.gpus else "cpu"
-        arguments = [arm.runner, settings]
-        if reason := arm.environment.ask("bench.worker.survey:refusal", arguments, [arm.runner]):
-            raise BenchError(f"{where}: {arm.stack} cannot run this job. {reason}")
+
+
+def _ask_runners(arms: Sequence[ArmPlan], surveys: Sequence[Survey]) -> None:
+    """Whether they refuse, in one process per environment."""
+    choosy: dict[Environment, list[ArmPlan]] = {}
+    for arm, survey in zip(arms, surveys, strict=True):
+        if survey.stacks[arm.stack].may_refuse:
+            choosy.setdefault(arm.environment, []).append(arm)
+    device = {"device": "cuda" if surveys[0].gpus else "cpu"}
+    for environment, own in choosy.items():
+        cases = [
+            (a.runner, a.job.values() | a.options | {"workers": a.workers} | device) for a in own
+        ]
+        reasons = environment.ask("bench.worker.survey:refusals", [cases], [a.runner for a in own])
+        for arm, reason in zip(own, reasons, strict=True):
+            if reason:
+                raise BenchError(f"--stack {arm.label}: {arm.stack} cannot run this job. {reason}")
 
 
 def _notes(request: Request, arms: Sequence[ArmPlan], host: Host) -> list[str]:
@@ -271,6 +326,9 @@ def _notes(request: Request, arms: Sequence[ArmPlan], host: Host) -> list[str]:
             f"There is no GPU, so the job is {SMOKE_JOB}. The full job is --job {FULL_JOB}."
         )
     for arm in arms:
-        if arm.workers * (arm.job.execution.threads or 1) > host.cores:
+        if (
+            auto.per_host(arm.workers, request.hosts) * (arm.job.execution.threads or 1)
+            > host.cores
+        ):
             notes.append(f"{arm.label} has more threads than there are cores ({host.cores}).")
     return notes

@@ -9,12 +9,22 @@ import signal
 import subprocess
 import sys
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, Protocol
 
 from bench.errors import BenchError
 
 _WORKER = Path(__file__).parent.parent / "worker"
+
+
+class Child(Protocol):
+    @property
+    def pid(self) -> int: ...
+
+    def poll(self) -> int | None: ...
+
+    def wait(self) -> int: ...
 
 
 def start(
@@ -40,40 +50,60 @@ def start(
         pass_fds=pass_fds,
         start_new_session=True,
     )
-    _tell_reaper(f"+{process.pid}")
+    end_with_bench(process.pid)
     return process
 
 
-def boot_command(
-    python: str,
-    function: str,
-    arguments: Sequence[Any] = (),
-    *,
-    plugins: Iterable[str] = (),
-    cores: Sequence[int] = (),
-) -> list[str]:
-    """The command that calls `module:function` in any interpreter, with or without bench in it.
+@dataclass(frozen=True)
+class Call:
+    """Of `module:function`, in any interpreter, with or without bench in it."""
 
-    The packages of the `module:name` references in `plugins` are supplied along with bench.
-    """
-    names = {"bench", *(plugin.split(":")[0].split(".")[0] for plugin in plugins)}
-    specs = {name: importlib.util.find_spec(name) for name in sorted(names)}
-    order = {
-        "parent": os.getpid(),
-        "function": function,
-        "arguments": arguments,
-        "cores": cores,
-        "packages": {name: spec.origin for name, spec in specs.items() if spec and spec.origin},
-    }
-    return [python, str(_WORKER / "boot.py"), json.dumps(order)]
+    python: str
+    function: str
+    arguments: Sequence[Any] = ()
+    plugins: Iterable[str] = ()
+    """`module:name` references, whose packages are supplied along with bench."""
+    cores: Sequence[int] = ()
+
+    def order(self) -> dict[str, Any]:
+        modules = (plugin.split(":")[0] for plugin in self.plugins if "/" not in plugin)
+        names = {"bench", *(module.split(".")[0] for module in modules)}
+        specs = {name: importlib.util.find_spec(name) for name in sorted(names)}
+        return {
+            "parent": os.getpid(),
+            "function": self.function,
+            "arguments": self.arguments,
+            "cores": self.cores,
+            "packages": {name: spec.origin for name, spec in specs.items() if spec and spec.origin},
+        }
+
+    def command(self) -> list[str]:
+        return [self.python, str(_WORKER / "boot.py"), json.dumps(self.order())]
 
 
-def send_signal(process: subprocess.Popen[bytes], number: signal.Signals) -> None:
+def start_call(
+    call: Call, output: IO[bytes] | int, variables: Mapping[str, str], descriptor: int
+) -> Child:
+    return start(call.command(), output, env=variables, pass_fds=[descriptor])
+
+
+def start_launcher(command: Sequence[str]) -> subprocess.Popen[bytes]:
+    """srun or torchrun, with our output. The terminal's Ctrl-C does not reach it, and it is
+    killed alone when bench ends, so that what it has started can clean up."""
+    tied = Call(sys.executable, "os:execvp", [command[0], command])
+    return subprocess.Popen(tied.command(), stdin=subprocess.DEVNULL, start_new_session=True)
+
+
+def end_with_bench(group: int) -> None:
+    _tell_reaper(f"+{group}")
+
+
+def send_signal(process: Child, number: signal.Signals) -> None:
     with contextlib.suppress(ProcessLookupError):
         os.killpg(process.pid, number)
 
 
-def kill(process: subprocess.Popen[bytes]) -> None:
+def kill(process: Child) -> None:
     """End the process and all that it started, and wait for it."""
     send_signal(process, signal.SIGKILL)
     process.wait()
@@ -87,7 +117,7 @@ def adopt_groups(pids: Iterable[int], known: Collection[int]) -> set[int]:
         with contextlib.suppress(ProcessLookupError):
             groups.add(os.getpgid(pid))
     for group in (new := groups - {*known, os.getpgrp()}):
-        _tell_reaper(f"+{group}")
+        end_with_bench(group)
     return new
 
 

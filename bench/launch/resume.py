@@ -1,68 +1,90 @@
-"""Finish an experiment's unfinished repeats, and add more."""
+"""Finish an experiment's unfinished runs, and add more."""
 
 import os
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
+from bench import units
 from bench.collect.progress import Display
 from bench.errors import BenchError
 from bench.jobs.arms import REDACTED, Arm, resupply_name
-from bench.jobs.load import JobDraft
-from bench.jobs.model import Measurement
+from bench.jobs.load import JobDraft, read_job
+from bench.jobs.model import Measurement, Recipe
 from bench.launch import assets, command_arm
 from bench.launch.experiment import Experiment, exclusive
-from bench.launch.plan import Plan, Request, make_plan
-from bench.store.read import Run, read_experiments, read_record, read_run
+from bench.launch.hosts.team import Team
+from bench.launch.plan import Plan, Request, job_file, make_plan
+from bench.launch.restarts import unfinished_work
+from bench.store.read import NewerFormat, Run, read_experiments, read_record, read_run
 from bench.store.schema import EXPERIMENT_FILE, RUN_FILE, ExperimentRecord, StoredArm, StoredCommand
 
 
-def find_experiment(path: Path) -> Path:
-    """The experiment at `path`, around it, or the latest under it."""
-    for folder in (path, path.parent):
+@dataclass(frozen=True)
+class Wish:
+    add_repeats: int
+    retry_failed: bool
+    offline: bool
+    hosts: int
+
+
+def find_experiments(path: Path, skip: Callable[[str], None]) -> list[Path]:
+    """The experiment at `path` or around it, or else all under it, oldest first."""
+    for folder in (path.absolute(), path.resolve().parent):
         if path.is_dir() and (folder / EXPERIMENT_FILE).exists():
-            return folder.absolute()
-    if not (found := read_experiments(path)):
+            return [folder]
+    if not (found := read_experiments(path, skip)):
         raise BenchError(f"There is no experiment in {path}. Give a folder that `bench run` made.")
-    return list(found)[-1].absolute()
+    return [folder.absolute() for folder in found]
 
 
-def resume(folder: Path, add_repeats: int, offline: bool, display: Display) -> None:
+def resume(folder: Path, wish: Wish, display: Display, team: Team) -> bool:
+    """Whether there was anything to do."""
     with exclusive(folder):
-        _resume(folder, add_repeats, offline, display)
+        record = read_record(folder / EXPERIMENT_FILE, ExperimentRecord)
+        if not record.repeats:
+            raise BenchError(f"{folder} ended before its budget was planned. Start it anew.")
+        runs, repeats = _readable_runs(folder, display), record.repeats + wish.add_repeats
+        if not (work := unfinished_work(record, runs, repeats, wish.retry_failed)):
+            return False
+        plan = replan(folder, wish)
+        team.agree(plan)
+        machines = zip([plan.host, *team.others], [record.host, *record.other_hosts], strict=True)
+        if any(now.hardware != then.hardware for now, then in machines):
+            raise _changed(["the machine"])
+        display.say(f"Resuming {folder}")
+        experiment = Experiment(plan, folder, record, display, team)
+        experiment.update(repeats=repeats)
+        experiment.restarts = work
+        experiment.probe()
+        if not any(run.events.phases for run in runs):
+            experiment.fall_back_if_too_large()
+        for repeat in work:
+            experiment.run_repeat(repeat)
+        return True
 
 
-def _resume(folder: Path, add_repeats: int, offline: bool, display: Display) -> None:
+def _readable_runs(folder: Path, display: Display) -> list[Run]:
+    runs = []
+    for file in sorted(folder.glob(f"*/{RUN_FILE}")):
+        try:
+            runs.append(read_run(file.parent))
+        except NewerFormat:
+            raise
+        except BenchError as error:
+            display.say(f"A damaged run is left as it is, and run anew. {error}")
+    return runs
+
+
+def replan(folder: Path, wish: Wish) -> Plan:
+    """From what was stored, and only if it still means the same work."""
     record = read_record(folder / EXPERIMENT_FILE, ExperimentRecord)
-    runs = [read_run(file.parent) for file in sorted(folder.glob(f"*/{RUN_FILE}"))]
-    if not record.repeats:
-        raise BenchError(f"{folder} ended before its budget was planned. Start it anew.")
-    # A failed run stays failed: running it again until it works would hide a real fault.
-    # One that seems to be running was killed on another host, since we hold the lock.
-    latest = {(r.record.repeat, r.record.label): r.status for r in sorted(runs, key=_attempt)}
-    ended = {key for key, status in latest.items() if status in ("completed", "failed")}
-    labels = record.labels
-    work = {
-        repeat: left
-        for repeat in range(1, record.repeats + add_repeats + 1)
-        if (left := [label for label in labels if (repeat, label) not in ended])
-    }
-    if not work:
-        display.say("Nothing is unfinished. Use --add-repeats N to extend the experiment.")
-        return
-    experiment = Experiment(_replan(record, offline), folder, record, display)
-    experiment.update(repeats=record.repeats + add_repeats)
-    experiment.probe()
-    if not any(run.events.phases for run in runs):
-        experiment.fall_back_if_too_large()
-    for repeat, left in work.items():
-        # Lockstep runs are comparable only with those that they took turns with.
-        experiment.run_repeat(repeat, None if experiment.plan.mode == "lockstep" else left)
-
-
-def _attempt(run: Run) -> int:
-    return run.record.attempt
-
-
-def _replan(record: ExperimentRecord, offline: bool) -> Plan:
+    if (hosts := 1 + len(record.other_hosts)) != wish.hosts:
+        raise BenchError(
+            f"{folder} ran on {units.count(hosts, 'host')}, and this is {wish.hosts}. Resume it "
+            "with the launcher and the number of hosts that it began with."
+        )
+    _check_job_file(record)
     job = None
     if record.arms:
         job = JobDraft(record.job, "", {}).updated(record.arms[0].job, EXPERIMENT_FILE)
@@ -71,18 +93,35 @@ def _replan(record: ExperimentRecord, offline: bool) -> Plan:
     for each in record.commands:
         env = _env(numbers[each.label], each)
         arms.insert(each.position, Arm(each.label, command_arm.STACK, None, env, each.settings))
-    plan = make_plan(Request(arms, job, mode=record.mode, seeds=record.seeds, offline=offline))
-    changes = [] if plan.host.hardware == record.host.hardware else ["the machine"]
+    plan = make_plan(
+        Request(arms, job, mode=record.mode, seeds=record.seeds, offline=wish.offline, hosts=hosts)
+    )
+    changes = []
     for arm, stored in zip(plan.arms, record.arms, strict=True):
         now = arm.versions | assets.prepare(arm.job).contents
         then = stored.versions | stored.contents
         changes += [f"{key} of {arm.label}" for key in then if now.get(key) != then[key]]
     if changes:
-        raise BenchError(
-            f"Since this experiment began, these have changed: {', '.join(changes)}. New repeats "
-            "would measure something else, so start a new experiment."
-        )
+        raise _changed(changes)
     return plan
+
+
+def _check_job_file(record: ExperimentRecord) -> None:
+    """The stored job is what would run. Whoever has edited the file expects something else."""
+    if not (then := record.job_file) or not Path(then.path).exists():
+        return
+    now = job_file(read_job(then.path))
+    assert now
+    known = Recipe.defaults() | then.recipe
+    if keys := [key for key, value in now.recipe.items() if known.get(key) != value]:
+        raise _changed([f"{key} in {then.path}" for key in keys])
+
+
+def _changed(changes: list[str]) -> BenchError:
+    return BenchError(
+        f"Since this experiment began, these have changed: {', '.join(changes)}. Going on would "
+        "measure something else, so put them back or start a new experiment."
+    )
 
 
 def _env(number: int, arm: StoredArm | StoredCommand) -> dict[str, str]:

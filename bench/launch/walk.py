@@ -57,7 +57,7 @@ def walk(a: ArmPlan, b: ArmPlan) -> list[Hop]:
 
 
 def _changes(a: ArmPlan, b: ArmPlan) -> Iterator[_Change]:
-    for group in ("recipe", "task_settings", "execution"):
+    for group in ("recipe", "task_settings", "execution", "course"):
         ours, theirs = getattr(a.job, group), getattr(b.job, group)
         for name, key in zip(type(ours).model_fields, ours.names(), strict=True):
             value = getattr(theirs, name)

@@ -20,6 +20,8 @@ _PHASES = {
     "communication": ("exposed communication", "#CC79A7"),
     "optimizer": ("optimizer", "#98c1d9"),
     "evaluation": ("evaluation", "#009E73"),
+    "checkpoint": ("checkpoints", "#F0E442"),
+    "lost": ("lost to restarts", "#D55E00"),
     "other": ("other", "#e3e5e8"),
 }
 
@@ -51,22 +53,23 @@ def wall_clock(group: Group) -> Figure | None:
     figure = style.new_figure("Where the wall clock went", 2.3 + 0.45 * len(arms), note)
     axes = figure.subplots()
     unit, per_unit = time_unit(max(total.estimate for total in totals if total))
-    lefts, bars = [0.0] * len(arms), []
-    for phase, (_, shade) in _PHASES.items():
+    lefts, bars = [0.0] * len(arms), {}
+    for phase, (name, shade) in _PHASES.items():
         widths = [
             sum(_phases(run.summary).get(phase, 0) for run in arm.completed)
             / (len(arm.completed) or 1)
             / per_unit
             for arm in arms
         ]
-        bars.append(axes.barh(range(len(arms)), widths, 0.6, lefts, color=shade))
+        if any(widths):
+            bars[name] = axes.barh(range(len(arms)), widths, 0.6, lefts, color=shade)
         lefts = [left + width for left, width in zip(lefts, widths, strict=True)]
     for row, arm in enumerate(arms):
         if walls := [run.summary.wall_seconds or 0 for run in arm.completed]:
             _end_of_bar(axes, row, intervals.mean(walls), units.duration, 1 / per_unit)
     _label_rows(axes, group)
     axes.set_xlabel(unit)
-    style.legend(figure, bars, [name for name, _ in _PHASES.values()])
+    style.legend(figure, bars.values(), bars)
     return figure
 
 

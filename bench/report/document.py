@@ -2,20 +2,23 @@
 
 import base64
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import jinja2
 from matplotlib.figure import Figure
 
 from bench.analysis.groups import Group, groups
+from bench.analysis.results import load_results
 from bench.analysis.summary import Result
 from bench.errors import BenchError
 from bench.report import (
     arm_charts,
+    causes,
     history,
     plain,
+    scaling,
     score_charts,
     style,
     tables,
@@ -27,6 +30,7 @@ _CHARTS = {
     "speed-quality": score_charts.speed_against_quality,
     "projection": arm_charts.projection,
     "headline": arm_charts.headline,
+    "scaling": scaling.chart,
     "throughput": time_charts.throughput,
     "loss": time_charts.loss,
     "scores": score_charts.scores_over_training,
@@ -58,8 +62,10 @@ class Section:
     parities: list[tuple[str, str]]
     """The level, and the line that explains it."""
     projections: list[str]
+    remarks: list[str]
     warnings: list[str]
     arms: tables.Table
+    scaling: tables.Table
     efficiency: tables.Table
     details: tables.Table
     charts: list[Chart]
@@ -67,6 +73,25 @@ class Section:
     has_squad_scores: bool
     shifts: list[str]
     versions: dict[str, str]
+
+
+def report_on(
+    paths: Sequence[Path],
+    baseline: str | None,
+    out: Path,
+    price: float | None,
+    note: Callable[[str], None],
+) -> str:
+    """An unreadable run is named to `note` and in the report. Returns the headline sentence."""
+    skipped: list[str] = []
+    try:
+        results = load_results(paths, skipped.append)
+    finally:
+        for message in skipped:
+            note(message)
+    if price is not None:
+        results = [replace(result, summary=result.summary.priced(price)) for result in results]
+    return write_report(results, baseline, out, skipped)
 
 
 def write_report(
@@ -117,7 +142,9 @@ def _section(group: Group, number: int, out: Path) -> Section:
         title=wording.title(group),
         finding=wording.finding(group),
         setting=wording.setting(group),
-        parities=[(each.parity.level, wording.parity_line(each)) for each in group.comparisons],
+        parities=wording.parity_lines(group),
+        remarks=causes.remarks(group),
+        scaling=tables.scaling(group),
         projections=wording.projections(group),
         warnings=tables.warnings(group),
         arms=tables.arms(group),
@@ -128,7 +155,12 @@ def _section(group: Group, number: int, out: Path) -> Section:
         has_squad_scores=wording.score_names(group.runs) == wording.SCORE_NAMES,
         shifts=history.shift_notes(group),
         versions={
-            label: ", ".join(f"{name} {v}" for name, v in arm.runs[-1].record.versions.items())
+            label: ", ".join(
+                f"{name} {value}"
+                for name, value in (
+                    arm.runs[-1].record.versions | (arm.runs[-1].summary.conduct or {})
+                ).items()
+            )
             for label, arm in group.arms.items()
             if arm.runs and arm.runs[-1].record.versions
         },

@@ -62,11 +62,12 @@ def _arm_figures(name: str, group: Group, label: str) -> Iterator[Figure]:
     arm = group.arms[label]
     fair = (c for c in group.comparisons if c.candidate == label and c.verdict != "invalid")
     ratio = next((comparison.speed for comparison in fair), None)
+    scores = (arm.runs and arm.runs[0].own_scores) or dict.fromkeys(wording.SCORE_NAMES, "higher")
     for measure, unit, direction, interval in (
         ("throughput", "samples/s", "higher", arm.speed),
         ("speed-ratio", f"times {group.baseline}", "higher", ratio),
         ("peak-memory", "bytes", "lower", arm.figure(peak_memory_bytes)),
-        *((score, "points", "higher", arm.score(score)) for score in wording.SCORE_NAMES),
+        *((score, "points", way, arm.score(score)) for score, way in scores.items()),
     ):
         if interval:
             yield Figure(name, measure, unit, direction, interval, wording.setting(group))

@@ -21,19 +21,20 @@ def summaries_json(summaries: Iterable[Summary]) -> str:
     return to_json([dataclasses.asdict(summary) for summary in summaries])
 
 
+def flat(summary: Summary) -> dict[str, Any]:
+    """Tables become columns such as `quality.f1`. The evaluations, which are rows, are left out."""
+    row: dict[str, Any] = {}
+    for key, value in _finite(dataclasses.asdict(summary)).items():
+        if key in ("quality", "phase_seconds", "given", "conduct"):
+            row |= {f"{key}.{name}": figure for name, figure in (value or {}).items()}
+        elif key != "evaluations":
+            row[key] = " ".join(value) if isinstance(value, list) else value
+    return row
+
+
 def summaries_csv(summaries: Iterable[Summary]) -> str:
-    """Tables become columns such as `quality.f1`; what is unknown is empty."""
-    rows = []
-    for summary in summaries:
-        row: dict[str, Any] = {}
-        for key, value in _finite(dataclasses.asdict(summary)).items():
-            if key in ("quality", "phase_seconds", "given"):
-                row |= {
-                    f"{key}.{name}": _no_formula(figure) for name, figure in (value or {}).items()
-                }
-            else:
-                row[key] = _no_formula(" ".join(value) if isinstance(value, list) else value)
-        rows.append(row)
+    """What is unknown is empty."""
+    rows = [{key: _no_formula(v) for key, v in flat(summary).items()} for summary in summaries]
     text = io.StringIO()
     writer = csv.DictWriter(text, list(dict.fromkeys(key for row in rows for key in row)))
     writer.writeheader()

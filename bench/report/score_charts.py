@@ -45,7 +45,7 @@ def speed_against_quality(group: Group) -> Figure | None:
         low, high = axes.get_ylim()
         middle = (low + high) / 2
         scores = [y for line in axes.lines for y in np.ravel(line.get_ydata())]
-        least = 2.5 if name in wording.SCORE_NAMES else 0.03 * abs(middle) or 1
+        least = 2.5 if names == wording.SCORE_NAMES else 0.03 * abs(middle) or 1
         half = max(least, 0.7 * (max(scores, default=0) - min(scores, default=0)))
         axes.set(title=style.wrapped(heading, 40), xlabel="samples per second")
         axes.set_ylim(middle - half, min(middle + half, 101 if high <= 101 else middle + half))
@@ -63,20 +63,30 @@ def scores_over_training(group: Group) -> Figure | None:
     by = Counter(run.curves.scores_by for _, run in runs).most_common(1)[0][0]
     curves = [(n, run.curves.scores) for n, run in runs if run.curves.scores_by == by]
     names = list(dict.fromkeys(k for _, each in curves for k in each if wording.is_score(k)))
+    if measured := [run for _, run in runs if not run.record.origin]:
+        names = [name for name in wording.score_names(measured) if name in names]
     if not names:
         return None
     unit, per_unit = "step", 1.0
     if by == "second":
         unit, per_unit = time_unit(max(c.x[-1] for _, each in curves for c in each.values()))
     note = f"The first {_MOST_PANELS} of {len(names)} scores." if len(names) > _MOST_PANELS else ""
+    if measured:
+        note += " Each arm's last launch; evaluation is off the clock."
+        if any(run.summary.target_score is not None for run in measured):
+            note += " The dotted line is the target."
     names = names[:_MOST_PANELS]
     columns = min(len(names), 2 if len(names) == 4 else 3)
     rows = -(-len(names) // columns)
-    figure = style.new_figure("Scores during training", 1.3 + 1.9 * rows, note)
+    figure = style.new_figure("Scores during training", max(3.6, 1.3 + 1.9 * rows), note.strip())
     handles = {}
     for number, name in enumerate(names, 1):
         axes = figure.add_subplot(rows, columns, number)
-        axes.set(title=style.wrapped(name), xlabel=unit)
+        title = wording.score_names(measured).get(name, name)
+        axes.set(title=style.wrapped(title), xlabel=f"training time, {unit}" if measured else unit)
+        for target in {r.summary.target_score for r in measured if r.summary.target_metric == name}:
+            if target is not None:
+                axes.axhline(target, color=style.GREY, linestyle=":", lw=1.2)
         axes.locator_params(axis="x", nbins=9 // columns)
         for index, (x, y) in ((n, each[name]) for n, each in curves if name in each):
             marker = style.marker(index) if len(x) < 25 else None

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from bench import units
 from bench.analysis.arms import ArmRuns, peak_memory_bytes
 from bench.analysis.groups import Group
+from bench.analysis.scaling import sweeps
 from bench.analysis.summary import Result, Summary
 from bench.report.wording import SCORE_NAMES, job_title, score_names, with_interval
 
@@ -25,9 +26,8 @@ def memory_name(results: Sequence[Result]) -> str:
 
 def arms(group: Group) -> Table:
     def score(name: str) -> Callable[[ArmRuns], str]:
-        return lambda arm: with_interval(
-            arm.score(name), _points if name in SCORE_NAMES else units.score
-        )
+        squad = score_names(group.runs) == SCORE_NAMES
+        return lambda arm: with_interval(arm.score(name), _points if squad else units.score)
 
     def tuned(arm: ArmRuns) -> str:
         scores = [arm.score(f"best_{name}") for name in SCORE_NAMES]
@@ -50,9 +50,11 @@ def details(group: Group) -> Table:
     def setting(read: Callable[[Summary], object]) -> Callable[[ArmRuns], str]:
         return lambda arm: str((arm.runs and read(arm.runs[-1].summary)) or units.UNKNOWN)
 
+    several = any((run.summary.host_count or 0) > 1 for run in group.runs)
     columns: dict[str, Callable[[ArmRuns], str]] = {
         "Arm": lambda arm: arm.label,
         "Workers": setting(lambda summary: summary.workers),
+        "Hosts": setting(lambda summary: several and summary.host_count),
         "Global batch": setting(lambda summary: summary.global_batch),
         "Micro-batch": setting(lambda summary: summary.micro_batch),
         "Precision": setting(lambda summary: summary.precision),
@@ -88,6 +90,11 @@ def efficiency(group: Group) -> Table:
         "GPU energy per run (J)": _typical(lambda s: s.nvml_energy_joules, units.prefixed),
         "Cost per run (give --price)": _typical(lambda s: s.cost, units.number),
     }
+    if any(run.summary.checkpoint_seconds for run in group.runs):
+        rows["Checkpoints, per run"] = _typical(lambda s: s.checkpoint_seconds, units.duration)
+    if any(run.summary.restarts for run in group.runs):
+        rows["Restarts, in all"] = lambda arm: str(sum(r.summary.restarts or 0 for r in arm.runs))
+        rows["Lost to restarts, per run"] = _typical(lambda s: s.lost_seconds, units.duration)
     if any(run.summary.projected_cost is not None for run in group.runs):
         rows["Projected cost of the full job"] = _typical(lambda s: s.projected_cost, units.number)
     priced = any(run.summary.cost is not None for run in group.runs)
@@ -103,6 +110,19 @@ def efficiency(group: Group) -> Table:
             for name, read in rows.items()
         ],
     )
+
+
+def scaling(group: Group) -> Table:
+    rows = []
+    for sweep in sweeps(group.arms.values()):
+        for number, point in enumerate(sweep.points):
+            workers = f"{point.workers}{' (oversubscribed)' if point.oversubscribed else ''}"
+            figures = [
+                with_interval(point.speed_up, _points),
+                with_interval(point.efficiency, lambda share: units.percent(share, 0)),
+            ]
+            rows.append([sweep.name, workers, *(figures if number else ["1", "100%"])])
+    return Table(["Stack", "Workers", "Speed-up", "Efficiency"], rows)
 
 
 def _step_seconds(summary: Summary) -> float | None:
@@ -134,10 +154,18 @@ def runs(results: Sequence[Result]) -> Table:
         for result in results
         for summary in [result.summary]
     ]
+    if any(result.own_scores for result in results):
+        header.append("Score")
+        for row, result in zip(rows, results, strict=True):
+            name, quality = next(iter(result.own_scores), ""), result.summary.quality or {}
+            row.append(f"{name} {units.score(quality[name])}" if name in quality else units.UNKNOWN)
     if memory_name(results) == "GPU":
         for row, result in zip(rows, results, strict=True):
             on_host = row[8] != units.UNKNOWN and not result.summary.peak_gpu_memory_bytes
             row[8] += " (host)" if on_host else ""
+    if all(result.own_scores for result in results):
+        for line in (header, *rows):
+            del line[9:11]
     return Table(header, rows)
 
 

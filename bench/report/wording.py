@@ -1,7 +1,9 @@
 """Findings in plain words, the same on the terminal and in every report."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 
 from bench import units
 from bench.analysis.arms import ArmRuns
@@ -23,7 +25,10 @@ def is_score(name: str) -> bool:
 
 
 def score_names(runs: Iterable[Result]) -> dict[str, str]:
-    """The scores to show, with their titles: EM and F1, or else the logs' own, losses last."""
+    """The scores to show, with titles: the task's own, EM and F1, or the logs', losses last."""
+    runs = list(runs)
+    if own := {name: name for run in runs if run.summary.quality for name in run.own_scores}:
+        return own
     names = dict.fromkeys(name for run in runs for name in run.summary.quality or ())
     if any(name.removeprefix("best_") == "exact" for name in names):
         return SCORE_NAMES
@@ -50,7 +55,9 @@ def setting(group: Group) -> str:
         machines = dict.fromkeys(run.summary.machine or "an unknown machine" for run in group.runs)
         return f"Imported from logs made on {'; '.join(machines)}"
     repeats = max(len(arm.completed) for arm in group.arms.values())
-    return f"{summary.machine}; {summary.mode}, {units.count(repeats, 'completed repeat')}"
+    hosts = Counter(str(summary.machine).split("; "))
+    machine = "; ".join(f"{n} hosts, each {kind}" if n > 1 else kind for kind, n in hosts.items())
+    return f"{machine}; {summary.mode}, {units.count(repeats, 'completed repeat')}"
 
 
 def finding(group: Group) -> str:
@@ -85,6 +92,19 @@ def parity_line(comparison: Comparison) -> str:
     )
 
 
+def parity_lines(group: Group) -> list[tuple[str, str]]:
+    """The level, and the line that explains it. Many identical arms share one."""
+    same = [each for each in group.comparisons if each.parity.level == "identical"]
+    alone = group.comparisons
+    if len(same) > 2:
+        deviation = max(each.parity.probe_deviation or 0 for each in same)
+        drift = max(each.parity.loss_drift or 0 for each in same)
+        names = ", ".join(each.candidate for each in same)
+        joint = replace(same[0], candidate=names, parity=Parity((), deviation, drift))
+        alone = [joint, *(each for each in alone if each.parity.level != "identical")]
+    return [(each.parity.level, parity_line(each)) for each in alone]
+
+
 def projections(group: Group) -> list[str]:
     lines = []
     for arm in group.arms.values():
@@ -111,6 +131,8 @@ def outcome_cells(outcome: Outcome) -> list[str]:
     higher = metric.direction == "higher"
     change = -metric.threshold if higher else metric.threshold
     show: Callable[[float], str] = "{:.3f}".format if metric.unit == "ratio" else "{:+.2f}".format
+    if metric.unit == "points" and 0 < metric.threshold < 0.1:
+        show = "{:+.4f}".format
     limit = show(1 + change if metric.unit == "ratio" else change)
     return [
         f"{metric.name} ({metric.unit})",

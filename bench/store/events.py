@@ -1,6 +1,7 @@
 """The events of a run, as they are read back."""
 
 from dataclasses import dataclass, field
+from typing import Literal
 
 import numpy as np
 from pydantic import Field
@@ -60,6 +61,10 @@ GPU_FIGURES = (
 GPU_SAMPLE = np.dtype([("card", "i8"), ("training", "?"), *((name, "f8") for name in GPU_FIGURES)])
 
 
+Cause = Literal["error", "out_of_memory", "killed", "hang", "host_lost", "disk_full"]
+"""Of a failure. The first two would happen again; the others came from outside the job."""
+
+
 class Start(Stored):
     rank: int
     host: int
@@ -72,6 +77,7 @@ class Start(Stored):
 
 class Trained(Stored):
     weights_digest: str
+    conduct: dict[str, str] = Field(default_factory=dict)
 
 
 class Peaks(Stored):
@@ -95,6 +101,32 @@ class End(Stored):
     status: Status
     t: float
     error: str | None = None
+    cause: str | None = None
+
+
+class Evaluation(Quality):
+    step: int
+
+
+class Checkpoint(Stored):
+    step: int
+    t: float
+
+
+class Resumed(Stored):
+    step: int
+    """That of the checkpoint, or 0."""
+    alone: bool = False
+    """In lockstep: without the other arms at the same step."""
+
+
+@dataclass(frozen=True)
+class Restart:
+    resumed: Resumed
+    after: End | None
+    """Of the launch before; None if that was killed."""
+    stepped: bool
+    """Whether any of the run's steps come from it."""
 
 
 class Totals(Stored):
@@ -137,11 +169,29 @@ class RankEvents:
 class Events:
     ranks: list[RankEvents] = field(default_factory=list)
     phases: list[Phase] = field(default_factory=list)
-    samples: np.ndarray = field(default_factory=lambda: np.empty(0, SAMPLE))
+    hosts: dict[str, np.ndarray] = field(default_factory=dict)
+    """Each one's samples."""
     gpus: np.ndarray = field(default_factory=lambda: np.empty(0, GPU_SAMPLE))
     quality: Quality | None = None
     end: End | None = None
     totals: Totals | None = None
     series: dict[str, Points] = field(default_factory=dict)
     scores: dict[str, Points] = field(default_factory=dict)
+    evaluations: list[Evaluation] = field(default_factory=list)
+    checkpoints: list[Checkpoint] = field(default_factory=list)
+    resumed: Resumed | None = None
+    restarts: list[Restart] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
     damage: list[str] = field(default_factory=list)
+
+    @property
+    def samples(self) -> np.ndarray:
+        """Of all hosts, each by its own seconds since launch."""
+        samples = np.concatenate([np.empty(0, SAMPLE), *self.hosts.values()])
+        return samples[np.argsort(samples["t"], kind="stable")]
+
+    def add_gpus(self, gpus: np.ndarray) -> None:
+        """Of another host or launch, whose energy counts apart."""
+        renumbered = gpus.copy()
+        renumbered["card"] += self.gpus["card"].max(initial=-1) + 1
+        self.gpus = np.concatenate([self.gpus, renumbered])

@@ -2,18 +2,37 @@
 
 import os
 import socket
+import sys
+from pathlib import Path
+from typing import IO
 
 import psutil
 
 from bench.store.schema import Owner
+
+if sys.platform != "win32":
+    import fcntl
+
+_LOCK = ".owner"
 
 
 def current_owner() -> Owner:
     return Owner(host=socket.gethostname(), pid=os.getpid(), started=_started(psutil.Process()))
 
 
-def is_gone(owner: Owner) -> bool:
-    """False where it cannot be known, as for a run that another host is writing."""
+def hold(folder: Path) -> IO[bytes]:
+    """Lock the run until the file is closed or this process ends, which other hosts can see too."""
+    draft = folder / f"{_LOCK}.draft"
+    file = draft.open("wb")
+    fcntl.flock(file, fcntl.LOCK_EX)
+    draft.replace(folder / _LOCK)
+    return file
+
+
+def is_gone(owner: Owner, folder: Path) -> bool:
+    """False where it cannot be known, as for a run of another host that has no lock."""
+    if (locked := _is_locked(folder / _LOCK)) is not None:
+        return not locked
     if owner.host != socket.gethostname():
         return False
     try:
@@ -24,6 +43,17 @@ def is_gone(owner: Owner) -> bool:
         return True
     except psutil.Error:
         return False
+
+
+def _is_locked(path: Path) -> bool | None:
+    if sys.platform == "win32":
+        return None
+    try:
+        with path.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return True if isinstance(error, BlockingIOError) else None
+    return False
 
 
 def _started(process: psutil.Process) -> float:

@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from bench.errors import BenchError
 from bench.store import events as ev
 from bench.store.owner import is_gone
-from bench.store.replay import read_events
+from bench.store.restarts import read_launches
 from bench.store.schema import (
     EXPERIMENT_FILE,
     FORMAT_VERSION,
@@ -24,6 +24,10 @@ from bench.store.schema import (
 from bench.textfile import parse_json, read_text
 
 S = TypeVar("S", bound=Stored)
+
+
+class NewerFormat(BenchError):
+    pass
 
 
 @dataclass(frozen=True)
@@ -56,17 +60,28 @@ def read_runs(paths: Iterable[Path], skip: Callable[[str], None] | None = None) 
         raise BenchError(f"There are no readable runs in {where}. Make some with `bench run`.")
 
 
-def read_experiments(path: Path) -> dict[Path, ExperimentRecord]:
+def read_experiments(
+    path: Path, skip: Callable[[str], None] | None = None
+) -> dict[Path, ExperimentRecord]:
     """Those at or under `path` by folder, oldest first, also those that have no run yet."""
-    found = {f.parent: read_record(f, ExperimentRecord) for f in path.rglob(EXPERIMENT_FILE)}
+    found = {}
+    for folder, children, files in os.walk(path):
+        if EXPERIMENT_FILE in files:
+            children.clear()
+            try:
+                found[Path(folder)] = read_record(Path(folder, EXPERIMENT_FILE), ExperimentRecord)
+            except BenchError as error:
+                if skip is None:
+                    raise
+                skip(f"Left out an experiment. {error}")
     return dict(sorted(found.items(), key=lambda item: item[1].created))
 
 
 def read_run(folder: Path) -> Run:
     record = read_record(folder / RUN_FILE, RunRecord)
     # Asked first: an owner that ends after the events were read did not leave them unfinished.
-    abandoned = record.owner is None or is_gone(record.owner)
-    events = read_events(folder, record.workers or 0)
+    abandoned = record.owner is None or is_gone(record.owner, folder)
+    events = read_launches(folder, record.workers or 0)
     if record.origin and not events.totals and events.end and events.end.status == "completed":
         events.damage.append("events/log.jsonl is cut off or missing")
     unfinished: Status = "interrupted" if abandoned else "running"
@@ -79,7 +94,7 @@ def read_record(path: Path, kind: type[S]) -> S:
     if type(version) is not int:
         raise BenchError(f"{path} has no format_version, so bench did not write it.")
     if version > FORMAT_VERSION:
-        raise BenchError(
+        raise NewerFormat(
             f"{path} has format version {version}, and this bench reads up to {FORMAT_VERSION}. "
             "Upgrade bench."
         )

@@ -1,10 +1,9 @@
 """Read a run's event files back. A damaged line or file is named, and costs only itself."""
 
 import contextlib
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from bench.store import events as ev
 from bench.store import lines, packed
@@ -21,9 +20,8 @@ def read_events(folder: Path, workers: int) -> ev.Events:
     _replay(folder / "events/log.jsonl", events, ev.RankEvents())
     for path in sorted(folder.glob("events/host-*.jsonl")):
         host = _replay(path, events, ev.RankEvents())
-        host.gpus["card"] += events.gpus["card"].max(initial=-1) + 1
-        events.samples = np.concatenate([events.samples, host.samples])
-        events.gpus = np.concatenate([events.gpus, host.gpus])
+        events.hosts[path.stem] = host.samples
+        events.add_gpus(host.gpus)
     for number in range(workers):
         rank = ev.RankEvents()
         rank.steps = _replay(folder / f"events/rank-{number}.jsonl", events, rank).steps
@@ -35,6 +33,15 @@ def read_events(folder: Path, workers: int) -> ev.Events:
             if rank.peaks is None
         ]
     return events
+
+
+def pids_by_gpu(folder: Path, ranks: Iterable[int]) -> dict[str, list[int]]:
+    pids: dict[str, list[int]] = {}
+    for number in ranks:
+        _replay(folder / f"events/rank-{number}.jsonl", ev.Events(), rank := ev.RankEvents())
+        if rank.start and rank.start.gpu_uuid:
+            pids.setdefault(rank.start.gpu_uuid, []).append(rank.start.pid)
+    return pids
 
 
 def pack(folder: Path) -> None:
@@ -84,6 +91,14 @@ def _take(fields: dict[str, Any], events: ev.Events, rank: ev.RankEvents) -> Non
             events.quality = ev.Quality(**fields)
         case "end":
             events.end = ev.End(**fields)
+        case "evaluation":
+            events.evaluations.append(ev.Evaluation(**fields))
+        case "checkpoint":
+            events.checkpoints.append(ev.Checkpoint(**fields))
+        case "resumed":
+            events.resumed = ev.Resumed(**fields)
+        case "note":
+            events.notes.append(str(fields["text"]))
         case "totals":
             events.totals = ev.Totals(**fields)
         case "series":

@@ -110,6 +110,9 @@ class RunRecord(Stored):
     contents: dict[str, str | None] = {}
     """Digests of what the recipe's `model`, `data.train` and `data.eval` name."""
     execution: dict[str, Any] = {}
+    course: dict[str, Any] = {}
+    scores: dict[str, Literal["higher", "lower"]] = {}
+    """The task's, with the way that is better. The first is the headline."""
     options: dict[str, Any] = {}
     env: dict[str, str] = {}
     controls: dict[str, Any] = {}
@@ -149,6 +152,12 @@ class StoredCommand(Stored):
     env: dict[str, str]
 
 
+class JobFile(Stored):
+    path: str
+    recipe: dict[str, Any]
+    """As the file gave it, before --set and the arms' keys."""
+
+
 class ExperimentRecord(Stored):
     """Enough to add repeats later."""
 
@@ -162,6 +171,8 @@ class ExperimentRecord(Stored):
     shortened_steps: int | None = None
     notes: list[str] = []
     host: Host
+    other_hosts: list[Host] = []
+    job_file: JobFile | None = None
     arms: list[StoredArm]
     commands: list[StoredCommand] = []
 

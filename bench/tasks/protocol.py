@@ -1,13 +1,14 @@
 """What a task does outside the ranks. Its in-rank half is bench.worker.protocol.Workload."""
 
-import pkgutil
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Literal, Protocol
 
 from bench import plugins
+from bench.errors import BenchError
 from bench.jobs.model import Job, Keys
+from bench.tasks import own
 
 
 @dataclass(frozen=True)
@@ -16,8 +17,16 @@ class Split:
 
     folder: Path
     digest: str
-    """Of the content, whatever the file's name or format."""
+    """Of the content, whatever the file's name."""
     samples: int
+
+
+@dataclass(frozen=True)
+class Head:
+    """How the job's model is loaded for the task."""
+
+    model_class: str
+    settings: dict[str, Any] = field(default_factory=dict)
 
 
 class Task(Protocol):
@@ -29,6 +38,18 @@ class Task(Protocol):
     def workload(self) -> str:
         """The in-rank half, as `module:Class`."""
 
+    @property
+    def reference(self) -> str | None:
+        """The TextTask that the workload runs, if it runs one."""
+
+    @property
+    def code_digest(self) -> str | None:
+        """Of a task that is not bench's own. It is part of the recipe."""
+
+    @property
+    def scores(self) -> Mapping[str, Literal["higher", "lower"]]:
+        """Those to judge, with the way that is better. The first is the headline."""
+
     def is_synthetic(self, job: Job) -> bool: ...
 
     def missing(self, job: Job) -> list[str]:
@@ -38,6 +59,8 @@ class Task(Protocol):
         """Refuse unreadable local data and settings that cannot work. Downloads nothing."""
 
     def fetch(self, job: Job) -> None: ...
+
+    def head(self, job: Job) -> Head: ...
 
     def prepare(self, job: Job, model_dir: Path) -> tuple[Split | None, Split | None]:
         """The training and evaluation data; None for the one that the job does not use."""
@@ -49,5 +72,31 @@ class Task(Protocol):
 
 
 def load_task(name: str) -> Task:
-    task: Task = pkgutil.resolve_name(plugins.reference("task", name))()
+    """By the name of its entry point, or as `file.py:Class`."""
+    if name.endswith(".py"):
+        raise BenchError(f"task={name} names no class. Write it as {name}:ClassName.")
+    reference = name if own.task_file(name) else plugins.reference("task", name)
+    try:
+        kind = own.load_class(reference)
+    except Exception as error:
+        raise BenchError(
+            f"The task {name} cannot be loaded: {type(error).__name__}: {error}. Correct it."
+        ) from None
+    if isinstance(kind, type) and issubclass(kind, own.TextTask):
+        from bench.tasks.text.task import TextTaskHost
+
+        return TextTaskHost(kind, reference)
+    if not hasattr(kind, "workload"):
+        raise BenchError(f"The task {name} must be a subclass of bench.tasks.own.TextTask.")
+    task: Task = kind()
     return task
+
+
+def used_data(job: Job) -> dict[str, tuple[str, int | None]]:
+    """The source and the limit on examples of each split that the job reads."""
+    recipe, used = job.recipe, {}
+    if recipe.max_steps != 0:
+        used["train"] = (recipe.train_data, recipe.max_train_examples)
+    if recipe.max_eval_examples != 0:
+        used["eval"] = (recipe.eval_data, recipe.max_eval_examples)
+    return used

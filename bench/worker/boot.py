@@ -7,6 +7,7 @@ its parent's, makes just the packages named in the order importable, and calls o
 from __future__ import annotations
 
 import ctypes
+import faulthandler
 import gc
 import importlib
 import importlib.machinery
@@ -15,6 +16,7 @@ import json
 import os
 import signal
 import sys
+from typing import Any
 
 PR_SET_PDEATHSIG = 1
 
@@ -39,18 +41,22 @@ def die_with(parent: int) -> None:
     os.kill(parent, 0)  # raises if it ended before the request was made
 
 
-def main() -> None:
-    order = json.loads(sys.argv[1])
+def obey(order: dict[str, Any]) -> None:
     die_with(order["parent"])
+    faulthandler.register(signal.SIGUSR2)  # how the launcher asks a hung rank where it is
     if order["cores"]:
         # Before any import starts a thread: threads inherit the mask.
         os.sched_setaffinity(0, order["cores"])
-    gc.disable()  # a fifth of the time to import torch; a rank turns it on again to train
-    if not getattr(sys.flags, "safe_path", False):
-        del sys.path[0]
     sys.meta_path.insert(0, SuppliedPackages(order["packages"]))
     module, function = order["function"].split(":")
     getattr(importlib.import_module(module), function)(*order["arguments"])
+
+
+def main() -> None:
+    gc.disable()  # a fifth of the time to import torch; a rank turns it on again to train
+    if not getattr(sys.flags, "safe_path", False):
+        del sys.path[0]
+    obey(json.loads(sys.argv[1]))
 
 
 if __name__ == "__main__":

@@ -1,9 +1,12 @@
-"""A rank's line to the launcher, which paces it."""
+"""A rank's line to the launcher, which paces it, and the pulse by which it shows progress."""
 
 from __future__ import annotations
 
 import json
+import mmap
 import socket
+from pathlib import Path
+from typing import Any
 
 
 class Channel:
@@ -12,18 +15,35 @@ class Channel:
         connection.set_inheritable(False)
         self._file = connection.makefile("rwb")
 
-    def wait(self) -> int:
-        """Say that this rank is idle, and block until granted that many steps (0: move on)."""
-        return int(self._ask(None))
+    def wait(self, problem: str | None = None) -> Any:
+        """Say that this rank is idle, and what kept it from its last errand, if anything.
 
-    def fail(self, message: str) -> None:
+        The answer is a number of steps (0: move on), or an errand's name and arguments.
+        """
+        return json.loads(self._ask({"problem": problem}))
+
+    def fail(self, message: str, cause: str) -> None:
         """Report an error and wait to be killed.
 
         Exiting would break the peers' connections, and their errors could hide this one.
         """
-        self._ask(message)
+        self._ask({"error": message, "cause": cause})
 
-    def _ask(self, error: str | None) -> bytes:
-        self._file.write(json.dumps(error).encode() + b"\n")
+    def _ask(self, report: dict[str, Any]) -> bytes:
+        self._file.write(json.dumps(report).encode() + b"\n")
         self._file.flush()
         return self._file.readline()
+
+
+class Pulse:
+    """A counter in a mapped file. All ranks count the same points, so the lowest is behind."""
+
+    def __init__(self, path: Path | None = None) -> None:
+        memory = mmap.mmap(-1, 8)
+        if path:
+            with path.open("r+b") as file:
+                memory = mmap.mmap(file.fileno(), 8)
+        self._counter = memoryview(memory).cast("Q")
+
+    def beat(self) -> None:
+        self._counter[0] += 1

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from bench.worker import stream
+from bench.worker.channel import Pulse
 from bench.worker.events import EventFile
 from bench.worker.order import Order
 from bench.worker.protocol import Runner, Workload
@@ -15,7 +16,7 @@ from bench.worker.step import autocast
 
 
 def evaluate(
-    order: Order, runner: Runner, workload: Workload, events: EventFile, output: Path
+    order: Order, runner: Runner, workload: Workload, events: EventFile, pulse: Pulse, output: Path
 ) -> None:
     place = runner.place
     # Longest first: batches of like length pad least, and running out of memory shows at once.
@@ -30,8 +31,11 @@ def evaluate(
         batch = stream.to_device(stream.collate(workload, run, order), place.device)
         with torch.no_grad(), autocast(order):
             outputs = runner.model(**batch.inputs)
-        results.append(workload.predict(outputs, run)[: len(own)])
+        results.append(workload.predict(outputs, batch, run)[: len(own)])
+        pulse.beat()
         done = min(first + size, len(indices))
         if 100 * done // len(indices) > 100 * first // len(indices):
             events.write("evaluating", share=round(done / len(indices), 4))
+    runner.after_evaluation()
+    runner.model.train()
     np.save(output, np.concatenate(results))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import pkgutil
 from pathlib import Path
 from typing import Any
 
@@ -12,32 +11,52 @@ import torch
 import transformers
 
 
-def save(model_dir: str, workload: str, seed: int, output: str) -> None:
-    model_class = getattr(transformers, pkgutil.resolve_name(workload).model_class)
-    model, report = model_class.from_pretrained(model_dir, output_loading_info=True)
+def save(
+    model_dir: str, model_class: str, settings: dict[str, Any], seed: int, output: str
+) -> None:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model_dir)
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise ValueError("it has no tokenizer files")
+    config = _config(model_dir, settings, tokenizer)
+    torch.manual_seed(seed)  # for whatever is new and has only one dimension
+    model, report = getattr(transformers, model_class).from_pretrained(
+        model_dir, config=config, output_loading_info=True, ignore_mismatched_sizes=bool(settings)
+    )
+    resized = (key if isinstance(key, str) else key[0] for key in report["mismatched_keys"])
+    new = {*report["missing_keys"], *resized}
     # Through numpy's frozen streams, so that a seed gives the same head under any library version.
     rng = np.random.RandomState(divmod(seed, 2**32))
     deviation = getattr(model.config, "initializer_range", 0.02)
     for name, parameter in sorted(model.float().named_parameters()):
-        if name in report["missing_keys"] and parameter.ndim > 1:
+        if name in new and parameter.ndim > 1:
             parameter.data.copy_(torch.from_numpy(rng.normal(0, deviation, parameter.shape)))
     model.save_pretrained(output)
-
-    tokenizer = transformers.AutoTokenizer.from_pretrained(model_dir)
-    if len(tokenizer) <= len(tokenizer.all_special_ids):
-        raise ValueError("it has no tokenizer files")
     tokenizer.backend_tokenizer.save(str(Path(output, "tokenizer.json")))
     facts = {
-        "pad_id": tokenizer.pad_token_id,
+        "pad_id": config.pad_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id,
+        "parameters": [name for name, _ in model.named_parameters()],
         "has_token_types": getattr(model.config, "type_vocab_size", 0) > 1,
         "max_length": _max_length(model),
     }
     Path(output, "facts.json").write_text(json.dumps(facts))
 
 
+def _config(model_dir: str, settings: dict[str, Any], tokenizer: Any) -> Any:
+    config = transformers.AutoConfig.from_pretrained(model_dir)
+    if isinstance(names := settings.get("id2label"), list):  # JSON has no numbers as keys
+        settings["id2label"] = dict(enumerate(names))
+        settings["label2id"] = {name: number for number, name in enumerate(names)}
+    if getattr(config, "pad_token_id", None) is None:
+        # A decoder that classifies finds the end of a text by its padding.
+        padding = tokenizer.pad_token_id
+        config.pad_token_id = tokenizer.eos_token_id if padding is None else padding
+    config.update(settings)
+    return config
+
+
 def _max_length(model: Any) -> int | None:
     table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
     if not isinstance(table, torch.nn.Embedding):
-        return None
+        return getattr(model.config, "n_positions", None)
     # RoBERTa counts positions from just after its padding index.
     return table.num_embeddings - (0 if table.padding_idx is None else table.padding_idx + 1)

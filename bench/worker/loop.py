@@ -4,36 +4,42 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterator
+from pathlib import Path
 
 import torch
 
-from bench.worker.channel import Channel
+from bench.worker import checkpoint
+from bench.worker.errands import Errands
 from bench.worker.order import Order
 from bench.worker.protocol import Runner, Step, Workload
 from bench.worker.recipe import make_schedule
 from bench.worker.recorder import Recorder
-from bench.worker.step import TrainingStep, make_scaler
+from bench.worker.step import TrainingStep
 from bench.worker.stream import Feed
 
 
 def steps(
-    order: Order, runner: Runner, workload: Workload, recorder: Recorder, channel: Channel
+    order: Order, runner: Runner, workload: Workload, recorder: Recorder, errands: Errands
 ) -> Iterator[Step]:
     """Yield steps for the runner to perform, for as long as the launcher grants them."""
-    job, place = order.job, runner.place
+    job, place, scaler = order.job, runner.place, errands.scaler
     feed = Feed(workload, order, place)
-    schedule = make_schedule(runner.optimizer, order)
-    scaler = make_scaler(order)
-    meter = _UpdateMeter(runner) if order.probe else None
+    with recorder.paused():
+        schedule = make_schedule(order)
+        rates = [group["lr"] for group in runner.optimizer.param_groups]
+        if order.checkpoint:
+            checkpoint.load_state(Path(order.checkpoint), runner, scaler)
+        meter = _UpdateMeter(runner) if order.probe else None
 
-    for number, turn in _granted(recorder, channel):
+    for number, turn in _granted(order.steps_done, recorder, errands):
         began = time.perf_counter()
         batches, weight = feed.take(number)
         recorder.mark("data")
+        for group, rate in zip(runner.optimizer.param_groups, rates, strict=True):
+            group["lr"] = rate * schedule(number - 1)
 
         yield TrainingStep(number, batches, weight, order, place, workload, scaler, recorder)
 
-        schedule.step()
         if job["prefetch"]:
             recorder.mark("other")
             feed.settle()
@@ -47,12 +53,12 @@ def steps(
         recorder.end_step(number, turn)
 
 
-def _granted(recorder: Recorder, channel: Channel) -> Iterator[tuple[int, int]]:
+def _granted(done: int, recorder: Recorder, errands: Errands) -> Iterator[tuple[int, int]]:
     """Step and turn numbers. Between turns the clock is stopped, and so may this process be."""
-    done = turn = 0
+    turn = 0
     while True:
         with recorder.paused():
-            count = channel.wait()
+            count = errands.until_granted()
         if not count:
             return
         turn += 1

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import os
+import socket
 import threading
 import time
 from dataclasses import dataclass
+from datetime import timedelta
 from pathlib import Path
 
 import torch
+import torch.distributed as dist
 
 
 @dataclass(frozen=True)
@@ -18,11 +21,55 @@ class Place:
     local_rank: int
     device: torch.device
     meeting_dir: Path
-    """An empty folder that all ranks of this launch see, for the stack's rendezvous."""
+    """An empty folder for the stack's rendezvous. Hosts share it if they share the results."""
     timeout_seconds: int
     """What the stack's own timeouts must allow, lockstep pauses included."""
     interface: str = "lo"
+    """This host's way to the others."""
     address: str = "127.0.0.1"
+    """Of rank 0's host."""
+    port: int = 0
+    """Across hosts: a free one at `address`, for rank 0 to listen on."""
+    hosts: int = 1
+    """Each has as many ranks, in order."""
+
+    @property
+    def local_size(self) -> int:
+        return self.size // self.hosts
+
+    @property
+    def host(self) -> int:
+        return self.rank // self.local_size
+
+
+def join_torch(place: Place) -> None:
+    """Start torch.distributed's default group, and set the variables that torchrun would."""
+    variables = {
+        "RANK": place.rank,
+        "WORLD_SIZE": place.size,
+        "LOCAL_RANK": place.local_rank,
+        "LOCAL_WORLD_SIZE": place.local_size,
+        "MASTER_ADDR": place.address,
+        "MASTER_PORT": place.port,
+        "GLOO_SOCKET_IFNAME": place.interface,
+    }
+    os.environ.update({name: str(value) for name, value in variables.items()})
+    _give_nccl_its_interface(place)
+    timeout = timedelta(seconds=place.timeout_seconds)
+    store: dist.Store  # type: ignore[name-defined]
+    if place.hosts == 1:
+        store = dist.FileStore(str(place.meeting_dir / "torch"), place.size)  # type: ignore[attr-defined]
+    else:
+        # Left to itself, a TCPStore listens on every interface.
+        first = place.rank == 0
+        listener = socket.create_server((place.address, place.port)).detach() if first else None
+        store = dist.TCPStore(  # type: ignore[attr-defined]
+            place.address, place.port, place.size, first, timeout, master_listen_fd=listener
+        )
+    backend = "nccl" if place.device.type == "cuda" else "gloo"
+    dist.init_process_group(
+        backend, store=store, rank=place.rank, world_size=place.size, timeout=timeout
+    )
 
 
 def host_horovod(place: Place) -> None:
@@ -30,32 +77,49 @@ def host_horovod(place: Place) -> None:
 
     Without these variables every rank would train alone and exit 0.
     """
+    settings = {
+        "RANK": place.rank,
+        "SIZE": place.size,
+        "LOCAL_RANK": place.local_rank,
+        "LOCAL_SIZE": place.local_size,
+        "CROSS_RANK": place.host,
+        "CROSS_SIZE": place.hosts,
+        # It only tells hosts apart. Two containers can have one real name.
+        "HOSTNAME": "localhost" if place.hosts == 1 else f"host-{place.host}",
+        "CONTROLLER": "gloo",
+        "CPU_OPERATIONS": "gloo",
+        "GLOO_IFACE": place.interface,
+        "GLOO_RENDEZVOUS_ADDR": place.address,
+        "GLOO_RENDEZVOUS_PORT": _horovod_rendezvous(place),
+        "GLOO_TIMEOUT_SECONDS": place.timeout_seconds,
+    }
+    os.environ.update({f"HOROVOD_{name}": str(value) for name, value in settings.items()})
+    _give_nccl_its_interface(place)
+
+
+def _give_nccl_its_interface(place: Place) -> None:
+    # Across hosts a cluster's own choice stands. Without the = NCCL matches by prefix.
+    if place.hosts == 1 or "NCCL_SOCKET_IFNAME" not in os.environ:
+        os.environ["NCCL_SOCKET_IFNAME"] = f"={place.interface}"
+
+
+def _horovod_rendezvous(place: Place) -> int:
+    """Its port, once rank 0 serves it. Horovod gives up after three tries."""
     from horovod.runner.http.http_server import RendezvousHandler, RendezvousHTTPServer
 
     port_file = place.meeting_dir / "horovod-port"
     if place.rank == 0:
-        server = RendezvousHTTPServer((place.address, 0), RendezvousHandler, False)
+        server = RendezvousHTTPServer((place.address, place.port), RendezvousHandler, False)
         # With no poll interval the thread sleeps for good once the ranks have met.
         threading.Thread(target=server.serve_forever, args=(None,), daemon=True).start()
         draft = port_file.with_suffix(".draft")
         draft.write_text(str(server.server_port))
         draft.rename(port_file)
-    while not port_file.exists():
+    while not (_answers(place.address, place.port) if place.port else port_file.exists()):
         time.sleep(0.02)
-    settings = {
-        "RANK": place.rank,
-        "SIZE": place.size,
-        "LOCAL_RANK": place.local_rank,
-        "LOCAL_SIZE": place.size,
-        "CROSS_RANK": 0,
-        "CROSS_SIZE": 1,
-        "HOSTNAME": "localhost",
-        "CONTROLLER": "gloo",
-        "CPU_OPERATIONS": "gloo",
-        "GLOO_IFACE": place.interface,
-        "GLOO_RENDEZVOUS_ADDR": place.address,
-        "GLOO_RENDEZVOUS_PORT": port_file.read_text(),
-        "GLOO_TIMEOUT_SECONDS": place.timeout_seconds,
-    }
-    os.environ.update({f"HOROVOD_{name}": str(value) for name, value in settings.items()})
-    os.environ["NCCL_SOCKET_IFNAME"] = place.interface
+    return place.port or int(port_file.read_text())
+
+
+def _answers(address: str, port: int) -> bool:
+    with socket.socket() as attempt:
+        return attempt.connect_ex((address, port)) == 0

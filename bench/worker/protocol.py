@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Protocol
@@ -13,6 +13,7 @@ import torch
 from numpy.typing import NDArray
 
 from bench.worker.place import Place
+from bench.worker.tensors import dtype_names, sharded_like, whole
 
 MakeOptimizer = Callable[[torch.nn.Module], torch.optim.Optimizer]
 
@@ -59,8 +60,17 @@ class Step(Protocol):
     def update(self, optimizer: torch.optim.Optimizer) -> None:
         """Unscale and clip the reduced gradients, step the optimizer and clear them."""
 
+    def clip(self, optimizer: torch.optim.Optimizer) -> torch.Tensor:
+        """The first half of `update`, for a loop that calls the halves apart. Gives the norm."""
+
+    def apply(self, optimizer: torch.optim.Optimizer, gradient_norm: torch.Tensor) -> None:
+        """The second half."""
+
+    def begin_update(self) -> None:
+        """When the stack clips and steps by itself, call this before it does."""
+
     def record_update(self, gradient_norm: torch.Tensor, learning_rate: float) -> None:
-        """Call this in place of `update` when the stack clips and steps by itself."""
+        """And this after, with the norm before clipping."""
 
     def record_reduction(self, value_bytes: int) -> None:
         """Call this as each reduction of all gradients ends, with the size of a value as sent."""
@@ -88,6 +98,9 @@ class Runner(ABC):
     optimizer: torch.optim.Optimizer
     """Set by `prepare`. The harness sets its learning rate before each step."""
 
+    job: Mapping[str, Any]
+    """Every job key, resolved. Set before `prepare`."""
+
     def __init__(self, place: Place, options: Any) -> None:
         self.place = place
         self.options = options
@@ -108,9 +121,9 @@ class Runner(ABC):
     ) -> None:
         """Join the other ranks, and wrap the model and its optimizer."""
 
-    @abstractmethod
     def step(self, step: Step) -> None:
         """Perform one optimizer step, cancelling whatever scaling the stack applies."""
+        raise NotImplementedError("a runner defines `step`, or `train` if it has its own loop")
 
     def train(self, steps: Iterable[Step]) -> None:
         """A stack with its own loop overrides this. Asking for a step ends the one before."""
@@ -119,18 +132,56 @@ class Runner(ABC):
 
     def weights(self) -> Mapping[str, torch.Tensor]:
         """The whole parameters by their original names. All ranks call this together."""
-        return dict(self.model.named_parameters())
+        return {name: whole(parameter) for name, parameter in self.model.named_parameters()}
+
+    def optimizer_state(self) -> Iterator[tuple[str, str, Any]]:
+        """For a checkpoint: each parameter's name, with each key and whole value of its state.
+
+        All ranks call this together. NotImplementedError means that there can be no checkpoint.
+        """
+        for name, parameter in self._optimized():
+            for key, value in sorted(self.optimizer.state.get(parameter, {}).items()):
+                yield name, key, whole(value)
+
+    def load_optimizer_state(self, state: Mapping[str, Mapping[str, Any]]) -> None:
+        """Take back what `optimizer_state` gave, by name and key. The weights are in already."""
+        own = {
+            number: {key: sharded_like(parameter, value) for key, value in state[name].items()}
+            for number, (name, parameter) in enumerate(self._optimized())
+            if name in state
+        }
+        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": own})
+
+    def after_evaluation(self) -> None:  # noqa: B027 (optional)
+        """Undo what forward passes without a backward pass have left behind."""
+
+    def conduct(self) -> dict[str, str]:
+        """What the stack did unasked, as seen after training. Parity compares it."""
+        states = getattr(self.optimizer, "state", {}).values()
+        moments = (v for state in states for v in state.values() if getattr(v, "ndim", 0))
+        found = {
+            "weights_dtype": dtype_names(self.model.parameters()),
+            "optimizer_state_dtype": dtype_names(moments),
+        }
+        return {key: value for key, value in found.items() if value}
 
     @abstractmethod
     def close(self) -> None:
         """Leave the group."""
 
+    def _optimized(self) -> list[tuple[str, torch.Tensor]]:
+        names = {id(parameter): name for name, parameter in self.model.named_parameters()}
+        parameters = [p for group in self.optimizer.param_groups for p in group["params"]]
+        if not hasattr(self.optimizer, "state") or any(id(p) not in names for p in parameters):
+            raise NotImplementedError(
+                "the runner's optimizer does not hold the model's own parameters, and the runner "
+                "defines no optimizer_state"
+            )
+        return [(names[id(parameter)], parameter) for parameter in parameters]
+
 
 class Workload(Protocol):
     """A task's prepared data inside a rank. Samples are addressed by index."""
-
-    model_class: ClassVar[str]
-    """The name of the transformers auto class."""
 
     def __init__(self, folder: Path, settings: Mapping[str, Any]) -> None: ...
 
@@ -146,5 +197,5 @@ class Workload(Protocol):
     def loss(self, outputs: Any, batch: Batch) -> torch.Tensor:
         """Summed over the batch, and independent of its padding."""
 
-    def predict(self, outputs: Any, indices: NDArray[np.int64]) -> NDArray[Any]:
+    def predict(self, outputs: Any, batch: Batch, indices: NDArray[np.int64]) -> NDArray[Any]:
         """One row per sample, for the task to score."""

@@ -7,36 +7,39 @@ import json
 import os
 import pkgutil
 import re
+import signal
 import sys
 import traceback
+from contextlib import suppress
 from pathlib import Path
 
 import torch
 
-from bench.worker import loop, recipe
-from bench.worker.channel import Channel
+from bench.worker import checkpoint, faults, loop, recipe
+from bench.worker.channel import Channel, Pulse
 from bench.worker.digests import weights_digest
-from bench.worker.evaluation import evaluate
+from bench.worker.errands import Errands
 from bench.worker.events import EventFile
 from bench.worker.order import Order
 from bench.worker.peak import matrix_product_peak
 from bench.worker.place import Place
 from bench.worker.protocol import Runner
 from bench.worker.recorder import Recorder
-from bench.worker.step import DTYPES
+from bench.worker.step import make_scaler
+from bench.worker.tensors import DTYPES
 from bench.worker.tracing import traced
 
 
 def main(scratch: str, rank: int, descriptor: int, events_path: str) -> None:
-    channel = Channel(descriptor)
+    channel, order = Channel(descriptor), None
     try:
         order = Order(**json.loads(Path(scratch, "order.json").read_text()))
         _run(order, rank, Path(scratch), channel, EventFile(Path(events_path)))
     except Exception as error:
-        traceback.print_exc()
-        sys.stderr.flush()
-        hint = " Set a smaller micro_batch." if "out of memory" in str(error) else ""
-        channel.fail(f"{type(error).__name__}: {error}{hint}")
+        with suppress(OSError):  # the log may be on the disk that is full
+            traceback.print_exc()
+            sys.stderr.flush()
+        channel.fail(*faults.describe(error, order))
         os._exit(1)
     sys.stdout.flush()
     sys.stderr.flush()
@@ -45,21 +48,34 @@ def main(scratch: str, rank: int, descriptor: int, events_path: str) -> None:
 
 
 def _run(order: Order, rank: int, scratch: Path, channel: Channel, events: EventFile) -> None:
-    job = order.job
-    device = _configure(order, rank)
-    place = Place(rank, order.workers, rank, device, scratch / "meeting", order.timeout_seconds)
+    job, pulse = order.job, Pulse(scratch / f"pulse-{rank}")
+    pulse.beat()
+    local_rank = rank % order.ranks_per_host
+    device = _configure(order, local_rank)
+    meeting_dir = (scratch / "meeting").resolve()
+    place = Place(
+        rank, order.workers, local_rank, device, meeting_dir, order.timeout_seconds, **order.meeting
+    )
     workload_class = pkgutil.resolve_name(order.workload)
+    train_data, eval_data = (
+        workload_class(Path(folder), job) if folder else None
+        for folder in (order.train_folder, order.eval_folder)
+    )
     runner_class = pkgutil.resolve_name(order.runner)
-
     runner: Runner = runner_class(place, runner_class.Options(**order.options))
-    model = recipe.load_model(workload_class.model_class, order)
-    recorder = Recorder(events, device, job["max_length"], job["precision"] == "fp16")
+    vars(runner).setdefault("job", job)
+
+    model = recipe.load_model(order)
+    if order.checkpoint:
+        checkpoint.load_weights(Path(order.checkpoint), model)
+    recorder = Recorder(events, device, job["max_length"], job["precision"] == "fp16", pulse)
     recorder.watch(model)
+    pulse.beat()
     runner.prepare(model, lambda model: recipe.make_optimizer(model, job), order.micro_batches)
     events.write(
         "start",
         rank=rank,
-        host=0,
+        host=place.host,
         pid=os.getpid(),
         gpu_uuid=_gpu_uuid(device),
         threads=torch.get_num_threads(),
@@ -70,26 +86,29 @@ def _run(order: Order, rank: int, scratch: Path, channel: Channel, events: Event
     gc.freeze()
     gc.enable()
 
-    if order.train_folder:
-        workload = workload_class(Path(order.train_folder), job)
-        steps = loop.steps(order, runner, workload, recorder, channel)
+    scaler = make_scaler(order)
+    errands = Errands(order, runner, model, scaler, eval_data, scratch, channel, events, pulse)
+    if train_data is not None:
+        steps = loop.steps(order, runner, train_data, recorder, errands)
         if order.trace_folder:
             steps = traced(steps, f"{order.trace_folder}/rank-{rank}.trace.json.gz")
         runner.train(steps)
     else:
-        channel.wait()
-    events.write("trained", weights_digest=weights_digest(runner.weights()))
-
-    if order.eval_folder:
-        workload = workload_class(Path(order.eval_folder), job)
-        evaluate(order, runner, workload, events, scratch / f"evaluation-{rank}.npy")
-    events.write("peaks", **_peak_memory(device), flops_per_second=_peak_speed(order, device))
+        errands.until_granted()
+    memory = _peak_memory(device)  # before the weights are gathered
+    digest = weights_digest(runner.weights())
+    events.write("trained", weights_digest=digest, conduct=runner.conduct())
+    events.write("peaks", **memory, flops_per_second=_peak_speed(order, device))
     channel.wait()
     runner.close()
 
 
-def _configure(order: Order, rank: int) -> torch.device:
+def _configure(order: Order, local_rank: int) -> torch.device:
     """Stacks and launchers differ in these defaults, so they are always set."""
+    if "SLURM_JOB_ID" in os.environ:
+        # Slurm warns every process of a job that is to end, and a checkpoint needs the ranks.
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
+            signal.signal(number, signal.SIG_IGN)
     if order.job["scheduling"] == "batch":
         # Threads that start from here on inherit it. Where training fills every core, a waking
         # network thread would otherwise evict the very thread that it has to wait for.
@@ -100,8 +119,8 @@ def _configure(order: Order, rank: int) -> torch.device:
         return torch.device("cpu")
     torch.backends.cuda.matmul.allow_tf32 = order.job["tf32"]
     torch.backends.cudnn.allow_tf32 = order.job["tf32"]
-    torch.cuda.set_device(rank)
-    return torch.device("cuda", rank)
+    torch.cuda.set_device(local_rank)
+    return torch.device("cuda", local_rank)
 
 
 def _gpu_uuid(device: torch.device) -> str | None:

@@ -8,6 +8,8 @@ import sys
 
 def main() -> None:
     """Read `+GROUP` and `-GROUP` lines until bench's end of the pipe closes, however it ends."""
+    for number in (signal.SIGTERM, signal.SIGUSR1):  # a scheduler signals every process
+        signal.signal(number, signal.SIG_IGN)
     groups: set[int] = set()
     for line in sys.stdin:
         (groups.add if line[0] == "+" else groups.discard)(int(line[1:]))

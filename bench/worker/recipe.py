@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+import re
+from collections import defaultdict
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -15,13 +17,13 @@ from bench.worker.order import Order
 _DROPOUT_KEYS = ("dropout", "dropout_prob", "dropout_rate", "pdrop", "layerdrop")
 
 
-def load_model(model_class: str, order: Order) -> torch.nn.Module:
+def load_model(order: Order) -> torch.nn.Module:
     config = transformers.AutoConfig.from_pretrained(order.initial_state)
     for key, value in config.to_dict().items():
         # None means "as the other layers", and 0 that the architecture has no such layer.
         if key.endswith(_DROPOUT_KEYS) and type(value) is float and value > 0:
             setattr(config, key, order.job["dropout"])
-    model, report = getattr(transformers, model_class).from_pretrained(
+    model, report = getattr(transformers, order.model_class).from_pretrained(
         order.initial_state,
         config=config,
         output_loading_info=True,
@@ -47,23 +49,56 @@ def load_model(model_class: str, order: Order) -> torch.nn.Module:
 
 
 def make_optimizer(model: torch.nn.Module, job: Mapping[str, Any]) -> torch.optim.Optimizer:
-    # Biases and the scales of norms, which take no decay, are the one-dimensional parameters.
-    parameters = [p for p in model.parameters() if p.requires_grad]
+    groups, rate = _parameter_groups(model, job), job["learning_rate"]
+    if job["optimizer"] == "adafactor":
+        # As the Trainer sets it up: the schedule gives the rate, not Adafactor's own rule.
+        adafactor: torch.optim.Optimizer = transformers.Adafactor(
+            groups, lr=rate, scale_parameter=False, relative_step=False
+        )
+        return adafactor
     return torch.optim.AdamW(
-        [
-            {"params": [p for p in parameters if p.ndim > 1], "weight_decay": job["weight_decay"]},
-            {"params": [p for p in parameters if p.ndim <= 1], "weight_decay": 0.0},
-        ],
-        lr=job["learning_rate"],
+        groups,
+        lr=rate,
         betas=(job["adam_beta1"], job["adam_beta2"]),
         eps=job["adam_epsilon"],
         fused=job["fused_optimizer"] or None,  # False would also turn off a GPU's foreach kernels
     )
 
 
-def make_schedule(optimizer: torch.optim.Optimizer, order: Order) -> Any:
+def _parameter_groups(model: torch.nn.Module, job: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """A parameter follows the first of the job's groups that matches its name. The others lead."""
+    rules: list[dict[str, Any]] = [{}, *job["parameter_groups"]]
+    members: dict[tuple[int, bool], list[torch.Tensor]] = defaultdict(list)
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad:
+            matches = (n for n in range(1, len(rules)) if re.search(rules[n]["pattern"], name))
+            members[next(matches, 0), parameter.ndim <= 1].append(parameter)
+    groups = []
+    for (number, flat), parameters in sorted(members.items()):
+        rate, decay = (rules[number].get(key) for key in ("learning_rate", "weight_decay"))
+        # Biases and the scales of norms, which take no decay, are the one-dimensional parameters.
+        decay = 0.0 if flat else job["weight_decay"] if decay is None else decay
+        rate = job["learning_rate"] if rate is None else rate
+        groups.append({"params": parameters, "lr": rate, "weight_decay": decay})
+    return groups
+
+
+def make_schedule(order: Order) -> Callable[[int], float]:
+    """The share of the learning rate after so many steps. It has no state to save or to wrap."""
+    job, total = order.job, order.schedule_steps
     if order.probe:
         # Warm-up starts at zero, and a step that changes nothing proves nothing.
-        return transformers.get_constant_schedule(optimizer)
-    warmup = math.ceil(round(order.job["warmup_ratio"] * order.schedule_steps, 9))
-    return transformers.get_linear_schedule_with_warmup(optimizer, warmup, order.schedule_steps)
+        return lambda _: 1.0
+    warmup = job["warmup_steps"]
+    if warmup == "ratio":
+        warmup = math.ceil(round(job["warmup_ratio"] * total, 9))
+    name, more = {
+        "constant": ("constant_with_warmup", {}),
+        "cosine_with_restarts": ("cosine_with_restarts", {"num_cycles": job["schedule_cycles"]}),
+        "polynomial": ("polynomial", {"power": job["schedule_power"], "lr_end": 0.0}),
+    }.get(job["schedule"], (job["schedule"], {}))
+    unused = torch.optim.SGD([torch.zeros(1)], lr=1.0)
+    share: Callable[[int], float] = transformers.get_scheduler(
+        name, unused, warmup, total, scheduler_specific_kwargs=more
+    ).lr_lambdas[0]
+    return share

@@ -13,8 +13,7 @@ from bench.worker.order import Order
 from bench.worker.place import Place
 from bench.worker.protocol import Batch, Workload
 from bench.worker.recorder import Recorder
-
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+from bench.worker.tensors import DTYPES, gathered
 
 
 def autocast(order: Order) -> torch.autocast:
@@ -42,8 +41,10 @@ class TrainingStep:
     _scaler: Any
     _recorder: Recorder
     _passes: int = 0
+    _updating: bool = False
 
     def loss(self, model: torch.nn.Module, batch: Batch) -> torch.Tensor:
+        self._recorder.pulse.beat()
         self._seed_dropout()
         with autocast(self._order):
             outputs = model(**batch.inputs)
@@ -53,17 +54,28 @@ class TrainingStep:
         return scaled
 
     def update(self, optimizer: torch.optim.Optimizer) -> None:
-        self._recorder.mark("forward_backward")
+        self.apply(optimizer, self.clip(optimizer))
+
+    def clip(self, optimizer: torch.optim.Optimizer) -> torch.Tensor:
+        self.begin_update()
         self._scaler.unscale_(optimizer)
         parameters = [p for group in optimizer.param_groups for p in group["params"]]
         norm = torch.nn.utils.clip_grad_norm_(parameters, self._order.job["max_grad_norm"])
+        return gathered(norm)
+
+    def apply(self, optimizer: torch.optim.Optimizer, gradient_norm: torch.Tensor) -> None:
         self._scaler.step(optimizer)
         self._scaler.update()
         optimizer.zero_grad()
-        self._recorder.mark("optimizer")
-        self.record_update(norm, optimizer.param_groups[0]["lr"])
+        self.record_update(gradient_norm, optimizer.param_groups[0]["lr"])
+
+    def begin_update(self) -> None:
+        self._recorder.mark("forward_backward")
+        self._updating = True
 
     def record_update(self, gradient_norm: torch.Tensor, learning_rate: float) -> None:
+        if self._updating:
+            self._recorder.mark("optimizer")
         self._recorder.updated(gradient_norm, learning_rate)
 
     def record_reduction(self, value_bytes: int) -> None:

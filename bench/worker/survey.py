@@ -38,9 +38,8 @@ def survey(runners: dict[str, str]) -> dict[str, Any]:
     }
 
 
-def refusal(runner: str, settings: dict[str, Any]) -> str | None:
-    runner_class: type[Runner] = pkgutil.resolve_name(runner)
-    return runner_class.refusal(settings)
+def refusals(cases: list[tuple[str, dict[str, Any]]]) -> list[str | None]:
+    return [pkgutil.resolve_name(runner).refusal(settings) for runner, settings in cases]
 
 
 def _stack(reference: str) -> dict[str, Any]:

@@ -25,7 +25,9 @@ def prove(python: str, timeout_seconds: int = 180) -> dict[str, str]:
             arguments = [str(folder / f"{rank}.json"), rank, RANKS, str(folder), timeout_seconds]
             function = "bench.launch.horovod.inside:all_reduce"
             with (folder / f"{rank}.log").open("wb") as log:
-                ranks.append(process.start(process.boot_command(python, function, arguments), log))
+                ranks.append(
+                    process.start(process.Call(python, function, arguments).command(), log)
+                )
             stack.callback(process.kill, ranks[-1])
 
         deadline = time.monotonic() + timeout_seconds

@@ -57,7 +57,7 @@ def inspect_target(python: str) -> Target:
         answer = Path(folder, "target.json")
         arguments = [str(answer), ["pip", *RUN_REQUIREMENTS, *BUILD_REQUIREMENTS]]
         function = "bench.launch.horovod.inside:describe_target"
-        _, output = ask(process.boot_command(python, function, arguments))
+        _, output = ask(process.Call(python, function, arguments).command())
         if not answer.exists():
             reason = output.splitlines()[-1] if output else "it printed nothing"
             raise BenchError(

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from bench.errors import BenchError
-from bench.textfile import as_text, open_bytes, parse_json
+from bench.textfile import as_text, open_bytes, parquet_rows, parse_json
 
 _WHOLE_CHARACTERS = 2**26
 """A larger document is parsed as a stream: whole, it would take ten times its size."""
@@ -36,7 +36,7 @@ class Question:
 def read_questions(path: Path) -> list[Question]:
     with open_bytes(path) as file:
         parquet = file.peek(4).startswith(b"PAR1")
-        rows = _parquet_rows(file.read(), path) if parquet else _json_rows(as_text(file), path)
+        rows = parquet_rows(file.read(), path) if parquet else _json_rows(as_text(file), path)
         return questions_from_rows(rows, path)
 
 
@@ -149,14 +149,3 @@ def _is_json(line: str) -> bool:
     except (ValueError, RecursionError):
         return False
     return True
-
-
-def _parquet_rows(data: bytes, path: Path) -> Iterator[Any]:
-    import pyarrow
-    import pyarrow.parquet
-
-    try:
-        for batch in pyarrow.parquet.ParquetFile(pyarrow.BufferReader(data)).iter_batches(4096):
-            yield from batch.to_pylist()
-    except (pyarrow.ArrowException, OSError) as error:
-        raise BenchError(f"{path} is a damaged Parquet file ({error}). Copy it again.") from None

@@ -6,12 +6,13 @@ import hashlib
 import json
 from collections.abc import Sequence
 from pathlib import Path
+from typing import ClassVar, Literal
 
 import numpy as np
 
 from bench.cache import cache_dir, content_key, ensure, file_sha256
 from bench.jobs.model import Job, Keys, Number, Positive
-from bench.tasks.protocol import Split
+from bench.tasks.protocol import Head, Split, used_data
 from bench.tasks.squad import decoding, features, scoring, sources
 from bench.tasks.squad.data import Question, check_answer_offsets
 from bench.tasks.squad.windows import Windows
@@ -28,28 +29,33 @@ class SquadSettings(Keys):
 class Squad:
     Settings = SquadSettings
     workload = "bench.tasks.squad.training:SquadWorkload"
+    reference = code_digest = None
+    scores: ClassVar[dict[str, Literal["higher", "lower"]]] = {"f1": "higher", "exact": "higher"}
+
+    def head(self, job: Job) -> Head:
+        return Head("AutoModelForQuestionAnswering")
 
     def is_synthetic(self, job: Job) -> bool:
-        return any(source in sources.SYNTHETIC for source, _ in _used(job).values())
+        return any(source in sources.SYNTHETIC for source, _ in used_data(job).values())
 
     def missing(self, job: Job) -> list[str]:
         return [
             f"the data {source} ({sources.cached_path(source)})"
-            for source, _ in _used(job).values()
+            for source, _ in used_data(job).values()
             if sources.is_missing(source)
         ]
 
     def check(self, job: Job) -> None:
-        for role, (source, _) in _used(job).items():
+        for role, (source, _) in used_data(job).items():
             if not sources.is_missing(source):
                 _digest(job, role)
 
     def fetch(self, job: Job) -> None:
-        for source, _ in _used(job).values():
+        for source, _ in used_data(job).values():
             sources.fetch(source)
 
     def prepare(self, job: Job, model_dir: Path) -> tuple[Split | None, Split | None]:
-        splits = {role: _split(job, role, model_dir) for role in _used(job)}
+        splits = {role: _split(job, role, model_dir) for role in used_data(job)}
         _training_questions.cache_clear()  # they can take a gigabyte, which the ranks now need
         return splits.get("train"), splits.get("eval")
 
@@ -76,18 +82,8 @@ def _settings(job: Job) -> SquadSettings:
     return job.task_settings
 
 
-def _used(job: Job) -> dict[str, tuple[str, int | None]]:
-    """The source and question limit of each split that the job reads."""
-    recipe, used = job.recipe, {}
-    if recipe.max_steps != 0:
-        used["train"] = (recipe.train_data, recipe.max_train_examples)
-    if recipe.max_eval_examples != 0:
-        used["eval"] = (recipe.eval_data, recipe.max_eval_examples)
-    return used
-
-
 def _questions(job: Job, role: str) -> list[Question]:
-    source, limit = _used(job)[role]
+    source, limit = used_data(job)[role]
     if role == "train":
         return _training_questions(source, limit)
     return sources.questions(source)[:limit]
@@ -110,7 +106,7 @@ def _digest(job: Job, role: str) -> str:
             content.update(json.dumps([q.id, q.text, q.context, answers]).encode())
         return content.hexdigest()[:16]
 
-    source, limit = _used(job)[role]
+    source, limit = used_data(job)[role]
     if role != "train" or source in sources.SYNTHETIC:
         return digest()
     note = cache_dir() / "checked" / content_key(sources.checksum(source), limit)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,8 +17,6 @@ from bench.worker.protocol import Batch
 
 
 class SquadWorkload:
-    model_class: ClassVar[str] = "AutoModelForQuestionAnswering"
-
     def __init__(self, folder: Path, settings: Mapping[str, Any]) -> None:
         self._windows = Windows(folder)
         self._settings = settings
@@ -54,7 +52,7 @@ class SquadWorkload:
         )
         return (start + end) / 2
 
-    def predict(self, outputs: Any, indices: Integers) -> NDArray[Any]:
+    def predict(self, outputs: Any, batch: Batch, indices: Integers) -> NDArray[Any]:
         start, end = (x.float().cpu().numpy() for x in (outputs.start_logits, outputs.end_logits))
         n_best, longest = self._settings["n_best"], self._settings["max_answer_length"]
         return best_spans(self._windows, indices, (start, end), n_best, longest)

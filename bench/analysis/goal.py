@@ -1,0 +1,54 @@
+"""What a run's evaluations say of its goal. The launcher stops by this, and reports tell by it."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from bench.store.events import Evaluation
+
+
+@dataclass(frozen=True)
+class Goal:
+    metric: str
+    sign: int
+    """1 where higher is better, and otherwise -1."""
+    target: float | None
+    stop_at_target: bool
+    patience: int
+
+    @classmethod
+    def of(cls, course: Mapping[str, Any], scores: Mapping[str, str]) -> "Goal":
+        """From a job's keys and its task's scores. A run that stored neither is a SQuAD run."""
+        metric = course.get("target_metric", "auto")
+        metric = next(iter(scores), "f1") if metric == "auto" else metric
+        target = course.get("target_score", "none")
+        return cls(
+            metric,
+            -1 if scores.get(metric) == "lower" else 1,
+            None if target == "none" else target,
+            course.get("stop_at_target", False),
+            course.get("patience", 0),
+        )
+
+    def reached(self, evaluations: Sequence[Evaluation]) -> Evaluation | None:
+        """The first at the target."""
+        if self.target is None:
+            return None
+        return next((e for e in evaluations if self._merit(e) >= self.sign * self.target), None)
+
+    def best(self, evaluations: Sequence[Evaluation]) -> Evaluation | None:
+        """The earliest of equals."""
+        known = [each for each in evaluations if self._merit(each) > -math.inf]
+        return max(known, key=self._merit, default=None)
+
+    def stop(self, evaluations: Sequence[Evaluation]) -> Literal["target", "patience"] | None:
+        if self.stop_at_target and self.reached(evaluations):
+            return "target"
+        best = self.best(evaluations)
+        since = sum(each.step > (best.step if best else 0) for each in evaluations)
+        return "patience" if 0 < self.patience <= since else None
+
+    def _merit(self, evaluation: Evaluation) -> float:
+        value = evaluation.scores.get(self.metric, math.nan)
+        return -math.inf if math.isnan(value) else self.sign * value

@@ -1,0 +1,68 @@
+"""`bench resume`."""
+
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from bench.cli import hosts, options, output
+from bench.cli.run import conclude, interruptible
+from bench.errors import BenchError
+
+if TYPE_CHECKING:
+    from bench.launch.hosts.team import Team
+    from bench.launch.resume import Wish
+
+
+@click.command()
+@click.argument("path", type=output.ANY_PATH)
+@click.option(
+    "--add-repeats",
+    type=click.IntRange(0),
+    default=0,
+    help="Launch each arm N more times, in the latest experiment of PATH.",
+)
+@click.option("--retry-failed", is_flag=True, help="Also go on with runs that raised an error.")
+@options.offline
+@hosts.options
+def resume(
+    path: Path, add_repeats: int, retry_failed: bool, offline: bool, cluster: hosts.Cluster
+) -> None:
+    """Finish what is unfinished, each run from its last checkpoint.
+
+    PATH is a results folder, an experiment, or one of its runs. Across hosts, or with
+    --add-repeats, only its latest experiment is taken.
+    """
+    from bench.launch.resume import Wish, find_experiments, replan
+
+    folders = find_experiments(path, output.note)
+    if cluster.submits:
+        return cluster.submit("resume", folders[-1].parent)
+    member = cluster.member()
+    wish = Wish(add_repeats, retry_failed, offline, member.nodes if member else 1)
+    if add_repeats or wish.hosts > 1:
+        folders = folders[-1:]
+    with hosts.leading(member, lambda: replan(folders[-1], wish)) as team:
+        codes = [_resume(folder, wish, team, alone=len(folders) == 1) for folder in folders]
+        if all(code is None for code in codes):
+            output.note("Nothing is unfinished. Use --add-repeats N to extend the experiment.")
+            codes = [int(not conclude(folders[-1]))]
+        if worst := max(code or 0 for code in codes):
+            sys.exit(worst)
+
+
+def _resume(folder: Path, wish: "Wish", team: "Team", alone: bool) -> int | None:
+    """The exit code, or None if there was nothing to do. One refusal does not hold up the rest."""
+    from bench.collect.progress import Display
+    from bench.launch import resume as resuming
+
+    try:
+        with interruptible(folder), Display() as display:
+            worked = resuming.resume(folder, wish, display, team)
+    except BenchError as error:
+        if alone:
+            raise
+        output.note(f"{folder.name} is left as it is. {error}")
+        return error.exit_code
+    return int(not conclude(folder)) if worked else None

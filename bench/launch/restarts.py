@@ -1,0 +1,73 @@
+"""Which runs of an experiment are unfinished, and from where each goes on."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from bench.analysis.steps import join_ranks
+from bench.store import checkpoints
+from bench.store.read import Run
+from bench.store.schema import ExperimentRecord
+
+_FROM_OUTSIDE = ("killed", "hang", "host_lost", "disk_full")
+
+
+@dataclass(frozen=True)
+class Restart:
+    run: Run
+    step: int
+    alone: bool
+
+
+Work = dict[str, Restart | None]
+"""By label. None stands for a new run."""
+
+
+def is_unfinished(run: Run, retry_failed: bool) -> bool:
+    """A run that failed by its own fault stays failed: trying until it works would hide that."""
+    if run.status == "failed":
+        return retry_failed or bool(run.events.end and run.events.end.cause in _FROM_OUTSIDE)
+    return run.status != "completed"
+
+
+def unfinished_work(
+    record: ExperimentRecord, runs: Sequence[Run], repeats: int, retry_failed: bool
+) -> dict[int, Work]:
+    """By repeat."""
+    by_attempt = sorted(runs, key=lambda run: run.record.attempt)
+    work = {}
+    for repeat in range(1, repeats + 1):
+        latest = {run.record.label: run for run in by_attempt if run.record.repeat == repeat}
+        left = {
+            label: latest.get(label)
+            for label in record.labels
+            if label not in latest or is_unfinished(latest[label], retry_failed)
+        }
+        if left:
+            work[repeat] = _work(record, left, latest)
+    return work
+
+
+def _work(
+    record: ExperimentRecord, left: Mapping[str, Run | None], latest: Mapping[str, Run]
+) -> Work:
+    # A command keeps no checkpoint of ours, and starts anew.
+    runs = {label: run for label, run in left.items() if run and not run.record.origin}
+    usable = {label: _usable_steps(run) for label, run in runs.items()}
+    steps = {label: max(own, default=0) for label, own in usable.items()}
+    work: Work = dict.fromkeys(left)
+    alone = False
+    if record.mode == "lockstep" and not any(steps.values()):
+        work = dict.fromkeys(record.labels)  # nothing is saved, so all can take turns again
+    elif record.mode == "lockstep":
+        common = set.intersection(*(usable.get(label, set()) for label in left))
+        steps = dict.fromkeys(steps, max(common)) if common else steps
+        rivals = {label for label, run in latest.items() if run.status == "completed"}
+        alone = bool(rivals) or not common
+    return work | {label: Restart(run, steps[label], alone) for label, run in runs.items()}
+
+
+def _usable_steps(run: Run) -> set[int]:
+    """A checkpoint is of use only while the events of all steps before it are there."""
+    recorded = len(join_ranks(run.events.ranks))
+    saved = (step for step in checkpoints.steps(run.path) if step <= recorded)
+    return {step for step in saved if checkpoints.is_whole(run.path, step, run.record)}

@@ -1,0 +1,133 @@
+"""What a timed run does off the training clock: evaluate, keep its best model, save, and stop."""
+
+import shutil
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from bench import units
+from bench.errors import BenchError
+from bench.launch import models
+from bench.launch.launch import Duties
+from bench.launch.live import LiveRun, Tick
+from bench.launch.ranks import RankFailed
+from bench.store import checkpoints
+from bench.store.events import Evaluation
+
+
+class Upkeep:
+    def __init__(
+        self,
+        run: LiveRun,
+        duties: Duties,
+        folder: Path,
+        job_digest: str,
+        say: Callable[[str], None],
+        evaluations: Sequence[Evaluation] = (),
+    ) -> None:
+        """`folder` is the run's own, and `evaluations` are those from before a restart."""
+        self.run, self._duties, self._folder = run, duties, folder
+        self._job_digest, self._say = job_digest, say
+        self._evaluations = list(evaluations)
+        self._seen = self._saved = run.steps_done
+        self._scored: int | None = None
+        self._stop_if_due()
+
+    def steps_until_due(self, most: int) -> int:
+        return self._duties.calendar.steps_until_due(self.run.steps_done, most)
+
+    def after_turn(self, tick: Tick) -> None:
+        calendar, done = self._duties.calendar, self.run.steps_done
+        seen, self._seen = self._seen, done
+        if done == calendar.next_evaluation(seen) and self.run.has_steps_left:
+            self._evaluate(tick)
+            self._stop_if_due()
+        # Also after the last step, so that a fault in evaluation costs no training.
+        last = calendar.keys.checkpoint_every and self._duties.score and not self.run.has_steps_left
+        if done == calendar.next_checkpoint(seen) or last:
+            self.save(tick)
+
+    def save(self, tick: Tick) -> None:
+        run, step = self.run, self.run.steps_done
+        if run.status != "running" or step == self._saved:
+            return
+        with run.turn(tick):
+            run.enter("checkpoint")
+            draft = checkpoints.new_draft(self._folder)
+            if not (problem := run.ask(["save", str(draft), step], tick)):
+                try:
+                    checkpoints.seal(draft, step, self._job_digest)
+                    # The event first, so that no checkpoint is ever without one.
+                    run.events.write("checkpoint", step=step, t=round(run.seconds, 4))
+                    run.events.sync()
+                    checkpoints.publish(draft, step)
+                except OSError as error:
+                    problem = error.strerror
+            self._saved = step
+            if problem:
+                checkpoints.discard(draft)
+                self._note(f"A checkpoint could not be written ({problem}), so training went on")
+            run.enter("training")
+
+    def conclude(self, tick: Tick) -> None:
+        """The final score."""
+        run = self.run
+        if self._duties.score and self._scored != run.steps_done:
+            self._evaluate(tick)
+        if run.status == "running" and self._duties.score:
+            with run.turn(tick):
+                for file in (run.scratch / "scored").iterdir():
+                    shutil.copyfile(file, self._folder / file.name)
+                run.events.write("quality", scores=self._evaluations[-1].scores)
+
+    def tidy(self) -> None:
+        if self.run.status == "completed":
+            checkpoints.discard(self._folder / "checkpoints")
+
+    def _evaluate(self, tick: Tick) -> None:
+        run, goal, step = self.run, self._duties.goal, self.run.steps_done
+        if run.status != "running" or not self._duties.score:
+            return
+        with run.turn(tick):
+            run.enter("evaluation")
+            run.ask(["evaluate"], tick)
+            (scored := run.scratch / "scored").mkdir(exist_ok=True)
+            try:
+                scores = self._duties.score(sorted(run.scratch.glob("evaluation-*.npy")), scored)
+            except (ValueError, BenchError) as error:
+                raise RankFailed(f"evaluation: {error}") from None
+            now = Evaluation(step=step, scores=scores)
+            self._evaluations = [*(each for each in self._evaluations if each.step < step), now]
+            self._scored = step
+            if self._duties.calendar.keys.keep_best and goal.best(self._evaluations) is now:
+                self._keep_model(tick)
+            run.events.write("evaluation", step=step, scores=scores)
+            if run.has_steps_left:
+                value = units.score(scores[goal.metric])
+                self._say(f"{run.launch.title}: {goal.metric} {value} after step {step}")
+            run.enter("training")
+
+    def _keep_model(self, tick: Tick) -> None:
+        best = self._folder / "best-model"
+        draft, old = best.with_suffix(".draft"), best.with_suffix(".old")
+        self.run.enter("checkpoint")
+        checkpoints.discard(draft)
+        draft.mkdir()
+        if problem := self.run.ask(["export", str(draft)], tick):
+            checkpoints.discard(draft)
+            self._note(f"The model of step {self.run.steps_done} could not be kept ({problem})")
+            return
+        models.copy_tokenizer(self._duties.model, draft)
+        if best.exists():
+            checkpoints.discard(old)
+            best.rename(old)
+        draft.rename(best)
+        checkpoints.discard(old)
+
+    def _stop_if_due(self) -> None:
+        if self._duties.goal.stop(self._evaluations):
+            self.run.launch = replace(self.run.launch, steps=self.run.steps_done)
+
+    def _note(self, problem: str) -> None:
+        self._say(f"{self.run.launch.title}: {problem}.")
+        self.run.events.write("note", text=f"{problem}.")

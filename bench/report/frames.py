@@ -1,0 +1,137 @@
+"""Runs, their steps and their scores as tables, for pandas, Parquet and TensorBoard."""
+
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from bench.analysis import measured
+from bench.analysis.results import analyse
+from bench.analysis.summary import Result
+from bench.errors import BenchError
+from bench.report.plain import flat
+from bench.store.read import Run, read_runs
+from bench.store.write import slug
+
+TABLES = ("runs", "steps", "scores")
+_STEP_COLUMNS = ["step", "loss", "learning_rate", "gradient_norm", "samples", "tokens", "skipped"]
+_STEP_COLUMNS += ["data_seconds", "communication_seconds", "gpu_reserved_bytes"]
+_SCALARS = {
+    "loss": "train/loss",
+    "learning_rate": "train/learning_rate",
+    "gradient_norm": "train/gradient_norm",
+    "seconds": "speed/step_seconds",
+    "samples_per_second": "speed/samples_per_second",
+    "communication_seconds": "speed/communication_seconds",
+    "gpu_reserved_bytes": "memory/gpu_reserved_bytes",
+}
+Skip = Callable[[str], None]
+
+
+def frame(paths: Iterable[Path], table: str, skip: Skip) -> pd.DataFrame:
+    read = {"runs": _runs, "steps": _steps, "scores": _scores}[table]
+    parts = sorted(
+        (
+            (run.record.created, run.record.id, read(run, result))
+            for run, result in _each(paths, skip)
+        ),
+        key=lambda part: part[:2],
+    )
+    if table == "runs":
+        return pd.DataFrame([row for _, _, row in parts])
+    frames = [part for _, _, part in parts]
+    return pd.concat([part for part in frames if len(part)] or frames[:1], ignore_index=True)
+
+
+def write_parquet(paths: list[Path], out: Path, skip: Skip) -> None:
+    for table in TABLES:
+        found = frame(paths, table, skip if table == "runs" else lambda _: None)
+        out.mkdir(parents=True, exist_ok=True)
+        found.to_parquet(out / f"{table}.parquet", index=False)
+
+
+def write_tensorboard(paths: list[Path], out: Path, skip: Skip) -> None:
+    """A folder per run. Wall time counts training only, from the run's creation."""
+    try:
+        from tensorboard.compat.proto.event_pb2 import Event
+        from tensorboard.summary.writer.record_writer import RecordWriter
+    except ImportError:
+        raise BenchError("This export needs TensorBoard. Run `pip install tensorboard`.") from None
+    for run, result in _each(paths, skip):
+        folder = out.joinpath(*(_folder_name(part) for part in run.record.id.split("/")))
+        folder.mkdir(parents=True, exist_ok=True)
+        began = pd.Timestamp(run.record.created).timestamp()
+        # One fixed name, so that exporting again replaces the run.
+        with (folder / "events.out.tfevents.0.bench").open("wb") as file:
+            writer = RecordWriter(file)
+            writer.write(Event(wall_time=began, file_version="brain.Event:2").SerializeToString())
+            for step, seconds, values in _scalars(run, result):
+                event = Event(wall_time=began + np.nan_to_num(seconds), step=int(step))
+                for tag, value in values.items():
+                    if np.isfinite(value):
+                        event.summary.value.add(tag=tag, simple_value=value)
+                writer.write(event.SerializeToString())
+
+
+def _folder_name(part: str) -> str:
+    return part if part.replace("-", "").isalnum() else slug(part)
+
+
+def _scalars(run: Run, result: Result) -> Iterator[tuple[float, float, dict[str, float]]]:
+    for row in _steps(run, result).to_dict("records"):
+        values = {tag: row[name] for name, tag in _SCALARS.items() if name in row}
+        yield row["step"], row["train_seconds"], values
+    for number, row in enumerate(_scores(run, result).to_dict("records")):
+        step = row["step"] if np.isfinite(row["step"]) else number
+        yield step, row["train_seconds"], {f"eval/{row['name']}": row["value"]}
+
+
+def _each(paths: Iterable[Path], skip: Skip) -> Iterator[tuple[Run, Result]]:
+    return ((run, analyse(run)) for run in read_runs(paths, skip))
+
+
+def _runs(run: Run, result: Result) -> Any:
+    return flat(result.summary)
+
+
+def _steps(run: Run, result: Result) -> Any:
+    if run.record.origin:
+        series = {
+            n: pd.Series(p.y[: len(p.x)], p.x[: len(p.y)], float)
+            for n, p in run.events.series.items()
+        }
+        columns = {name: each[~each.index.duplicated(keep="last")] for name, each in series.items()}
+        table = pd.DataFrame(columns).sort_index().rename_axis("step").reset_index()
+        table = table.rename(columns={"seconds": "train_seconds"})
+        return _named(run, table.reindex(columns=list(dict.fromkeys([*table, "train_seconds"]))))
+    steps = measured.steps_of(run)
+    table = pd.DataFrame({name: steps.table[name] for name in _STEP_COLUMNS})
+    table["seconds"], table["train_seconds"] = steps.seconds, steps.seconds.cumsum()
+    table["samples_per_second"], table["timed"] = table["samples"] / steps.seconds, steps.timed
+    return _named(run, table)
+
+
+def _scores(run: Run, result: Result) -> Any:
+    summary = result.summary
+    rows = [
+        (each["step"], each["train_seconds"], name, value)
+        for each in summary.evaluations or ()
+        for name, value in each["scores"].items()
+    ]
+    by_step = result.curves.scores_by == "step"
+    for name, points in run.events.scores.items():
+        for x, y in zip(points.x, points.y, strict=False):
+            rows.append((x if by_step else None, None if by_step else x, name, y))
+    logged = {row[2] for row in rows}
+    final = {name: v for name, v in (summary.quality or {}).items() if name not in logged}
+    rows += [(summary.steps, summary.train_seconds, name, v) for name, v in final.items()]
+    table = pd.DataFrame(rows, columns=["step", "train_seconds", "name", "value"])
+    return _named(run, table.astype({"step": float, "train_seconds": float, "value": float}))
+
+
+def _named(run: Run, table: Any) -> Any:
+    table.insert(0, "label", run.record.label)
+    table.insert(0, "id", run.record.id)
+    return table

@@ -1,0 +1,95 @@
+"""A run's checkpoints as folders: whole or absent, checked before use, and few."""
+
+import json
+import os
+import shutil
+import zlib
+from pathlib import Path
+
+from bench.cache import content_key
+from bench.errors import BenchError
+from bench.store.schema import RunRecord
+from bench.worker.order import CHECKPOINT_FILES
+
+FORMAT_VERSION = 1
+_KEPT = 2
+"""Arms in lockstep need one in common, even if the kill came between their writes."""
+
+
+def folder_of(run: Path, step: int) -> Path:
+    return run / "checkpoints" / f"step-{step:09d}"
+
+
+def job_digest(record: RunRecord) -> str:
+    return content_key(record.recipe, record.contents, record.workers)
+
+
+def new_draft(run: Path) -> Path:
+    draft = run / "checkpoints/draft"
+    discard(draft)
+    draft.mkdir(parents=True)
+    return draft
+
+
+def seal(draft: Path, step: int, job: str) -> None:
+    files = {name: _checksum(draft / name) for name in CHECKPOINT_FILES}
+    manifest = {"format_version": FORMAT_VERSION, "step": step, "job": job, "crc32": files}
+    (draft / "manifest.json").write_text(json.dumps(manifest, indent=1))
+    for path in (*draft.iterdir(), draft):
+        _sync(path)
+
+
+def publish(draft: Path, step: int) -> None:
+    """Once this returns the checkpoint outlives a power cut, and the oldest is gone."""
+    run = draft.parent.parent
+    discard(folder_of(run, step))  # a damaged one, which a resume has passed over
+    draft.rename(folder_of(run, step))
+    _sync(draft.parent)
+    earlier = [each for each in steps(run) if each <= step]
+    for old in set(steps(run)) - set(earlier[-_KEPT:]):
+        discard(folder_of(run, old))
+
+
+def steps(run: Path) -> list[int]:
+    names = (path.name.removeprefix("step-") for path in run.glob("checkpoints/step-*"))
+    return sorted(int(name) for name in names if name.isdecimal())
+
+
+def is_whole(run: Path, step: int, record: RunRecord) -> bool:
+    folder = folder_of(run, step)
+    try:
+        manifest = json.loads((folder / "manifest.json").read_text())
+        if (version := manifest["format_version"]) > FORMAT_VERSION:
+            raise BenchError(
+                f"{folder} has format version {version}, and this bench reads up to "
+                f"{FORMAT_VERSION}. Upgrade bench."
+            )
+        if manifest["job"] != job_digest(record):
+            raise BenchError(
+                f"{folder} was written for another job than that of run.json. Restore run.json, "
+                "or start a new experiment."
+            )
+        files = {name: _checksum(folder / name) for name in CHECKPOINT_FILES}
+        return bool((manifest["step"], manifest["crc32"]) == (step, files))
+    except (OSError, ValueError, KeyError, TypeError):
+        return False
+
+
+def discard(folder: Path) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+def _checksum(path: Path) -> int:
+    value = 0
+    with path.open("rb") as file:
+        while block := file.read(2**22):
+            value = zlib.crc32(block, value)
+    return value
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,1 @@
+"""Text classification: single sentences or pairs."""

@@ -1,0 +1,116 @@
+"""Find the texts and the label among a table's columns."""
+
+from __future__ import annotations
+
+import functools
+import math
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from bench.errors import BenchError, suggest
+from bench.tasks.classification.table import Table, read_table
+
+COLUMN_KEYS = ("text_column", "text_pair_column", "label_column")
+_PAIRS = [("sentence1", "sentence2"), ("premise", "hypothesis"), ("question1", "question2")]
+_PAIRS += [
+    ("question", "sentence"),
+    ("text", "text_pair"),
+    ("text1", "text2"),
+    ("text_a", "text_b"),
+]
+_TEXTS = ("text", "sentence")
+_LABELS = ("label", "labels", "class", "gold_label", "is_duplicate")
+
+
+class Row(NamedTuple):
+    text: str
+    pair: str | None
+    label: str
+
+
+def read(path: Path, job: Mapping[str, Any]) -> list[Row]:
+    try:
+        stat = path.stat()
+    except OSError as error:
+        raise BenchError(f"Cannot read the data {path}: {error.strerror}. Give a file.") from None
+    return _read(path, tuple(job[key] for key in COLUMN_KEYS), (stat.st_mtime_ns, stat.st_size))
+
+
+def classes(path: Path, job: Mapping[str, Any]) -> list[str]:
+    """The training file's labels in order, numbers by their value."""
+    names = {row.label for row in read(path, job)}
+    if len(names) < 2:
+        raise BenchError(f"{path} has only the label {min(names)!r}. Check label_column.")
+    return sorted(names, key=int if all(re.fullmatch(r"-?\d+", n) for n in names) else str)
+
+
+@functools.lru_cache(maxsize=2)
+def _read(path: Path, wanted: tuple[str, ...], _version: object) -> list[Row]:
+    table = read_table(path)
+    (text, pair, label), skipped = _columns(table, wanted, path)
+    found = []
+    for number, cells in enumerate(table.rows[skipped:], 1 + skipped):
+        try:
+            second = None if pair is None else _text(cells[pair])
+            found.append(Row(_text(cells[text]), second, _label(cells[label])))
+        except ValueError as error:
+            raise BenchError(f"{path}, row {number}: {error}. Correct or remove it.") from None
+    if not found:
+        raise BenchError(f"{path} has a header and no rows. Give a file with examples.")
+    return found
+
+
+def _columns(
+    table: Table, wanted: Sequence[str], path: Path
+) -> tuple[tuple[int, int | None, int], int]:
+    """Their positions, and how many rows the header takes."""
+    names = [str(name).strip().lower() for name in table.names or table.rows[0]]
+    text, pair, label = (name.strip().lower() for name in wanted)
+    cola = len(names) == 4 and names[1] in ("0", "1") and not table.names
+    if text == "auto" and cola:
+        text, label = "4", "2" if label == "auto" else label
+    if text == "auto":
+        known = [*_PAIRS * (pair == "auto"), *((name, pair) for name in _TEXTS)]
+        fitting = ((a, b) for a, b in known if a in names and (b in names or b == pair))
+        text, pair = next(fitting, (text, pair))
+    if label == "auto":
+        label = next((name for name in _LABELS if name in names), label)
+
+    def position(key: str, name: str) -> int:
+        if name in names and not (name.isdecimal() and not table.names):
+            return names.index(name)
+        if name.isdecimal() and 1 <= int(name) <= len(names):
+            return int(name) - 1
+        problem = "cannot be told" if name == "auto" else f"{name!r} is not there"
+        raise BenchError(
+            f"{path}: the {key} {problem}. Set {key} to a number from 1 if there is no header "
+            f"row, or else to a name. {suggest(name, [name[:30] for name in names])}"
+        )
+
+    second = None if pair in ("auto", "none") else position("text_pair_column", pair)
+    found = position("text_column", text), second, position("label_column", label)
+    header = not table.names and (not (text + label).isdecimal() or names[found[2]] in _LABELS)
+    return found, int(header)
+
+
+def _text(value: Any) -> str:
+    if not isinstance(value, str):
+        raise ValueError(f"the text is {value!r:.40}")
+    value.encode()  # refuses lone surrogates here, not deep inside the tokenizer
+    return value
+
+
+def _label(value: Any) -> str:
+    """1, 1.0 and "1" are one class, whichever format holds them."""
+    text = str(value).strip()
+    if value is None or not text or isinstance(value, list | dict):
+        raise ValueError(f"the label is {value!r:.40}")
+    try:
+        number = float(text)
+    except ValueError:
+        return text.lower() if text.lower() in ("true", "false") else text
+    if not math.isfinite(number) or not number.is_integer():
+        raise ValueError(f"the label {text} is no class")
+    return str(int(number))

@@ -1,0 +1,64 @@
+"""What a rank does between turns, off the training clock, when the launcher asks for it."""
+
+from __future__ import annotations
+
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from bench.worker import checkpoint
+from bench.worker.channel import Channel, Pulse
+from bench.worker.evaluation import evaluate
+from bench.worker.events import EventFile
+from bench.worker.order import Order
+from bench.worker.protocol import Runner, Workload
+
+
+@dataclass
+class Errands:
+    order: Order
+    runner: Runner
+    model: Any
+    """As it was before the stack wrapped it."""
+    scaler: Any
+    eval_data: Workload | None
+    scratch: Path
+    channel: Channel
+    events: EventFile
+    pulse: Pulse
+
+    def until_granted(self) -> int:
+        """The number of steps to take next; 0 when training is over."""
+        errands: dict[str, Callable[..., str | None]] = {
+            "evaluate": self._evaluate,
+            "save": self._save,
+            "export": self._export,
+        }
+        problem = None
+        while isinstance(request := self.channel.wait(problem), list):
+            name, *arguments = request
+            problem = errands[name](*arguments)
+        return int(request)
+
+    def _evaluate(self) -> None:
+        assert self.eval_data is not None
+        output = self.scratch / f"evaluation-{self.runner.place.rank}.npy"
+        evaluate(self.order, self.runner, self.eval_data, self.events, self.pulse, output)
+
+    def _save(self, folder: str, step: int) -> str | None:
+        self.events.sync()  # a checkpoint is of no use without the steps that led to it
+        return checkpoint.save(Path(folder), step, self.runner, self.model, self.scaler)
+
+    def _export(self, folder: str) -> str | None:
+        weights = self.runner.weights()
+        if self.runner.place.rank:
+            return None
+        try:
+            tensors = checkpoint.model_tensors(weights, self.model)
+            checkpoint.write_tensors(Path(folder, "model.safetensors"), tensors)
+            shutil.copy(Path(self.order.initial_state, "config.json"), folder)
+        except OSError as error:
+            return error.strerror or str(error)
+        return None

@@ -1,0 +1,34 @@
+"""Tell a rank's error by its cause, and say what to do about it."""
+
+from __future__ import annotations
+
+from bench.errors import is_disk_full
+from bench.worker.order import Order
+
+_OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "cublas_status_alloc_failed")
+
+
+def describe(error: Exception, order: Order | None) -> tuple[str, str]:
+    """The message, and the cause as bench.store.events.Cause names it."""
+    message = f"{type(error).__name__}: {error}"
+    if isinstance(error, MemoryError) or any(word in str(error).lower() for word in _OUT_OF_MEMORY):
+        return f"{message.splitlines()[0]} {_less_memory(order)}", "out_of_memory"
+    if is_disk_full(error):
+        return f"the disk is full ({error}). Free some room, then run `bench resume`", "disk_full"
+    return message, "error"
+
+
+def _less_memory(order: Order | None) -> str:
+    if not order:
+        return "It is out of memory."
+    size, share = order.job["micro_batch"], order.job["global_batch"] // order.workers
+    if size == 1:
+        return (
+            "It is out of memory at micro_batch=1. Set gradient_checkpointing=true or a smaller "
+            "max_length, or use a stack that shards."
+        )
+    smaller = max(n for n in range(1, size // 2 + 1) if share % n == 0)
+    return (
+        f"It is out of memory at micro_batch={size}. Set micro_batch={smaller}; the global batch "
+        "stays the same."
+    )

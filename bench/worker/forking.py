@@ -1,0 +1,61 @@
+"""Import the libraries once, then fork a rank for each request. See bench.launch.warm."""
+
+from __future__ import annotations
+
+import importlib
+import json
+import os
+import socket
+import time
+import traceback
+from typing import Any
+
+from bench.worker import boot
+
+
+def serve(descriptor: int) -> None:
+    line = socket.socket(fileno=descriptor)
+    for module in ("bench.worker.rank", "transformers.modeling_utils", "torch._dynamo"):
+        importlib.import_module(module)
+    line.send(b"ready")
+    while True:
+        request, descriptors, _, _ = socket.recv_fds(line, 2**16, 2)
+        if not request:
+            os._exit(0)
+        line.send(_fork_twice(line, json.loads(request), descriptors))
+        for each in descriptors:
+            os.close(each)
+
+
+def _fork_twice(line: socket.socket, order: dict[str, Any], descriptors: list[int]) -> bytes:
+    """The middle process ends at once, and so bench becomes the rank's parent."""
+    reading, writing = os.pipe()
+    if not (middle := os.fork()):
+        if not os.fork():
+            line.close()
+            _become_rank(order, writing, *descriptors)
+        os._exit(0)
+    os.close(writing)
+    os.waitpid(middle, 0)
+    with os.fdopen(reading, "rb") as pipe:
+        return pipe.read() or b"none"
+
+
+def _become_rank(order: dict[str, Any], answer: int, log: int, channel: int) -> None:
+    try:
+        os.setsid()
+        os.dup2(log, 1)
+        os.dup2(log, 2)
+        deadline = time.monotonic() + 10
+        while os.getppid() != order["parent"]:
+            if time.monotonic() > deadline:
+                raise RuntimeError("bench did not adopt this rank")
+            time.sleep(0.001)
+        os.write(answer, b"%d" % os.getpid())
+        os.close(answer)
+        order["arguments"][2] = channel
+        boot.obey(order)
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(1)

@@ -1,0 +1,41 @@
+"""Whole tensors from sharded ones, and the names of their types."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def is_sharded(value: object) -> bool:
+    return hasattr(value, "full_tensor")
+
+
+def gathered(tensor: Any) -> torch.Tensor:
+    """All ranks call this together."""
+    whole: torch.Tensor = tensor.full_tensor() if is_sharded(tensor) else tensor
+    return whole
+
+
+def whole(value: Any) -> Any:
+    """What is gathered goes to the host, so that it never counts as the stack's GPU memory."""
+    return gathered(value.detach()).cpu() if is_sharded(value) else value
+
+
+def sharded_like(parameter: Any, value: Any) -> Any:
+    if not is_sharded(parameter) or getattr(value, "shape", None) != parameter.shape:
+        return value
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(value, parameter.device_mesh, parameter.placements)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def dtype_names(tensors: Iterable[torch.Tensor]) -> str:
+    return "+".join(sorted({dtype_name(tensor.dtype) for tensor in tensors}))

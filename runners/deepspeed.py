@@ -1,0 +1,99 @@
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+import torch.distributed as dist
+
+from bench.worker.place import join_torch
+from bench.worker.protocol import MakeOptimizer, Runner, Step
+from bench.worker.tensors import dtype_name
+
+from .zero_state import ZeroState
+
+# DeepSpeed would take a GPU that NVML lists even where torch sees none.
+os.environ.setdefault("DS_ACCELERATOR", "cuda" if torch.cuda.device_count() else "cpu")
+try:
+    import deepspeed
+except ImportError as error:
+    raise ImportError(f"{error}. Run `pip install deepspeed`.") from error
+
+
+class DeepSpeed(Runner):
+    """DeepSpeed ZeRO: stage 1 shards the optimizer's state, 2 also gradients, 3 also weights."""
+
+    @dataclass(frozen=True)
+    class Options:
+        stage: Literal[1, 2, 3] = 2
+
+    model: Any
+
+    @classmethod
+    def versions(cls) -> dict[str, str]:
+        return {"deepspeed": deepspeed.__version__}
+
+    @classmethod
+    def refusal(cls, settings: Mapping[str, Any]) -> str | None:
+        if settings["optimizer"] == "adafactor":
+            return "Adafactor needs whole matrices, and ZeRO flattens them. Set optimizer=adamw."
+        if settings["precision"] == "fp16":
+            return (
+                "In fp16 it scales the loss by rules of its own, which bench cannot hold to "
+                "parity. Set precision=bf16 or fp32."
+            )
+        if settings["stage"] == 3 and settings["compile"]:
+            return "Stage 3 swaps the weights under a compiled model. Set compile=false or stage=2."
+        return None
+
+    def prepare(
+        self, model: torch.nn.Module, make_optimizer: MakeOptimizer, micro_batches: int
+    ) -> None:
+        join_torch(self.place)
+        # On a CPU it would compile a shared-memory all-reduce, which only inference uses.
+        deepspeed.comm.torch.build_shm_op = lambda: None
+        bf16 = self.job["precision"] == "bf16"
+        exact = {name: p.detach().cpu().clone() for name, p in model.named_parameters() if bf16}
+        config = {
+            "train_micro_batch_size_per_gpu": self.job["micro_batch"],
+            "gradient_accumulation_steps": micro_batches,
+            "gradient_clipping": self.job["max_grad_norm"],
+            "zero_optimization": {"stage": self.options.stage},
+            "bf16": {"enabled": bf16},
+        }
+        self.model, self.optimizer, _, _ = deepspeed.initialize(
+            model=model, optimizer=make_optimizer(model), config=config
+        )
+        self.state = ZeroState(model, self.optimizer, self.place)
+        # Its fp32 master copy is made from the weights after it has rounded them to bf16.
+        self.state.load_weights(exact)
+
+    def step(self, step: Step) -> None:
+        # DeepSpeed divides by the number of micro-batches and by that of the ranks.
+        factor = len(step.batches) * self.place.size
+        for count, batch in enumerate(step.batches, 1):
+            self.model.backward(step.loss(self.model, batch) * factor)
+            if count == len(step.batches):
+                step.begin_update()
+            self.model.step()  # it only counts, until the last micro-batch
+        # No record_reduction: ZeRO also communicates inside both passes and the update.
+        norm = torch.as_tensor(self.model.get_global_grad_norm())
+        step.record_update(norm, self.optimizer.param_groups[0]["lr"])
+
+    def weights(self) -> Mapping[str, torch.Tensor]:
+        return self.state.weights()
+
+    def optimizer_state(self) -> Iterator[tuple[str, str, Any]]:
+        return self.state.export()
+
+    def load_optimizer_state(self, state: Mapping[str, Mapping[str, Any]]) -> None:
+        self.state.load(state)
+
+    def conduct(self) -> dict[str, str]:
+        sent = dtype_name(self.model.communication_data_type)
+        return super().conduct() | {"reduction_dtype": sent}
+
+    def close(self) -> None:
+        dist.destroy_process_group()

@@ -1,0 +1,71 @@
+"""Read and write whole tensors where ZeRO keeps flat slices of them. All ranks call together."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from bench.worker.place import Place
+
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+class ZeroState:
+    def __init__(self, model: torch.nn.Module, zero: Any, place: Place) -> None:
+        from deepspeed import utils
+
+        self._utils, self._zero, self._place = utils, zero, place
+        self._parameters: dict[str, Any] = dict(model.named_parameters())
+
+    def weights(self) -> dict[str, torch.Tensor]:
+        """The fp32 master copy."""
+        read = self._utils.safe_get_full_fp32_param
+        return {name: read(parameter).cpu() for name, parameter in self._parameters.items()}
+
+    def load_weights(self, weights: Mapping[str, torch.Tensor]) -> None:
+        for name, whole in weights.items():
+            if hasattr(parameter := self._parameters[name], "ds_id"):
+                self._utils.safe_set_local_fp32_param(parameter, self._slice(whole))
+            else:
+                self._utils.safe_set_full_fp32_param(parameter, whole)
+
+    def export(self) -> Iterator[tuple[str, str, Any]]:
+        self._link()
+        step = next(iter(self._zero.optimizer.state.values()))["step"]
+        for name, parameter in self._parameters.items():
+            yield name, "step", step.cpu().clone()
+            for key in _MOMENTS:
+                yield name, key, self._utils.safe_get_full_optimizer_state(parameter, key).cpu()
+
+    def load(self, state: Mapping[str, Mapping[str, Any]]) -> None:
+        # ZeRO can only write into a state that exists, and AdamW makes it in its first step.
+        zero, step = self._zero, next(iter(state.values()))["step"]
+        stage_3 = hasattr(zero, "fp32_partitioned_groups_flat")
+        fused = zero.optimizer.defaults["fused"]
+        for flat in (
+            zero.fp32_partitioned_groups_flat if stage_3 else zero.single_partition_of_fp32_groups
+        ):
+            moments = {key: torch.zeros_like(flat) for key in _MOMENTS}
+            count = step.to(flat.device if fused else "cpu", copy=True)
+            zero.optimizer.state[flat] = {"step": count, **moments}
+        self._link()
+        for name, parameter in self._parameters.items():
+            for key in _MOMENTS:
+                if stage_3:
+                    own = self._slice(state[name][key])
+                    self._utils.safe_set_local_optimizer_state(parameter, own, key)
+                else:
+                    self._utils.safe_set_full_optimizer_state(parameter, state[name][key], key)
+
+    def _link(self) -> None:
+        """Stages 1 and 2 link parameters to their state too early, when only one group has any."""
+        if hasattr(self._zero, "_hp_optimizer_states_linked"):
+            self._zero._hp_optimizer_states_linked = False
+            self._zero._lazy_init_hp_params_optimizer_state()
+
+    def _slice(self, whole: torch.Tensor) -> torch.Tensor:
+        """Stage 3's own setter forgets to pad a tensor that the ranks do not divide."""
+        padded = torch.nn.functional.pad(whole.flatten(), (0, -whole.numel() % self._place.size))
+        return padded.chunk(self._place.size)[self._place.rank]
