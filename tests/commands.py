@@ -11,6 +11,7 @@ from pathlib import Path
 import psutil
 from click.testing import CliRunner
 
+from bench import load
 from bench.cli import main
 
 ROOT = Path(__file__).parent.parent
@@ -46,6 +47,19 @@ def show(path):
     return json.loads(invoke("show", path, "--json").stdout)
 
 
+def by_label(results):
+    return {run["label"]: run for run in show(results)}
+
+
+def losses(run):
+    """Of each step that counts, over all ranks and restarts."""
+    return load(run["path"], table="steps")["loss"].tolist()
+
+
+def answers(run):
+    return [Path(run["path"], name).read_text() for name in ("predictions.json", "null_odds.json")]
+
+
 def compare(*arguments):
     """Each candidate's comparison. The exit code must fit the verdict."""
     result = CliRunner().invoke(
@@ -64,10 +78,13 @@ def events(run, name, kind):
 
 
 @contextmanager
-def running(*arguments, log, env=None):
+def running(*arguments, log, env=None, program=(BENCH,)):
     with log.open("w") as file:
         process = psutil.Popen(
-            [BENCH, *map(str, arguments)], stdout=file, stderr=file, env=os.environ | (env or {})
+            [*map(str, program), *map(str, arguments)],
+            stdout=file,
+            stderr=file,
+            env=os.environ | (env or {}),
         )
     try:
         yield process
@@ -101,3 +118,9 @@ def alive(process):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+def ranks_of(results):
+    """Every living process that was started to write a run under `results`."""
+    everyone = psutil.process_iter(["cmdline"])
+    return [p for p in everyone if f"{results}" in " ".join(p.info["cmdline"] or ()) and alive(p)]

@@ -38,7 +38,7 @@ def test_a_printed_builtin_job_is_a_job_file_that_states_every_value(name, tmp_p
     file.write_text(invoke("jobs", name).stdout)
     copy = read_job(str(file))
     assert copy.checked().values() == read_job(name).checked().values()
-    assert {setting.origin for setting in copy.settings.values()} == {str(file)}
+    assert {copy.settings[key].origin for key in copy.key_names()} == {str(file)}
     assert name in invoke("jobs").stdout
 
 

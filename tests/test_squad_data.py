@@ -10,6 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from bench import download
 from bench.download import Download
 from bench.errors import BenchError
 from bench.tasks.squad import sources, synthetic
@@ -102,18 +103,21 @@ def test_synthetic_questions_are_seeded_and_well_formed():
 
 
 @pytest.fixture
-def host():
+def host(monkeypatch):
     """Stands in for the data set's host."""
+    monkeypatch.setattr(download, "RETRY_SECONDS", (0, 0))
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
             server.requests += 1
-            self.send_response(200 if server.body else 404)
+            trouble = server.troubles.pop(0) if server.troubles else None
+            self.send_response(503 if trouble == "busy" else 200 if server.body else 404)
+            self.send_header("Content-Length", len(server.body))
             self.end_headers()
-            self.wfile.write(server.body)
+            self.wfile.write(server.body[: 2 if trouble == "cut" else None])
 
     with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.requests, server.body = 0, b""
+        server.requests, server.body, server.troubles = 0, b"", []
         server.url = f"http://127.0.0.1:{server.server_port}/dev-v2.0.json"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
@@ -138,6 +142,13 @@ def test_a_bad_download_leaves_nothing_in_the_cache(host, tmp_path, body, messag
     with pytest.raises(BenchError, match=message):
         Download(host.url, hashlib.sha256(b"right").hexdigest()).fetch(tmp_path / "file")
     assert not [path for path in tmp_path.iterdir() if path.suffix != ".lock"]
+    assert host.requests == (3 if body else 1)
+
+
+def test_a_download_that_fails_is_tried_again(host, tmp_path):
+    host.body, host.troubles = b"right", ["busy", "cut"]
+    file = Download(host.url, hashlib.sha256(b"right").hexdigest()).fetch(tmp_path / "file")
+    assert (file.read_bytes(), host.requests) == (b"right", 3)
 
 
 @pytest.mark.parametrize("form", ["official", "list", "lines"])

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from bench.tasks.squad import synthetic
-from tests.commands import SHORT, bench, compare, events, invoke, show, stacks
+from tests.commands import SHORT, bench, by_label, compare, events, invoke, show, stacks
 
 pytestmark = pytest.mark.slow
 
@@ -32,10 +32,6 @@ def experiment(tmp_path_factory, plugins):
     )
     (results / "output.txt").write_text(done.stdout + done.stderr)
     return results
-
-
-def by_label(results):
-    return {run["label"]: run for run in show(results)}
 
 
 def test_every_arm_trains_and_is_counted(experiment):

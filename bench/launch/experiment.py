@@ -19,7 +19,7 @@ from bench.launch.command import run_command
 from bench.launch.hosts.team import Team
 from bench.launch.launch import Launch
 from bench.launch.live import LiveRun
-from bench.launch.plan import ArmPlan, Plan
+from bench.launch.plan import NO_LOCKSTEP, ArmPlan, Plan
 from bench.launch.restarts import Restart, Work
 from bench.launch.turns import balanced, drive
 from bench.launch.upkeep import Upkeep
@@ -83,6 +83,7 @@ class Experiment:
             mode=plan.mode,
             repeats=plan.repeats or 0,
             seeds=list(plan.seeds),
+            notes=[note for note in plan.notes if note == NO_LOCKSTEP],
             host=plan.host,
             other_hosts=team.others,
             job_file=plan.job_file,

@@ -20,6 +20,7 @@ from bench.store.schema import Host, JobFile, Mode
 from bench.tasks.protocol import load_task
 
 _CPU_WORKERS = 2
+NO_LOCKSTEP = "Lockstep cannot span hosts, so the repeats are sequential, in balanced order."
 
 
 @dataclass(frozen=True)
@@ -161,9 +162,7 @@ def _plan_ranks(request: Request) -> Plan:
     notes = _notes(request, arms, host)
     if mode == "lockstep" and request.hosts > 1:
         mode = "sequential"
-        notes.append(
-            "Lockstep cannot span hosts, so the repeats are sequential, in balanced order."
-        )
+        notes.append(NO_LOCKSTEP)
     budget, file = request.budget_seconds, job_file(request.job)
     return Plan(arms, host, mode, repeats, request.seeds, budget, notes, {}, request.hosts, file)
 

@@ -6,6 +6,7 @@ import os
 import socket
 import threading
 import time
+import warnings
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
@@ -55,6 +56,8 @@ def join_torch(place: Place) -> None:
     }
     os.environ.update({name: str(value) for name, value in variables.items()})
     _give_nccl_its_interface(place)
+    # Older releases of torch have no other way to say it.
+    warnings.filterwarnings("ignore", ".*broadcast_buffers", FutureWarning)
     timeout = timedelta(seconds=place.timeout_seconds)
     store: dist.Store  # type: ignore[name-defined]
     if place.hosts == 1:

@@ -4,6 +4,8 @@ import subprocess
 import time
 from dataclasses import dataclass
 
+import torch
+
 from bench_runners.ddp import DDP
 
 
@@ -24,6 +26,16 @@ class Unreduced(DDP):
     def prepare(self, *arguments):
         super().prepare(*arguments)
         self.wrapped.require_backward_grad_sync = False
+
+
+class Unclipped(DDP):
+    """Reports the right norm, and steps with the gradient as it was."""
+
+    def step(self, step):
+        for batch in step.batches:
+            (step.loss(self.wrapped, batch) * self.place.size).backward()
+        norm = torch.cat([each.grad.flatten() for each in self.model.parameters()]).double().norm()
+        step.apply(self.optimizer, norm)
 
 
 class Dropping(DDP):
@@ -53,6 +65,8 @@ class Troubled(DDP):
                 raise ValueError("the gasket blew")
             if self.options.trouble == "nan":
                 next(self.model.parameters()).data.fill_(float("nan"))
+            if self.options.trouble == "greed":
+                torch.empty(2**58, dtype=torch.uint8)
             if self.options.trouble == "child":
                 subprocess.Popen(["sleep", "600"])
         super().step(step)
