@@ -1,27 +1,44 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PACING := $(addprefix tests/test_,command.py explain.py faults.py installed.py lockstep.py planning.py)
+tests = $(foreach name,$(1),tests/test_$(name).py)
+PACING := $(call tests,command explain faults lockstep planning)
+STACKS := $(call tests,hosts installed stacks)
 
-.PHONY: run test slow-pacing slow-rest quick setup lint pins
+.PHONY: run test slow-pacing slow-stacks slow-rest quick gpu setup system-packages lint pins
 
 run: setup
 	$(BIN)/bench run --job smoke --stack horovod --stack ddp
 	$(BIN)/bench report results/
 
 # Side by side, since installing, planning and waiting each leave a core idle.
-test: setup
-	$(MAKE) --jobs=3 --keep-going --output-sync slow-pacing slow-rest quick
+test: setup system-packages
+	$(MAKE) --jobs=4 --keep-going --output-sync slow-pacing slow-stacks slow-rest quick
 
 slow-pacing: setup
 	$(BIN)/pytest -m slow --durations=5 $(PACING)
 
+slow-stacks: setup
+	$(BIN)/pytest -m slow --durations=5 $(STACKS)
+
 slow-rest: setup
-	$(BIN)/pytest -m slow --durations=5 $(addprefix --ignore=,$(PACING))
+	$(BIN)/pytest -m slow --durations=5 $(addprefix --ignore=,$(PACING) $(STACKS))
 
 quick: .venv/installed lint
 	$(BIN)/pytest -q -m "not slow"
 
+gpu: setup
+	$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch sees no CUDA GPU.")'
+	$(BIN)/pytest -m gpu
+
 setup: .venv/horovod
+
+# For the tests of several hosts, which skip for anyone but root.
+system-packages:
+	@if [ "$$(id -u)" = 0 ] && command -v apt-get > /dev/null \
+		&& ! (command -v slurmctld && command -v slurmd && command -v tc) > /dev/null; then \
+		apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -qq -y \
+			--no-install-recommends iproute2 munge slurm-client slurmctld slurmd > /dev/null; \
+	fi
 
 lint: .venv/installed
 	$(BIN)/ruff check . .ci

@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -21,6 +22,8 @@ class Accelerate(Runner):
     class Options:
         sync_every_micro_batch: bool = False
         find_unused_parameters: bool = False
+
+    optimizer: Any
 
     @classmethod
     def versions(cls) -> dict[str, str]:
@@ -57,7 +60,9 @@ class Accelerate(Runner):
                 self.accelerator.backward(step.loss(self.wrapped, batch) * factor)
             if self.accelerator.sync_gradients or self.options.sync_every_micro_batch:
                 step.record_reduction(4)
-        step.update(self.optimizer)
+        # As Accelerate does, fp16's scaler gets the inner one, which needs no wait for the GPU.
+        fp16 = self.job["precision"] == "fp16"
+        step.update(self.optimizer.optimizer if fp16 else self.optimizer)
 
     def conduct(self) -> dict[str, str]:
         return super().conduct() | {"reduction_dtype": "float32"}

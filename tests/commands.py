@@ -118,9 +118,3 @@ def alive(process):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
-
-
-def ranks_of(results):
-    """Every living process that was started to write a run under `results`."""
-    everyone = psutil.process_iter(["cmdline"])
-    return [p for p in everyone if f"{results}" in " ".join(p.info["cmdline"] or ()) and alive(p)]

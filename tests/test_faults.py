@@ -13,6 +13,7 @@ import pytest
 from bench.launch import models
 from bench.store import checkpoints
 from tests.commands import (
+    BENCH,
     SHORT,
     alive,
     answers,
@@ -164,12 +165,12 @@ def test_ctrl_c_saves_and_resume_finishes_and_refuses_a_change(tmp_path):
     file, results = tmp_path / "job.toml", tmp_path / "results"
     file.write_text('base = "smoke"\nmax_steps = 14\nmax_eval_examples = 25\n')
     arguments = ["--job", file, *stacks("ddp", "horovod"), "--repeat", 2, "--out", results]
-    with running("run", *arguments, log=tmp_path / "log") as process:
+    with subprocess.Popen([BENCH, "run", *map(str, arguments)], stderr=subprocess.PIPE) as process:
         ranks = training_ranks(results, "1-ddp-r1")
+        process.stderr.close()  # as when the same Ctrl-C has ended `tee`
         process.send_signal(signal.SIGINT)
         assert process.wait(60) == 130
     assert not any(map(alive, ranks))
-    assert "bench resume" in (tmp_path / "log").read_text()
     stopped = show(results)
     assert [run["status"] for run in stopped] == ["interrupted"] * 2
     assert [checkpoints.steps(Path(run["path"])) for run in stopped] == [[stopped[0]["steps"]]] * 2

@@ -22,7 +22,9 @@ spec.loader.exec_module(nightly)
 
 
 @pytest.mark.slow
-def test_a_night_with_an_older_torch_and_transformers_4_as_the_baseline(tmp_path):
+def test_a_night_with_an_older_torch_and_transformers_4_as_the_baseline(tmp_path, monkeypatch):
+    # Python compiles the tenth of these packages that is used, which is a minute less than pip.
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
     envs = cache_dir() / "test-environments"  # gigabytes, so the baseline is kept between runs
     state, out = tmp_path / "state", tmp_path / "out"
     state.mkdir()
@@ -35,7 +37,7 @@ def test_a_night_with_an_older_torch_and_transformers_4_as_the_baseline(tmp_path
         # One repeat cannot be conclusive, and with limits this wide four cannot fail.
         "--repeat", 1, "--compare-args", "--threshold 0.99 --threshold peak_memory=0.99",
         program=[sys.executable, SCRIPT],
-        env={"GITHUB_STEP_SUMMARY": str(tmp_path / "summary")},
+        env={"GITHUB_STEP_SUMMARY": str(tmp_path / "summary"), "PIP_COMPILE": "0"},
     )  # fmt: skip
     assert "::notice::The candidate passes." in done.stdout
     (found,) = json.loads((out / "verdict.json").read_text())["comparisons"]

@@ -6,12 +6,16 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bench.worker import recipe, recorder, sharing
+from bench.worker import checkpoint, recipe, recorder, sharing
 from bench.worker.digests import SampleHasher, sample_digest
 from bench.worker.encoders import Arithmetic
 from bench.worker.events import EventFile
 from bench.worker.order import Order
+from bench.worker.peak_memory import PeakMemory
+from bench.worker.place import Place
 from bench.worker.protocol import Batch
+from bench.worker.reference import Reference
+from bench.worker.step import make_scaler
 from bench.worker.stream import SampleStream
 from tests.made_up import JOB
 
@@ -119,6 +123,8 @@ def test_steps_are_written_late_whole_and_without_their_pauses(tmp_path, monkeyp
         record.updated(torch.tensor(norm), 0.1)
         record.end_step(number, number)
 
+    clock.now += 500  # the stack's start-up
+    record.begin()
     step(1, 3.0)
     assert not file.read_text()
     clock.now += 0.25  # between the boundary and the pause: the next step's cost
@@ -152,3 +158,44 @@ def test_communication_runs_from_the_last_gradient_until_it_is_reduced(tmp_path,
     step = json.loads(file.read_text())
     assert (step["forward_backward_seconds"], step["communication_seconds"]) == (22.5, 2.5)
     assert (step["reduced_bytes"], step["flops"]) == (2 * 4 * 2, 2 * (500 + 2**2 + 3**2))
+
+
+def test_loss_scaling_does_not_excuse_a_loss_that_is_not_finite(tmp_path):
+    record = recorder.Recorder(EventFile(tmp_path / "events"), CPU, 8, scales_loss=True)
+    batch = Batch.from_numpy({"input_ids": np.ones((1, 4)), "attention_mask": np.ones((1, 4))}, {})
+    record.consumed(batch, torch.tensor(torch.nan))
+    record.updated(torch.tensor(torch.nan), 0.1)
+    with pytest.raises(FloatingPointError, match="at step 7 the loss is nan"):
+        record.end_step(7, 1)
+
+
+def test_what_only_bench_allocates_is_left_out_of_the_peak():
+    memory = PeakMemory(CPU)
+    memory.reset()
+    before = memory.read()["host_bytes"]
+    with memory.excluding():
+        torch.ones(2**26)
+    assert memory.read()["host_bytes"] < before + 2**26
+    torch.ones(2**26)
+    with memory.excluding():
+        pass
+    assert memory.read()["host_bytes"] > before + 2**27
+
+
+@pytest.mark.parametrize(
+    ("wrap", "steps", "words"),
+    [(False, False, "shows no state"), (True, True, "other names, such as 0.bias")],
+)
+def test_a_runner_that_hides_its_state_gets_no_checkpoint(tmp_path, wrap, steps, words):
+    model, runner = torch.nn.Linear(2, 1), Reference(Place(0, 1, 0, CPU, tmp_path, 1), None)
+    runner.prepare(
+        torch.nn.Sequential(model) if wrap else model,
+        lambda m: torch.optim.AdamW(m.parameters()),
+        1,
+    )
+    if steps:
+        model(torch.ones(2)).backward()
+        runner.optimizer.step()
+    assert words in checkpoint.save(
+        tmp_path, 1, runner, model, make_scaler(order(precision="fp32"))
+    )

@@ -28,11 +28,13 @@ def load(events: Events) -> Load:
     peaks = [rank.peaks for rank in events.ranks if rank.peaks]
     gpus, busy = events.gpus, events.gpus[events.gpus["training"]]
     reserved = [rank.steps["gpu_reserved_bytes"] for rank in events.ranks]
+    # The ranks' own peaks leave out the copies that loading and checkpoints take.
+    samples = events.samples[events.samples["training"]] if peaks else events.samples
     return Load(
         peak_gpu_memory_bytes=_largest([peak.gpu_reserved_bytes for peak in peaks], *reserved),
         peak_gpu_allocated_bytes=_largest([peak.gpu_allocated_bytes for peak in peaks]),
         peak_host_memory_bytes=_largest(
-            [peak.host_bytes for peak in peaks], events.samples["largest_memory_bytes"]
+            [peak.host_bytes for peak in peaks], samples["largest_memory_bytes"]
         ),
         cpu_cores_used=_cores_used(events),
         nvml_peak_device_memory_bytes=_largest(gpus["device_memory_bytes"]),

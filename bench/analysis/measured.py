@@ -212,7 +212,7 @@ def _restart_warnings(events: Events) -> list[str]:
     ]
     if _resumed_alone(events):
         warnings.append(
-            "A repeat was resumed without the other arms to take turns with, so speed ratios leave "
-            "it out. Add one with `bench resume --add-repeats 1`."
+            "A repeat was resumed without the other arms to take turns with, so ratios between the "
+            "arms leave it out. Add one with `bench resume --add-repeats 1`."
         )
     return warnings

@@ -46,7 +46,10 @@ def resume(
     with hosts.leading(member, lambda: replan(folders[-1], wish)) as team:
         codes = [_resume(folder, wish, team, alone=len(folders) == 1) for folder in folders]
         if all(code is None for code in codes):
-            output.note("Nothing is unfinished. Use --add-repeats N to extend the experiment.")
+            output.note(
+                "Nothing is unfinished. --add-repeats N extends the latest experiment, and "
+                "--retry-failed goes on with runs that raised an error."
+            )
             codes = [int(not conclude(folders[-1]))]
         if worst := max(code or 0 for code in codes):
             sys.exit(worst)
@@ -56,6 +59,7 @@ def _resume(folder: Path, wish: "Wish", team: "Team", alone: bool) -> int | None
     """The exit code, or None if there was nothing to do. One refusal does not hold up the rest."""
     from bench.collect.progress import Display
     from bench.launch import resume as resuming
+    from bench.launch.experiment import CannotResume
 
     try:
         with interruptible(folder), Display() as display:
@@ -64,5 +68,5 @@ def _resume(folder: Path, wish: "Wish", team: "Team", alone: bool) -> int | None
         if alone:
             raise
         output.note(f"{folder.name} is left as it is. {error}")
-        return error.exit_code
+        return None if isinstance(error, CannotResume) else error.exit_code
     return int(not conclude(folder)) if worked else None

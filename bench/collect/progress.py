@@ -3,6 +3,7 @@
 import json
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from types import TracebackType
@@ -96,11 +97,19 @@ class Follower:
         return steps
 
 
+class _Forgiving(Console):
+    def on_broken_pipe(self) -> None:
+        self.quiet = True
+
+
 class Display:
-    """Draws only when told to: a refresh thread would take time from the ranks at any moment."""
+    """Draws only when told to: a refresh thread would take time from the ranks at any moment.
+
+    A pipe or terminal that has gone must not stand between an interrupt and its checkpoint.
+    """
 
     def __init__(self, console: Console | None = None) -> None:
-        self._console = console or Console(stderr=True)
+        self._console = console or _Forgiving(stderr=True)
         self._live = Live(console=self._console, auto_refresh=False, transient=True)
         self._shown_at = time.monotonic()
 
@@ -112,11 +121,13 @@ class Display:
     def __exit__(
         self, kind: type | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        self._live.stop()
+        with suppress(OSError):
+            self._live.stop()
 
     def say(self, message: str) -> None:
         self._live.update(Text())
-        self._console.print(Text(units.printable(message)), soft_wrap=True)
+        with suppress(OSError):
+            self._console.print(Text(units.printable(message)), soft_wrap=True)
 
     def is_due(self) -> bool:
         interval = _REDRAW_SECONDS if self._console.is_terminal else _LINE_SECONDS
@@ -132,4 +143,5 @@ class Display:
         for run in runs:
             bar = ProgressBar(total=max(run.total_steps, 1), completed=run.steps, width=12)
             table.add_row(Text(run.title), bar, *run.cells())
-        self._live.update(table, refresh=True)
+        with suppress(OSError):
+            self._live.update(table, refresh=True)

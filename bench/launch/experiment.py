@@ -3,7 +3,7 @@
 import dataclasses
 import shutil
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -33,6 +33,10 @@ _SEQUENTIAL_TURN_SECONDS = 3.0
 """How long an interrupt may have to wait for the ranks to stand at one step."""
 
 
+class CannotResume(BenchError):
+    """And not because anything is amiss."""
+
+
 @contextmanager
 def exclusive(folder: Path) -> Iterator[None]:
     """Only one process adds runs to an experiment."""
@@ -40,7 +44,7 @@ def exclusive(folder: Path) -> Iterator[None]:
     try:
         lock.acquire()
     except Timeout:
-        raise BenchError(f"{folder} is still running. Wait for it, or interrupt it.") from None
+        raise CannotResume(f"{folder} is still running. Wait for it, or interrupt it.") from None
     except OSError as error:
         raise BenchError(f"Cannot lock {folder}: {error.strerror}. Use a writable one.") from None
     try:
@@ -106,9 +110,11 @@ class Experiment:
                 for repeat in range(1, self.record.repeats + 1):
                     self.run_repeat(repeat)
 
-    def probe(self) -> None:
+    def probe(self, only: Collection[str] | None = None) -> None:
         """Each probe is a launch of its own, so that it leaves nothing behind in a timed run."""
-        for arm in (arm for arm in self.plan.arms_of(1) if arm.label not in self._probes):
+        for arm in self.plan.arms_of(1):
+            if arm.label in self._probes or (only is not None and arm.label not in only):
+                continue
             precisions = launches.probe_precisions(arm) if self._assets_of(arm).train else []
             probes = []
             for precision in precisions:
@@ -160,6 +166,7 @@ class Experiment:
         commands = {arm.label: arm for arm in self.plan.commands.values()}
         for label in order:
             if label in commands:
+                interrupts.raise_if_requested()
                 run_command(
                     commands[label], self.record, self.folder, repeat, self._nvml, self._display
                 )
@@ -188,6 +195,7 @@ class Experiment:
         return runs
 
     def _untimed(self, launch: Launch, folder: Path) -> LiveRun:
+        interrupts.raise_if_requested()
         self._team.require_all()
         return LiveRun(launch, folder, self._nvml, False, self._team)
 
@@ -281,6 +289,9 @@ class Experiment:
         earlier = []
         if restart:
             run.events.write("resumed", step=restart.step, alone=restart.alone)
+            for text in restart.passed_over:
+                self._display.say(f"{launch.title}: {text}")
+                run.events.write("note", text=text)
             earlier = [each for each in restart.run.events.evaluations if each.step <= restart.step]
         duties, job = launches.duties(arm, prepared, launch), checkpoints.job_digest(record)
         return Upkeep(run, duties, home, job, self._display.say, earlier)

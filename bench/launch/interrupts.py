@@ -25,7 +25,7 @@ def heeded() -> list[signal.Signals]:
 
 @contextmanager
 def handled() -> Iterator[None]:
-    _state.requested = _state.pressed = False
+    raise_if_requested()  # in the last moments of the experiment before
     earlier = {number: signal.signal(number, lambda n, _: request(n)) for number in heeded()}
     try:
         yield

@@ -45,6 +45,7 @@ class LiveRun:
         self.status: Status = "running"
         self.error: str | None = None
         self.cause: Cause | None = None
+        self.end_is_stored = False
         self.steps_done = launch.order.steps_done
         self.events = EventFile(folder / "events/launcher.jsonl")
         self.held = ExitStack()
@@ -145,6 +146,8 @@ class LiveRun:
             with suppress(OSError):  # without an end the run counts as interrupted
                 (self.folder / ".reserve").unlink(missing_ok=True)
                 self.events.write("end", status=status, error=error, cause=cause, t=t)
+                self.events.sync()
+                self.end_is_stored = True
             self.events.close()
             if self._sampler:
                 self._sampler.close()

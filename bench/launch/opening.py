@@ -27,9 +27,6 @@ def reopened(restart: Restart, now: RunRecord) -> tuple[Path, RunRecord]:
         changes = dict(now) | {name: getattr(run.record, name) for name in ("id", "created")}
     record = run.record.model_copy(update=changes | {"attempt": run.record.attempt})
     write.write_record(run.path / RUN_FILE, record)
-    for step in checkpoints.steps(run.path):
-        if step > restart.step:  # they are of steps that will be taken again
-            checkpoints.discard(checkpoints.folder_of(run.path, step))
     return next_launch_folder(run.path), record
 
 

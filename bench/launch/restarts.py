@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from bench.analysis.steps import join_ranks
 from bench.store import checkpoints
 from bench.store.read import Run
-from bench.store.schema import ExperimentRecord
+from bench.store.schema import ExperimentRecord, Mode
 
 _FROM_OUTSIDE = ("killed", "hang", "host_lost", "disk_full")
 
@@ -16,6 +16,8 @@ class Restart:
     run: Run
     step: int
     alone: bool
+    passed_over: list[str]
+    """Sentences on later checkpoints that cannot be used."""
 
 
 Work = dict[str, Restart | None]
@@ -34,40 +36,57 @@ def unfinished_work(
 ) -> dict[int, Work]:
     """By repeat."""
     by_attempt = sorted(runs, key=lambda run: run.record.attempt)
-    work = {}
+    # An arm that failed its probe has that one run, and would fail again in every repeat.
+    first = {run.record.label: run for run in by_attempt if run.record.repeat == 1}
+    unfit = {
+        label
+        for label, run in first.items()
+        if run.status == "failed" and not run.events.phases and not is_unfinished(run, retry_failed)
+    }
+    labels, work = [label for label in record.labels if label not in unfit], {}
     for repeat in range(1, repeats + 1):
         latest = {run.record.label: run for run in by_attempt if run.record.repeat == repeat}
         left = {
             label: latest.get(label)
-            for label in record.labels
+            for label in labels
             if label not in latest or is_unfinished(latest[label], retry_failed)
         }
         if left:
-            work[repeat] = _work(record, left, latest)
+            work[repeat] = _work(record.mode, labels, left, latest)
     return work
 
 
 def _work(
-    record: ExperimentRecord, left: Mapping[str, Run | None], latest: Mapping[str, Run]
+    mode: Mode, labels: Sequence[str], left: Mapping[str, Run | None], latest: Mapping[str, Run]
 ) -> Work:
     # A command keeps no checkpoint of ours, and starts anew.
     runs = {label: run for label, run in left.items() if run and not run.record.origin}
-    usable = {label: _usable_steps(run) for label, run in runs.items()}
+    faults = {label: _checkpoint_faults(run) for label, run in runs.items()}
+    usable = {
+        label: {step for step, fault in own.items() if not fault} for label, own in faults.items()
+    }
     steps = {label: max(own, default=0) for label, own in usable.items()}
     work: Work = dict.fromkeys(left)
     alone = False
-    if record.mode == "lockstep" and not any(steps.values()):
-        work = dict.fromkeys(record.labels)  # nothing is saved, so all can take turns again
-    elif record.mode == "lockstep":
+    if mode == "lockstep" and not any(steps.values()):
+        work = dict.fromkeys(labels)  # nothing is saved, so all can take turns again
+    elif mode == "lockstep":
         common = set.intersection(*(usable.get(label, set()) for label in left))
         steps = dict.fromkeys(steps, max(common)) if common else steps
         rivals = {label for label, run in latest.items() if run.status == "completed"}
         alone = bool(rivals) or not common
-    return work | {label: Restart(run, steps[label], alone) for label, run in runs.items()}
+    for label, run in runs.items():
+        later = [fault for step, fault in faults[label].items() if fault and step > steps[label]]
+        work[label] = Restart(run, steps[label], alone, later)
+    return work
 
 
-def _usable_steps(run: Run) -> set[int]:
+def _checkpoint_faults(run: Run) -> dict[int, str | None]:
     """A checkpoint is of use only while the events of all steps before it are there."""
-    recorded = len(join_ranks(run.events.ranks))
-    saved = (step for step in checkpoints.steps(run.path) if step <= recorded)
-    return {step for step in saved if checkpoints.is_whole(run.path, step, run.record)}
+    recorded, faults = len(join_ranks(run.events.ranks)), dict[int, str | None]()
+    for step in checkpoints.steps(run.path):
+        why = f"the events of step {recorded + 1:,} are lost" if step > recorded else None
+        if not why and not checkpoints.is_whole(run.path, step, run.record):
+            why = "it is damaged"
+        faults[step] = why and f"The checkpoint of step {step:,} was passed over, as {why}."
+    return faults

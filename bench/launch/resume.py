@@ -12,7 +12,7 @@ from bench.jobs.arms import REDACTED, Arm, resupply_name
 from bench.jobs.load import JobDraft, read_job
 from bench.jobs.model import Measurement, Recipe
 from bench.launch import assets, command_arm
-from bench.launch.experiment import Experiment, exclusive
+from bench.launch.experiment import CannotResume, Experiment, exclusive
 from bench.launch.hosts.team import Team
 from bench.launch.plan import Plan, Request, job_file, make_plan
 from bench.launch.restarts import unfinished_work
@@ -43,7 +43,7 @@ def resume(folder: Path, wish: Wish, display: Display, team: Team) -> bool:
     with exclusive(folder):
         record = read_record(folder / EXPERIMENT_FILE, ExperimentRecord)
         if not record.repeats:
-            raise BenchError(f"{folder} ended before its budget was planned. Start it anew.")
+            raise CannotResume(f"{folder} ended before its budget was planned. Start it anew.")
         runs, repeats = _readable_runs(folder, display), record.repeats + wish.add_repeats
         if not (work := unfinished_work(record, runs, repeats, wish.retry_failed)):
             return False
@@ -56,7 +56,7 @@ def resume(folder: Path, wish: Wish, display: Display, team: Team) -> bool:
         experiment = Experiment(plan, folder, record, display, team)
         experiment.update(repeats=repeats)
         experiment.restarts = work
-        experiment.probe()
+        experiment.probe({label for left in work.values() for label in left})
         if not any(run.events.phases for run in runs):
             experiment.fall_back_if_too_large()
         for repeat in work:

@@ -62,6 +62,9 @@ def drive(
             run.start(tick)
         with interrupts.deferred(bool(upkeeps)):
             for number in itertools.count():
+                for upkeep in upkeeps:
+                    upkeep.between_turns(tick)
+                heed_interrupt()
                 unfinished = [run for run in runs if run.has_steps_left]
                 timed = all(run.steps_done > run.launch.untimed_steps for run in unfinished)
                 if not unfinished or (deadline and timed and time.monotonic() > deadline):
@@ -70,9 +73,6 @@ def drive(
                 steps = min(due, default=turn_steps)
                 for run in balanced(runs, number):
                     run.train(steps, tick)
-                for upkeep in upkeeps:
-                    upkeep.after_turn(tick)
-                heed_interrupt()
             # All are scored before any ends, so that an interrupt leaves them in step.
             for upkeep in upkeeps:
                 upkeep.conclude(tick)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from bench import units
 from bench.errors import BenchError
-from bench.launch import models
+from bench.launch import interrupts, models
 from bench.launch.launch import Duties
 from bench.launch.live import LiveRun, Tick
 from bench.launch.ranks import RankFailed
@@ -29,22 +29,31 @@ class Upkeep:
         self.run, self._duties, self._folder = run, duties, folder
         self._job_digest, self._say = job_digest, say
         self._evaluations = list(evaluations)
-        self._seen = self._saved = run.steps_done
+        self._saved = run.steps_done
         self._scored: int | None = None
         self._stop_if_due()
 
     def steps_until_due(self, most: int) -> int:
         return self._duties.calendar.steps_until_due(self.run.steps_done, most)
 
-    def after_turn(self, tick: Tick) -> None:
+    def between_turns(self, tick: Tick) -> None:
+        """Also before the first: an interrupt saves at once, and leaves the evaluation due."""
         calendar, done = self._duties.calendar, self.run.steps_done
-        seen, self._seen = self._seen, done
-        if done == calendar.next_evaluation(seen) and self.run.has_steps_left:
+        if not done or interrupts.pending():
+            return
+        keys, new_best = calendar.keys, False
+        scored = any(each.step == done for each in self._evaluations)
+        if done == calendar.next_evaluation(done - 1) and self.run.has_steps_left and not scored:
             self._evaluate(tick)
             self._stop_if_due()
-        # Also after the last step, so that a fault in evaluation costs no training.
-        last = calendar.keys.checkpoint_every and self._duties.score and not self.run.has_steps_left
-        if done == calendar.next_checkpoint(seen) or last:
+            best = self._duties.goal.best(self._evaluations)
+            new_best = keys.keep_best and best is not None and best.step == done
+        # After the last step, so that a fault in evaluation costs no training; and with a kept
+        # model, so that no restart goes back to before it.
+        last = self._duties.score is not None and not self.run.has_steps_left
+        if done == calendar.next_checkpoint(done - 1) or (
+            keys.checkpoint_every and (last or new_best)
+        ):
             self.save(tick)
 
     def save(self, tick: Tick) -> None:
@@ -81,8 +90,8 @@ class Upkeep:
                 run.events.write("quality", scores=self._evaluations[-1].scores)
 
     def tidy(self) -> None:
-        if self.run.status == "completed":
-            checkpoints.discard(self._folder / "checkpoints")
+        finished = self.run.status == "completed" and self.run.end_is_stored
+        checkpoints.discard(self._folder / ("checkpoints" if finished else "checkpoints/draft"))
 
     def _evaluate(self, tick: Tick) -> None:
         run, goal, step = self.run, self._duties.goal, self.run.steps_done

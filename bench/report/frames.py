@@ -110,7 +110,7 @@ def _steps(run: Run, result: Result) -> Any:
     table = pd.DataFrame({name: steps.table[name] for name in _STEP_COLUMNS})
     table["seconds"], table["train_seconds"] = steps.seconds, steps.seconds.cumsum()
     table["samples_per_second"], table["timed"] = table["samples"] / steps.seconds, steps.timed
-    return _named(run, table)
+    return _named(run, table.astype({"skipped": "boolean", "timed": "boolean"}))
 
 
 def _scores(run: Run, result: Result) -> Any:

@@ -71,8 +71,12 @@ def is_whole(run: Path, step: int, record: RunRecord) -> bool:
             )
         files = {name: _checksum(folder / name) for name in CHECKPOINT_FILES}
         return bool((manifest["step"], manifest["crc32"]) == (step, files))
-    except (OSError, ValueError, KeyError, TypeError):
+    except (FileNotFoundError, ValueError, KeyError, TypeError):
         return False
+    except OSError as error:  # it may be whole all the same, and worth hours
+        raise BenchError(
+            f"Cannot read {folder}: {error.strerror}. Mend that, or delete it."
+        ) from None
 
 
 def discard(folder: Path) -> None:

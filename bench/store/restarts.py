@@ -54,6 +54,9 @@ def _joined(launches: Sequence[ev.Events]) -> ev.Events:
         if launch is last and last.end:
             whole.end = last.end.model_copy(update={"t": elapsed + end})
         elapsed += end
+    if not _stepped(last, np.inf):  # its peak of tensors is only the evaluation's
+        for rank in whole.ranks:
+            rank.peaks = rank.peaks and rank.peaks.model_copy(update={"gpu_allocated_bytes": None})
     whole.evaluations = list({each.step: each for each in whole.evaluations}.values())
     if any(np.count_nonzero(r.steps["step"] <= starts[-1]) != starts[-1] for r in whole.ranks):
         whole.damage.append(f"the events before the restart at step {starts[-1]} are cut off")

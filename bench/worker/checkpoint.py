@@ -32,6 +32,8 @@ def save(folder: Path, step: int, runner: Runner, model: Any, scaler: Any) -> st
         return str(error)
     if not first:
         return None
+    if not state:
+        return "the optimizer shows no state; the runner may have to define optimizer_state"
     facts = {
         "step": step,
         "scaler": scaler.state_dict(),
@@ -43,9 +45,13 @@ def save(folder: Path, step: int, runner: Runner, model: Any, scaler: Any) -> st
         write_tensors(folder / WEIGHTS, model_tensors(weights, model))
         write_tensors(folder / OPTIMIZER, {k: v for k, v in state.items() if torch.is_tensor(v)})
         (folder / STATE).write_text(json.dumps(facts, indent=1))
-    except OSError as error:
-        return error.strerror or str(error)
+    except (OSError, NotImplementedError) as error:
+        return reason(error)
     return None
+
+
+def reason(error: Exception) -> str:
+    return getattr(error, "strerror", None) or str(error)
 
 
 def load_weights(folder: Path, model: torch.nn.Module) -> None:
@@ -60,8 +66,7 @@ def load_state(folder: Path, runner: Runner, scaler: Any) -> None:
     for path, value in (load_file(folder / OPTIMIZER) | facts["optimizer_numbers"]).items():
         name, _, key = path.rpartition("/")
         state[name][key] = value.clone() if torch.is_tensor(value) else value  # not left mapped
-    if state:  # there is none if every step so far was skipped
-        runner.load_optimizer_state(state)
+    runner.load_optimizer_state(state)
     if facts["scaler"]:
         scaler.load_state_dict(facts["scaler"])
     state.clear()
@@ -75,6 +80,8 @@ def load_state(folder: Path, runner: Runner, scaler: Any) -> None:
 
 def model_tensors(weights: Mapping[str, torch.Tensor], model: Any) -> dict[str, torch.Tensor]:
     """With the buffers that Hugging Face's format keeps."""
+    if odd := weights.keys() ^ {name for name, _ in model.named_parameters()}:
+        raise NotImplementedError(f"the runner's weights() has other names, such as {min(odd)}")
     buffers = {
         f"{prefix}.{name}".lstrip("."): buffer
         for prefix, module in model.named_modules()

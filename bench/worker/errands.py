@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import shutil
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from bench.worker.channel import Channel, Pulse
 from bench.worker.evaluation import evaluate
 from bench.worker.events import EventFile
 from bench.worker.order import Order
+from bench.worker.peak_memory import PeakMemory
 from bench.worker.protocol import Runner, Workload
 
 
@@ -28,6 +30,7 @@ class Errands:
     channel: Channel
     events: EventFile
     pulse: Pulse
+    memory: PeakMemory
 
     def until_granted(self) -> int:
         """The number of steps to take next; 0 when training is over."""
@@ -39,7 +42,8 @@ class Errands:
         problem = None
         while isinstance(request := self.channel.wait(problem), list):
             name, *arguments = request
-            problem = errands[name](*arguments)
+            with nullcontext() if name == "evaluate" else self.memory.excluding():
+                problem = errands[name](*arguments)
         return int(request)
 
     def _evaluate(self) -> None:
@@ -59,6 +63,6 @@ class Errands:
             tensors = checkpoint.model_tensors(weights, self.model)
             checkpoint.write_tensors(Path(folder, "model.safetensors"), tensors)
             shutil.copy(Path(self.order.initial_state, "config.json"), folder)
-        except OSError as error:
-            return error.strerror or str(error)
+        except (OSError, NotImplementedError) as error:
+            return checkpoint.reason(error)
         return None

@@ -16,8 +16,14 @@ class EventFile:
     def write(self, event: str, **fields: Any) -> None:
         line = json.dumps({"event": event, **fields}, separators=(",", ":"))
         data = line.encode() + b"\n"
-        while data:  # a disk that fills takes a part without an error
-            data = data[self._file.write(data) :]
+        whole = self._file.tell()
+        try:
+            while data:  # a disk that fills takes a part without an error
+                data = data[self._file.write(data) :]
+        except OSError:
+            self._file.truncate(whole)  # or the next event would run into this one's stump
+            self._file.seek(whole)
+            raise
 
     def sync(self) -> None:
         os.fsync(self._file.fileno())

@@ -25,7 +25,7 @@ def _less_memory(order: Order | None) -> str:
     if size == 1:
         return (
             "It is out of memory at micro_batch=1. Set gradient_checkpointing=true or a smaller "
-            "max_length, or use a stack that shards."
+            "max_length, or use a smaller model."
         )
     smaller = max(n for n in range(1, size // 2 + 1) if share % n == 0)
     return (

@@ -30,10 +30,11 @@ def save(
     for name, parameter in sorted(model.float().named_parameters()):
         if name in new and parameter.ndim > 1:
             parameter.data.copy_(torch.from_numpy(rng.normal(0, deviation, parameter.shape)))
+    _reorder_classes(model, transformers.AutoConfig.from_pretrained(model_dir).id2label)
     model.save_pretrained(output)
     tokenizer.backend_tokenizer.save(str(Path(output, "tokenizer.json")))
     facts = {
-        "pad_id": config.pad_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id,
+        "pad_id": config.pad_token_id,
         "parameters": [name for name, _ in model.named_parameters()],
         "has_token_types": getattr(model.config, "type_vocab_size", 0) > 1,
         "max_length": _max_length(model),
@@ -46,17 +47,32 @@ def _config(model_dir: str, settings: dict[str, Any], tokenizer: Any) -> Any:
     if isinstance(names := settings.get("id2label"), list):  # JSON has no numbers as keys
         settings["id2label"] = dict(enumerate(names))
         settings["label2id"] = {name: number for number, name in enumerate(names)}
-    if getattr(config, "pad_token_id", None) is None:
-        # A decoder that classifies finds the end of a text by its padding.
-        padding = tokenizer.pad_token_id
-        config.pad_token_id = tokenizer.eos_token_id if padding is None else padding
+    # A decoder that classifies finds the end of a text by the padding that batches have.
+    candidates = (
+        tokenizer.pad_token_id,
+        getattr(config, "pad_token_id", None),
+        tokenizer.eos_token_id,
+    )
+    config.pad_token_id = next((each for each in candidates if each is not None), None)
     config.update(settings)
     return config
+
+
+def _reorder_classes(model: Any, earlier: dict[int, str]) -> None:
+    """A head that was trained on these very classes may have them in another order."""
+    old, new = (
+        [str(name).lower() for _, name in sorted(names.items())]
+        for names in (earlier, model.config.id2label)
+    )
+    if old != new and sorted(old) == sorted(new):
+        *_, head = (each for each in model.modules() if isinstance(each, torch.nn.Linear))
+        for parameter in head.parameters():
+            parameter.data = parameter.data[[old.index(name) for name in new]]
 
 
 def _max_length(model: Any) -> int | None:
     table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
     if not isinstance(table, torch.nn.Embedding):
-        return getattr(model.config, "n_positions", None)
+        return getattr(model.config, "max_position_embeddings", None)
     # RoBERTa counts positions from just after its padding index.
     return table.num_embeddings - (0 if table.padding_idx is None else table.padding_idx + 1)

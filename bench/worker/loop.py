@@ -24,12 +24,13 @@ def steps(
     """Yield steps for the runner to perform, for as long as the launcher grants them."""
     job, place, scaler = order.job, runner.place, errands.scaler
     feed = Feed(workload, order, place)
-    with recorder.paused():
-        schedule = make_schedule(order)
-        rates = [group["lr"] for group in runner.optimizer.param_groups]
-        if order.checkpoint:
+    schedule = make_schedule(order)
+    rates = [group["lr"] for group in runner.optimizer.param_groups]
+    if order.checkpoint:
+        with errands.memory.excluding():
             checkpoint.load_state(Path(order.checkpoint), runner, scaler)
-        meter = _UpdateMeter(runner) if order.probe else None
+    meter = _UpdateMeter(runner) if order.probe else None
+    recorder.begin()
 
     for number, turn in _granted(order.steps_done, recorder, errands):
         began = time.perf_counter()

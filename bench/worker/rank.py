@@ -6,7 +6,6 @@ import gc
 import json
 import os
 import pkgutil
-import re
 import signal
 import sys
 import traceback
@@ -22,6 +21,7 @@ from bench.worker.errands import Errands
 from bench.worker.events import EventFile
 from bench.worker.order import Order
 from bench.worker.peak import matrix_product_peak
+from bench.worker.peak_memory import PeakMemory
 from bench.worker.place import Place
 from bench.worker.protocol import Runner
 from bench.worker.recorder import Recorder
@@ -82,12 +82,16 @@ def _run(order: Order, rank: int, scratch: Path, channel: Channel, events: Event
         cores=sorted(os.sched_getaffinity(0)),
         weights_digest=weights_digest(runner.weights()),
     )
+    memory = PeakMemory(device)
+    memory.reset()  # a stack that shards has had the whole model so far
     # Each full collection would otherwise walk torch's million import-time objects mid-step.
     gc.freeze()
     gc.enable()
 
     scaler = make_scaler(order)
-    errands = Errands(order, runner, model, scaler, eval_data, scratch, channel, events, pulse)
+    errands = Errands(
+        order, runner, model, scaler, eval_data, scratch, channel, events, pulse, memory
+    )
     if train_data is not None:
         steps = loop.steps(order, runner, train_data, recorder, errands)
         if order.trace_folder:
@@ -95,10 +99,10 @@ def _run(order: Order, rank: int, scratch: Path, channel: Channel, events: Event
         runner.train(steps)
     else:
         errands.until_granted()
-    memory = _peak_memory(device)  # before the weights are gathered
+    peaks = memory.read()  # before the weights are gathered
     digest = weights_digest(runner.weights())
     events.write("trained", weights_digest=digest, conduct=runner.conduct())
-    events.write("peaks", **memory, flops_per_second=_peak_speed(order, device))
+    events.write("peaks", **peaks, flops_per_second=_peak_speed(order, device))
     channel.wait()
     runner.close()
 
@@ -137,14 +141,3 @@ def _peak_speed(order: Order, device: torch.device) -> float | None:
     if device.type == "cuda":
         torch.backends.cuda.matmul.allow_tf32 = order.job["timed_tf32"]
     return matrix_product_peak(device, DTYPES[order.job["precision"]])
-
-
-def _peak_memory(device: torch.device) -> dict[str, int | None]:
-    # Not getrusage: its peak carries over from the parent process.
-    peak = re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())
-    on_gpu = device.type == "cuda"
-    return {
-        "host_bytes": int(peak[1]) * 1024 if peak else None,
-        "gpu_reserved_bytes": torch.cuda.max_memory_reserved(device) if on_gpu else None,
-        "gpu_allocated_bytes": torch.cuda.max_memory_allocated(device) if on_gpu else None,
-    }

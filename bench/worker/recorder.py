@@ -63,6 +63,11 @@ class Recorder:
         # The first parameter, the token embedding, is the last to get its gradient.
         trained[0].register_post_accumulate_grad_hook(self._last_gradient)
 
+    def begin(self) -> None:
+        """All before this was start-up, the stack's own included."""
+        self._clock.drain()
+        self._current = _Record([(_PAUSE, self._clock.stamp())])
+
     def _last_gradient(self, _: torch.Tensor) -> None:
         self.mark("forward_backward")
         self._backward_ended = True
@@ -139,7 +144,8 @@ class Recorder:
             pairs = int(lengths @ lengths)
             record.fields["flops"] = cost.per_token * int(lengths.sum()) + cost.per_pair * pairs
         loss, gradient_norm = numbers.tolist()
-        skipped = self._scales_loss and not math.isfinite(gradient_norm)
+        # The loss here is unscaled, so no smaller scale would mend it.
+        skipped = self._scales_loss and math.isfinite(loss) and not math.isfinite(gradient_norm)
         self._events.write(
             "step",
             **record.fields,

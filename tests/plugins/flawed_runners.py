@@ -59,14 +59,14 @@ class Troubled(DDP):
         at_step: int = 4
 
     def step(self, step):
-        if step.number == self.options.at_step and self.place.rank == 1:
+        if step.number == self.options.at_step and self.place.rank == self.place.size - 1:
             time.sleep(self.options.seconds)
             if self.options.trouble == "raise":
                 raise ValueError("the gasket blew")
             if self.options.trouble == "nan":
                 next(self.model.parameters()).data.fill_(float("nan"))
             if self.options.trouble == "greed":
-                torch.empty(2**58, dtype=torch.uint8)
+                torch.empty(2**50, dtype=torch.uint8, device=self.place.device)
             if self.options.trouble == "child":
                 subprocess.Popen(["sleep", "600"])
         super().step(step)

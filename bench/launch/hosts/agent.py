@@ -169,7 +169,13 @@ class _Share:
 
     def _watch(self, ready: list[Any]) -> None:
         was_busy = self._ranks.busy
-        self._ranks.receive(ready)
+        try:
+            self._ranks.receive(ready)
+        except RankFailed as failure:
+            if failure.cause == "error":
+                time.sleep(0.1)  # its cause may be the death of a rank beside it
+                self._ranks.check()
+            raise
         if was_busy and not self._ranks.busy:
             self._report_idle()
         if time.monotonic() - self._ticked >= _TICK_SECONDS:

@@ -75,6 +75,8 @@ class Member:
             )
         if name not in interfaces:
             raise BenchError(f"This host has no interface {name!r}. {suggest(name, interfaces)}")
+        if self.interface:
+            os.environ.pop("NCCL_SOCKET_IFNAME", None)  # the ranks would prefer it
         return name
 
     def _resolved(self) -> str:

@@ -20,6 +20,9 @@ _WARNING_SECONDS = 120
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0
 """The numbers of salloc's shell and of the batch script, which are no steps of ours."""
 _PER_TASK = ("SLURM_GPUS_PER_TASK", "SLURM_TRES_PER_TASK", "SLURM_NTASKS_PER_GPU")
+_BINDINGS = ("SLURM_GPU_BIND", "SLURM_TRES_BIND")
+_IN_A_SHELL = "SLURM_PTY_PORT"
+"""Of `srun --pty`, whose other tasks are idle shells."""
 
 
 def in_allocation() -> bool:
@@ -31,7 +34,11 @@ def member(port: int | None, interface: str | None, join_seconds: float) -> Memb
     """Where srun has started this process, and one on each of the job's other nodes."""
     env = os.environ
     step = int(env.get("SLURM_STEP_ID", -1))
-    if not 0 <= step < _FIRST_SPECIAL_STEP or "SLURM_STEP_NUM_NODES" not in env:
+    if (
+        not 0 <= step < _FIRST_SPECIAL_STEP
+        or "SLURM_STEP_NUM_NODES" not in env
+        or _IN_A_SHELL in env
+    ):
         return None
     nodes = int(env["SLURM_STEP_NUM_NODES"])
     if int(env["SLURM_STEP_NUM_TASKS"]) != nodes:
@@ -53,7 +60,8 @@ def run(words: Sequence[str]) -> int:
         command.append(f"--cpus-per-task={min(map(int, cpus))}")
     # The benches end each other, after the checkpoint or the last event.
     command += ["--overlap", "--kill-on-bad-exit=0", "--wait=0", "--export=ALL", "--input=none"]
-    for name in _PER_TASK:  # that one task needs all of the node's GPUs
+    # That one task needs all of the node's GPUs.
+    for name in (*_PER_TASK, *_BINDINGS, _IN_A_SHELL):
         os.environ.pop(name, None)
     child = process.start_launcher([*command, *_BENCH, *words])
     pressed = False

@@ -43,6 +43,8 @@ def classes(path: Path, job: Mapping[str, Any]) -> list[str]:
     names = {row.label for row in read(path, job)}
     if len(names) < 2:
         raise BenchError(f"{path} has only the label {min(names)!r}. Check label_column.")
+    if {"-1", "0", "1", "2"} <= names and "-2" not in names:
+        raise BenchError(f"{path} has the label -1, which marks unlabelled rows. Remove those.")
     return sorted(names, key=int if all(re.fullmatch(r"-?\d+", n) for n in names) else str)
 
 
@@ -59,6 +61,17 @@ def _read(path: Path, wanted: tuple[str, ...], _version: object) -> list[Row]:
             raise BenchError(f"{path}, row {number}: {error}. Correct or remove it.") from None
     if not found:
         raise BenchError(f"{path} has a header and no rows. Give a file with examples.")
+    others = {row.label for row in found[1:]}
+    if (
+        not skipped
+        and not table.names
+        and found[0].label not in others
+        and len(found) > 5 * len(others) > 0
+    ):
+        raise BenchError(
+            f"{path}: only the first row has the label {found[0].label!r}, so it looks like a "
+            "header. Give the columns by name, or remove the row."
+        )
     return found
 
 
@@ -75,6 +88,8 @@ def _columns(
         known = [*_PAIRS * (pair == "auto"), *((name, pair) for name in _TEXTS)]
         fitting = ((a, b) for a, b in known if a in names and (b in names or b == pair))
         text, pair = next(fitting, (text, pair))
+    if pair == "auto":
+        pair = next((b for a, b in _PAIRS if a == text and b in names), pair)
     if label == "auto":
         label = next((name for name in _LABELS if name in names), label)
 
@@ -91,6 +106,8 @@ def _columns(
 
     second = None if pair in ("auto", "none") else position("text_pair_column", pair)
     found = position("text_column", text), second, position("label_column", label)
+    if len(set(found)) < len(found):
+        raise BenchError(f"{path}: two of {', '.join(COLUMN_KEYS)} are one column. Change one.")
     header = not table.names and (not (text + label).isdecimal() or names[found[2]] in _LABELS)
     return found, int(header)
 

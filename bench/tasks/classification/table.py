@@ -48,7 +48,7 @@ def _delimited(text: str, path: Path) -> list[list[str]]:
     lines = [line for line in text.split("\n") if line.strip()]
     unquoted = _SPREADSHEET_QUOTED.sub("", lines[0])
     delimiter = "\t" if "\t" in lines[0] else max(",;", key=unquoted.count)
-    if delimiter == "\t" and not lines[0].startswith('"'):
+    if delimiter == "\t" and not all(map(_SPREADSHEET_QUOTED.fullmatch, lines[0].split("\t"))):
         # Published TSV files quote nothing, and their sentences hold stray quotation marks.
         rows = [[_unquoted(cell) for cell in line.split("\t")] for line in lines]
         if len({len(row) for row in rows}) == 1:

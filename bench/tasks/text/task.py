@@ -17,7 +17,7 @@ from tokenizers import Tokenizer
 from bench.cache import cache_dir, content_key, ensure, file_sha256
 from bench.errors import BenchError
 from bench.jobs.model import GROUPS, Job, Keys
-from bench.tasks.own import TextTask
+from bench.tasks.own import TextTask, task_file
 from bench.tasks.protocol import Head, Split, used_data
 from bench.tasks.text import packed, sources
 
@@ -40,7 +40,9 @@ class TextTaskHost:
         self.Settings: type[Keys] = create_model("Settings", __base__=_OwnKeys, **fields)
         self.scores = dict(kind.scores)
         self._source = Path(inspect.getfile(kind))
-        self._code = file_sha256(self._source)[:16]
+        in_package = self._source.with_name("__init__.py").exists() and not task_file(reference)
+        files = sorted(self._source.parent.glob("*.py")) if in_package else [self._source]
+        self._code = content_key([file_sha256(file) for file in files])
         self.code_digest = None if reference.startswith("bench.") else self._code
 
     def is_synthetic(self, job: Job) -> bool:
@@ -81,7 +83,11 @@ class TextTaskHost:
         """It sees paths where the job has the names of built-in data."""
         files = {source: str(sources.path(source)) for source in _sources(job)}
         data = {"data.train": job.recipe.train_data, "data.eval": job.recipe.eval_data}
-        return self._kind(job.values() | {key: files.get(name, name) for key, name in data.items()})
+        return self._kind(
+            job.recipe.values()
+            | job.task_settings.values()
+            | {key: files.get(name, name) for key, name in data.items()}
+        )
 
     def _split(self, job: Job, source: str, limit: int | None, model_dir: Path) -> Split:
         path, length = sources.path(source), job.recipe.max_length
@@ -101,6 +107,10 @@ class TextTaskHost:
         digest = content_key(sources.checksum(path), limit)
         model = [file_sha256(model_dir / name) for name in ("tokenizer.json", "facts.json")]
         reading = [self._code, self._kind.__name__, job.task_settings.values(), length]
+        if self.code_digest:  # a user's examples may depend on any of it, such as the seed
+            train = Path(self._task(job).job["data.train"])
+            unnamed = dict.fromkeys(("task", "model", "data.train", "data.eval"))
+            reading += [job.recipe.values() | unnamed, train.is_file() and sources.checksum(train)]
         key = content_key(packed.LAYOUT_VERSION, digest, model, reading, self.head(job).settings)
         folder = ensure(cache_dir() / "features" / key, write)
         return Split(folder, digest, len(packed.Examples(folder)))
