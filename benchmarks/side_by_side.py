@@ -21,7 +21,8 @@ from bench.launch import assets, launches, models
 from bench.launch.crew import Crew
 from bench.launch.launch import Launch
 from bench.launch.live import LiveRun
-from bench.launch.plan import Request, make_plan
+from bench.launch.plan import Request
+from bench.launch.planning import make_plan
 from bench.launch.ranks import Ranks
 from bench.launch.turns import balanced
 from bench.report.wording import with_interval

@@ -13,7 +13,8 @@ from bench.errors import BenchError
 from bench.jobs.arms import parse_arms
 from bench.jobs.load import read_job
 from bench.launch.environment import Environment
-from bench.launch.plan import Request, make_plan
+from bench.launch.plan import Request
+from bench.launch.planning import make_plan
 from bench.launch.walk import walk
 from bench.report import explanation as answer
 from tests.commands import bench, invoke, show, stacks

@@ -3,8 +3,15 @@
 from pathlib import Path
 
 import pytest
+import torch
 
+from bench.jobs.load import JobDraft
+from bench.store import checkpoints
 from bench.store.read import read_experiments
+from bench.store.schema import RunRecord
+from bench.worker import checkpoint
+from bench.worker.place import Place
+from bench.worker.reference import Reference
 from tests.commands import compare, invoke, show
 
 VERSION_1 = Path(__file__).parent / "fixtures/results-v1"
@@ -28,3 +35,37 @@ def test_format_version_1(tmp_path):
     (experiment,) = read_experiments(VERSION_1).values()
     assert [arm.label for arm in experiment.arms] == ["ddp", "horovod"]
     assert "the same work" in invoke("report", VERSION_1, "--out", tmp_path).stdout
+
+
+def test_a_job_that_version_1_stored_without_the_later_keys_still_means_the_same():
+    (experiment,) = read_experiments(VERSION_1).values()
+    stored = experiment.arms[0].job
+    assert "schedule" not in stored
+    job = JobDraft("smoke", "", {}).updated(stored, "").checked()
+    assert job.values().items() >= stored.items()
+    assert (job.recipe.optimizer, job.recipe.schedule, job.course.checkpoint_every) == (
+        "adamw",
+        "linear",
+        0,
+    )
+
+
+def test_checkpoint_format_version_1(tmp_path):
+    """Of a Linear(2, 1) from zero, after two steps of AdamW at a rate of 0.1 on the input (1, 2)."""
+    run, record = (
+        VERSION_1.with_name("checkpoint-v1"),
+        RunRecord(id="", created="", label="", stack="", job=""),
+    )
+    assert checkpoints.is_whole(run, 2, record)
+    model, runner = (
+        torch.nn.Linear(2, 1),
+        Reference(Place(0, 1, 0, torch.device("cpu"), tmp_path, 1), None),
+    )
+    checkpoint.load_weights(checkpoints.folder_of(run, 2), model)
+    runner.prepare(model, lambda model: torch.optim.AdamW(model.parameters()), 1)
+    scaler = torch.amp.GradScaler("cpu")
+    checkpoint.load_state(checkpoints.folder_of(run, 2), runner, scaler)
+    state = runner.optimizer.state[model.weight]
+    assert model.weight.tolist() == [pytest.approx([-0.2, -0.2], rel=1e-3)]
+    assert (state["step"], scaler.get_scale()) == (2, 128)
+    assert state["exp_avg"].tolist() == [pytest.approx([0.19, 0.38])]

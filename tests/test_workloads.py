@@ -88,7 +88,7 @@ def test_the_best_model_loads_in_transformers_and_has_its_score(cola, data):
 def test_the_report_charts_the_tasks_own_scores(cola, tmp_path):
     page = bench.report(cola, out=tmp_path).read_text()
     assert "Speed against matthews_correlation and accuracy" in page
-    assert "horovod reached accuracy 0.6 after" in page
+    assert "Training to accuracy 0.6" in page
     assert (tmp_path / "scores.png").exists()
     assert "EM/F1" not in invoke("show", cola).stdout
 

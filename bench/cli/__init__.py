@@ -32,7 +32,9 @@ class _Bench(click.Group):
             ctx.exit(run.INTERRUPTED)
 
 
-@click.group(cls=_Bench, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    cls=_Bench, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100}
+)
 @click.version_option(package_name="training-stack-bench")
 def main() -> None:
     """Compare distributed training stacks on the same job."""

@@ -48,7 +48,7 @@ def calibrate(
     offline: bool,
     as_json: bool,
 ) -> None:
-    """Find the smallest change in speed that this machine can resolve.
+    """Find the smallest change in speed that shows on this machine.
 
     Runs one arm three times over: as `baseline`, as its `twin`, and `slowed` by a known delay.
     """
@@ -59,7 +59,8 @@ def calibrate(
     from bench.analysis.verdicts import MOST_REPEATS, metrics_with
     from bench.jobs.arms import parse_arm
     from bench.jobs.load import parse_assignments, read_job
-    from bench.launch.plan import Request, make_plan
+    from bench.launch.plan import Request
+    from bench.launch.planning import make_plan
     from bench.report import plain, verdict_files, wording
 
     rules = Rules(metrics_with([f"speed={threshold}"]))

@@ -70,7 +70,8 @@ def explain(
     from bench.jobs.arms import parse_arms
     from bench.jobs.load import parse_assignments, read_job
     from bench.launch import assets
-    from bench.launch.plan import Request, make_plan
+    from bench.launch.plan import Request
+    from bench.launch.planning import make_plan
     from bench.launch.walk import Hop, walk
     from bench.report import explanation as answer
     from bench.report import plain

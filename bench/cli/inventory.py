@@ -51,7 +51,7 @@ def doctor(python: str | None) -> None:
     help="Hold this stack against one plain process, on a tiny model. Repeatable.",
 )
 def stacks(python: str | None, checked: tuple[str, ...]) -> None:
-    """List the stacks and their options, and the named arms."""
+    """List the stacks and their options, or check a stack."""
     if checked:
         return _check(checked, python)
     from bench import plugins
@@ -89,7 +89,7 @@ def _check(texts: tuple[str, ...], python: str | None) -> None:
 @click.command()
 @click.argument("name", required=False)
 def jobs(name: str | None) -> None:
-    """List the built-in jobs, or print one as a job file to start from."""
+    """List the built-in jobs, or print one as a job file."""
     from bench.errors import BenchError, suggest
     from bench.jobs.load import builtin_jobs, read_job
 
@@ -106,7 +106,7 @@ def jobs(name: str | None) -> None:
 @click.option("--job", metavar="NAME|FILE", required=True, help="A built-in job or a TOML file.")
 @options.overrides
 def fetch(job: str, overrides: tuple[str, ...]) -> None:
-    """Fill the cache with a job's model and data, and Horovod's source.
+    """Download a job's model and data, and Horovod's source.
 
     Copy the cache to a machine without a network, point BENCH_CACHE at it, and use --offline.
     """

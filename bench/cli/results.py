@@ -46,7 +46,10 @@ def show(paths: tuple[Path, ...], as_json: bool) -> None:
     help="What an hour of the whole machine costs, in any currency. Adds each run's cost.",
 )
 def report(paths: tuple[Path, ...], baseline: str | None, out: Path, price: float | None) -> None:
-    """Write index.html, report.md, summary.csv, summary.json and charts."""
+    """Write a report, with charts.
+
+    The files are index.html, report.md, summary.csv and summary.json.
+    """
     from bench.report.document import report_on
 
     output.say(report_on(paths, baseline, out, price, output.note))

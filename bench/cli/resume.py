@@ -59,7 +59,7 @@ def _resume(folder: Path, wish: "Wish", team: "Team", alone: bool) -> int | None
     """The exit code, or None if there was nothing to do. One refusal does not hold up the rest."""
     from bench.collect.progress import Display
     from bench.launch import resume as resuming
-    from bench.launch.experiment import CannotResume
+    from bench.launch.locking import CannotResume
 
     try:
         with interruptible(folder), Display() as display:

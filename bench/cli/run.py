@@ -65,7 +65,7 @@ def run(
     dry_run: bool,
     cluster: hosts.Cluster,
 ) -> None:
-    """Train one job on each stack, and check that they did the same work.
+    """Train one job on each stack, and check that the work is equal.
 
     \b
     bench run --stack horovod --stack ddp
@@ -75,7 +75,8 @@ def run(
     """
     from bench.jobs.arms import parse_arms, swept
     from bench.jobs.load import parse_assignments, read_job
-    from bench.launch.plan import Request, make_plan
+    from bench.launch.plan import Request
+    from bench.launch.planning import make_plan
 
     counts = _numbers("--workers", workers, least=1)
     request = Request(
@@ -138,7 +139,7 @@ def _submit(
     request: "Request", cluster: hosts.Cluster, name: str | None, out: Path, dry_run: bool
 ) -> None:
     from bench.launch import assets
-    from bench.launch.plan import unresolved_jobs
+    from bench.launch.planning import unresolved_jobs
     from bench.store.write import slug
     from bench.tasks.protocol import load_task
 

@@ -14,7 +14,8 @@ from bench.jobs.arms import Arm
 from bench.jobs.load import SMOKE_JOB, read_job
 from bench.launch import assets, launches
 from bench.launch.live import LiveRun
-from bench.launch.plan import ArmPlan, Plan, Request, make_plan
+from bench.launch.plan import ArmPlan, Plan, Request
+from bench.launch.planning import make_plan
 from bench.store.schema import Probe
 from bench.worker.order import CHECKPOINT_FILES
 

@@ -3,22 +3,19 @@
 import dataclasses
 import shutil
 import time
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Sequence
 from functools import partial
 from pathlib import Path
-
-from filelock import FileLock, Timeout
 
 from bench import units
 from bench.collect.nvml import Nvml
 from bench.collect.progress import Display
-from bench.errors import BenchError, ExperimentError, is_disk_full
 from bench.launch import assets, budget, interrupts, launches, memory, opening
 from bench.launch.command import run_command
 from bench.launch.hosts.team import Team
 from bench.launch.launch import Launch
 from bench.launch.live import LiveRun
+from bench.launch.locking import exclusive
 from bench.launch.plan import NO_LOCKSTEP, ArmPlan, Plan
 from bench.launch.restarts import Restart, Work
 from bench.launch.turns import balanced, drive
@@ -31,32 +28,6 @@ _GPU_TURN_SECONDS = 2.0
 """Long enough for the card's clocks to recover from the pause, and for NVML's averages."""
 _SEQUENTIAL_TURN_SECONDS = 3.0
 """How long an interrupt may have to wait for the ranks to stand at one step."""
-
-
-class CannotResume(BenchError):
-    """And not because anything is amiss."""
-
-
-@contextmanager
-def exclusive(folder: Path) -> Iterator[None]:
-    """Only one process adds runs to an experiment."""
-    lock = FileLock(folder / ".lock", timeout=0)
-    try:
-        lock.acquire()
-    except Timeout:
-        raise CannotResume(f"{folder} is still running. Wait for it, or interrupt it.") from None
-    except OSError as error:
-        raise BenchError(f"Cannot lock {folder}: {error.strerror}. Use a writable one.") from None
-    try:
-        yield
-    except OSError as error:
-        if not is_disk_full(error):
-            raise
-        raise ExperimentError(
-            f"The disk is full ({error.strerror}). Free some room, then: bench resume {folder}"
-        ) from None
-    finally:
-        lock.release()
 
 
 class Experiment:

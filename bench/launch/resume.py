@@ -12,9 +12,11 @@ from bench.jobs.arms import REDACTED, Arm, resupply_name
 from bench.jobs.load import JobDraft, read_job
 from bench.jobs.model import Measurement, Recipe
 from bench.launch import assets, command_arm
-from bench.launch.experiment import CannotResume, Experiment, exclusive
+from bench.launch.experiment import Experiment
 from bench.launch.hosts.team import Team
-from bench.launch.plan import Plan, Request, job_file, make_plan
+from bench.launch.locking import CannotResume, exclusive
+from bench.launch.plan import Plan, Request
+from bench.launch.planning import job_file, make_plan
 from bench.launch.restarts import unfinished_work
 from bench.store.read import NewerFormat, Run, read_experiments, read_record, read_run
 from bench.store.schema import EXPERIMENT_FILE, RUN_FILE, ExperimentRecord, StoredArm, StoredCommand

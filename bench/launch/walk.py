@@ -7,7 +7,8 @@ from typing import Any
 
 from bench.errors import BenchError
 from bench.jobs.arms import REDACTED, is_safe_to_store
-from bench.launch.plan import ArmPlan, check_batch
+from bench.launch.plan import ArmPlan
+from bench.launch.planning import check_batch
 
 
 @dataclass(frozen=True)

@@ -50,6 +50,9 @@ def wall_clock(group: Group) -> Figure | None:
     if not any(run.summary.phase_seconds for run in group.runs) or not any(totals):
         return None
     note = f"The mean of completed launches, less lockstep pauses. {about_whiskers(group)}"
+    measured = [run.summary for run in group.runs if run.summary.phase_seconds]
+    if unsplit := dict.fromkeys(s.label for s in measured if s.reduced_bytes_per_step is None):
+        note += f" Communication is inside the other parts for {', '.join(unsplit)}."
     figure = style.new_figure("Where the wall clock went", 2.3 + 0.45 * len(arms), note)
     axes = figure.subplots()
     unit, per_unit = time_unit(max(total.estimate for total in totals if total))

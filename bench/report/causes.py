@@ -1,12 +1,8 @@
-"""Sentences on where the time went, and on how long the target took."""
-
-from statistics import fmean
+"""Sentences on where the time went."""
 
 from bench import units
 from bench.analysis.arms import ArmRuns
-from bench.analysis.goal import Goal
 from bench.analysis.groups import Group
-from bench.report.wording import with_interval
 
 _DOMINANT = 0.5
 """The share of a step from which communication is called out."""
@@ -14,8 +10,7 @@ _DOMINANT = 0.5
 
 def remarks(group: Group) -> list[str]:
     arms = [arm for arm in group.arms.values() if arm.completed]
-    found = [_communication(arm) for arm in arms] + [_target(arm) for arm in arms]
-    return [line for line in found if line]
+    return [line for arm in arms if (line := _communication(arm))]
 
 
 def _communication(arm: ArmRuns) -> str | None:
@@ -33,19 +28,3 @@ def _communication(arm: ArmRuns) -> str | None:
         f"{units.prefixed(8 * sent.estimate / waited.estimate)}bit/s. A faster link, compression "
         "or a larger batch would help."
     )
-
-
-def _target(arm: ArmRuns) -> str | None:
-    runs = [run.summary for run in arm.completed if run.summary.quality]
-    goal = Goal.of(arm.completed[0].record.course, arm.completed[0].record.scores)
-    if goal.target is None or not runs:
-        return None
-    target = f"{goal.metric} {goal.target:g}"
-    steps = [run.steps_to_target for run in runs if run.steps_to_target is not None]
-    if len(steps) < len(runs):
-        # A mean of the launches that got there would flatter the arm.
-        return f"{arm.label} reached {target} in {len(steps)} of {units.count(len(runs), 'run')}."
-    seconds = with_interval(arm.figure(lambda summary: summary.seconds_to_target), units.duration)
-    if not any(steps):
-        return f"{arm.label} is at {target} without training."
-    return f"{arm.label} reached {target} after {seconds} of training, at step {fmean(steps):,.0f}."

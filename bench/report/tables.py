@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from bench import units
@@ -43,7 +44,23 @@ def arms(group: Group) -> Table:
     for name, title in list(score_names(group.runs).items())[:_MOST_SCORE_COLUMNS]:
         columns.setdefault(title, score(name))
     columns["Tuned EM/F1"] = tuned
+    for goal in dict.fromkeys(_goal(run.summary) for run in group.runs):
+        if goal:
+            columns[f"Training to {goal}"] = partial(_time_to_target, goal)
     return _table(columns, group)
+
+
+def _goal(summary: Summary) -> str | None:
+    known = summary.target_score is not None and summary.quality
+    return f"{summary.target_metric} {summary.target_score:g}" if known else None
+
+
+def _time_to_target(goal: str, arm: ArmRuns) -> str:
+    runs = [run.summary for run in arm.completed if _goal(run.summary) == goal]
+    if (reached := sum(run.steps_to_target is not None for run in runs)) < len(runs):
+        return f"reached in {reached} of {len(runs)}"  # a mean of those would flatter the arm
+    seconds = arm.figure(lambda summary: summary.seconds_to_target)
+    return with_interval(seconds if runs else None, units.duration)
 
 
 def details(group: Group) -> Table:
