@@ -13,6 +13,7 @@ from bench.worker import checkpoint
 from bench.worker.place import Place
 from bench.worker.reference import Reference
 from tests.commands import compare, invoke, show
+from tests.made_up import JOB
 
 VERSION_1 = Path(__file__).parent / "fixtures/results-v1"
 
@@ -39,7 +40,7 @@ def test_format_version_1(tmp_path):
 
 def test_a_job_that_version_1_stored_without_the_later_keys_still_means_the_same():
     (experiment,) = read_experiments(VERSION_1).values()
-    stored = experiment.arms[0].job
+    stored = JOB.execution.values() | experiment.arms[0].job
     assert "schedule" not in stored
     job = JobDraft("smoke", "", {}).updated(stored, "").checked()
     assert job.values().items() >= stored.items()
@@ -51,7 +52,7 @@ def test_a_job_that_version_1_stored_without_the_later_keys_still_means_the_same
 
 
 def test_checkpoint_format_version_1(tmp_path):
-    """Of a Linear(2, 1) from zero, after two steps of AdamW at a rate of 0.1 on the input (1, 2)."""
+    """A Linear(2, 1) from zero, after two steps of AdamW at a rate of 0.1 on the input (1, 2)."""
     run, record = (
         VERSION_1.with_name("checkpoint-v1"),
         RunRecord(id="", created="", label="", stack="", job=""),

@@ -55,8 +55,10 @@ def _read(path: Path, wanted: tuple[str, ...], _version: object) -> list[Row]:
     found = []
     for number, cells in enumerate(table.rows[skipped:], 1 + skipped):
         try:
+            if not _text(cells[text]).strip():  # such as a spreadsheet's row of totals
+                raise ValueError("it has no text")
             second = None if pair is None else _text(cells[pair])
-            found.append(Row(_text(cells[text]), second, _label(cells[label])))
+            found.append(Row(cells[text], second, _label(cells[label])))
         except ValueError as error:
             raise BenchError(f"{path}, row {number}: {error}. Correct or remove it.") from None
     if not found:
