@@ -15,13 +15,14 @@ from bench.tasks.squad.features import Shape, window_starts, write_windows
 from bench.tasks.squad.task import Squad
 from bench.tasks.squad.training import SquadWorkload
 from bench.tasks.squad.windows import Windows
+from tests.made_up import JOB
 
 BERT, ROBERTA = "google/bert_uncased_L-2_H-128_A-2", "distilbert/distilroberta-base"
 
 
 @pytest.fixture(scope="module", params=[BERT, pytest.param(ROBERTA, marks=pytest.mark.slow)])
 def model_dir(request):
-    return models.initial_state(request.param, Squad.workload, 42).folder
+    return models.initial_state(request.param, Squad().head(JOB), 42).folder
 
 
 def windows_of(questions, model_dir, shape, tmp_path):
