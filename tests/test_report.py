@@ -54,6 +54,8 @@ def test_the_report_has_all_its_files_and_stands_alone(tmp_path):
             "1.50 times the speed of old, which is unresolved: one run per arm gives no interval",
         ),
         ({"status": "failed"}, "old", "new failed"),
+        ({"both": {"job": "smoke"}}, "old", "On smoke, "),
+        ({"both": {"job": "smoke", "recipe": {"model": "a/big"}}}, "old", "On smoke (model=big), "),
         ({"recipe": {"seed": 1}}, "old", "not a fair comparison"),
         ({"execution": {"padding": "max_length"}}, "old", "same work under different settings"),
     ],

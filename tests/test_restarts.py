@@ -6,8 +6,11 @@ import sys
 
 import pytest
 
+from bench.analysis.groups import groups
+from bench.analysis.results import load_results
 from bench.errors import BenchError
 from bench.launch.restarts import unfinished_work
+from bench.report import tables
 from bench.store import checkpoints
 from bench.store.read import read_run
 from bench.store.schema import ExperimentRecord, Owner, StoredArm
@@ -87,6 +90,26 @@ def test_a_repeat_that_did_not_take_turns_is_left_out_of_the_speed_ratio(tmp_pat
     assert (alone["speed_ratio"], alone["metrics"][0]["verdict"]) == (None, "inconclusive")
     found = compare(write_experiment(tmp_path), "--baseline", "old")["new"]
     assert found["speed_ratio"] == pytest.approx(1, abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("mode", "steps", "ratio"), [("lockstep", 8, None), ("lockstep", 12, 2), ("sequential", 8, 2)]
+)
+def test_so_is_one_in_which_an_arm_went_on_after_the_other_had_stopped(
+    tmp_path, mode, steps, ratio
+):
+    shared = {"arms": ["old", "new"], "mode": mode, "planned_steps": 14, "job_steps": 14}
+    shared["course"] = {"target_score": 55, "stop_at_target": True}
+    for label, speed, last in (("old", 100, 12), ("new", 200, steps)):
+        run = write_run(tmp_path, label, speed, steps=last, **shared)
+        scored = {"event": "evaluation", "step": last, "scores": {"f1": 60}}
+        with (run / "events/launcher.jsonl").open("a") as file:
+            print(json.dumps(scored), file=file)
+    found = compare(tmp_path, "--baseline", "old")["new"]
+    assert found["speed_ratio"] == pytest.approx(ratio)
+    assert ("leaves out 1 repeat" in " ".join(found["reasons"])) == (ratio is None)
+    (group,) = groups(load_results([tmp_path]), "old")
+    assert ("leaves out 1 repeat" in " ".join(tables.warnings(group))) == (ratio is None)
 
 
 def save(run, step):

@@ -62,11 +62,15 @@ def compare_arms(baseline: ArmRuns, candidate: ArmRuns, rules: Rules) -> Compari
             faults.append(f"{arm.label} has no run for repeat {missing}. Run `bench resume`.")
     pairs = [(old[repeat], new[repeat]) for repeat in old if repeat in new]
     good = [(a, b) for a, b in pairs if a.completed and b.completed]
+    stopped_apart = sum(a.outlasted(b) or b.outlasted(a) for a, b in good)
     outcomes = []
     for name, read in _FIGURES.items():
-        fair = [(a, b) for a, b in good if name != "speed" or (a.took_turns and b.took_turns)]
+        fair = [(a, b) for a, b in good if name != "speed" or a.kept_step_with(b)]
         values = [(read(a.summary) or 0, read(b.summary) or 0) for a, b in fair]
-        if good and not fair:
+        if not fair and stopped_apart:
+            advice = "judge it from runs without stop_at_target and patience"
+            outcomes.append(Outcome(rules.metrics[name], None, "inconclusive", advice))
+        elif good and not fair:
             advice = "no repeat took turns throughout: `bench resume PATH --add-repeats 3`"
             outcomes.append(Outcome(rules.metrics[name], None, "inconclusive", advice, 3))
         elif values and all(0 < value < math.inf for pair in values for value in pair):
@@ -78,7 +82,14 @@ def compare_arms(baseline: ArmRuns, candidate: ArmRuns, rules: Rules) -> Compari
     completed = [a for a, _ in good], [b for _, b in good]
     outcomes += quality_outcomes(*completed, rules)
     labels = (baseline.label, candidate.label)
-    return conclude(labels, *completed, parity_of_pairs(good or pairs), outcomes, faults, rules)
+    found = conclude(labels, *completed, parity_of_pairs(good or pairs), outcomes, faults, rules)
+    if not stopped_apart:
+        return found
+    note = (
+        f"The speed ratio leaves out {units.count(stopped_apart, 'repeat')} in which one arm "
+        "stopped early and the other went on alone."
+    )
+    return replace(found, reasons=[note, *found.reasons], left_out=note)
 
 
 def compare_sets(old: Sequence[Result], new: Sequence[Result], rules: Rules) -> list[Comparison]:

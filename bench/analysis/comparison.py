@@ -51,6 +51,8 @@ class Comparison:
     """What made the race unfair, so that the speed ratio is unsafe."""
     example: Result | None
     """A run of the candidate, or else of the baseline."""
+    left_out: str | None = None
+    """Says which repeats are not in the speed ratio, where no run's own warning does."""
 
     @property
     def speed(self) -> Interval | None:

@@ -57,7 +57,7 @@ def _sweep(family: dict[int, ArmRuns]) -> Sweep:
             (a, b)
             for a in base.completed
             for b in arm.completed
-            if a.record.repeat == b.record.repeat and a.took_turns and b.took_turns
+            if a.record.repeat == b.record.repeat and a.kept_step_with(b)
         ]
         speeds = [(a.summary.samples_per_second, b.summary.samples_per_second) for a, b in pairs]
         logs = [math.log(new / old) for old, new in speeds if old and new]

@@ -127,10 +127,15 @@ class Result:
         """And whole: damaged events would give figures for only a part of the run."""
         return self.summary.status == "completed" and not self.damage
 
-    @property
-    def took_turns(self) -> bool:
-        """Or ran in sequence. If not, its speed shares no drift with the other arms'."""
-        return not self.summary.resumed_alone
+    def outlasted(self, other: "Result") -> bool:
+        """It went on alone in lockstep, after the other had met its target or lost patience."""
+        stopped = self.record.mode == "lockstep" and other.summary.stopped_by is not None
+        return stopped and (self.summary.steps or 0) > (other.summary.steps or 0)
+
+    def kept_step_with(self, other: "Result") -> bool:
+        """Or both ran in sequence. If not, the machine's drift stays in their speed ratio."""
+        resumed_alone = self.summary.resumed_alone or other.summary.resumed_alone
+        return not (resumed_alone or self.outlasted(other) or other.outlasted(self))
 
     @property
     def own_scores(self) -> Mapping[str, str]:

@@ -192,7 +192,8 @@ def warnings(group: Group) -> list[str]:
         for label, arm in group.arms.items()
         for run in arm.runs
     ]
-    return run_warnings(labelled) + _tuning_warnings(group)
+    left_out = [f"{each.candidate}: {each.left_out}" for each in group.comparisons if each.left_out]
+    return run_warnings(labelled) + left_out + _tuning_warnings(group)
 
 
 def _tuning_warnings(group: Group) -> list[str]:

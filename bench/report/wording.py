@@ -4,6 +4,8 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import cache
+from pathlib import PurePath
 
 from bench import units
 from bench.analysis.arms import ArmRuns
@@ -13,6 +15,7 @@ from bench.analysis.intervals import Interval
 from bench.analysis.parity import Parity
 from bench.analysis.summary import Result
 from bench.analysis.verdicts import METRICS
+from bench.jobs.load import builtin_jobs, read_job
 
 SCORE_NAMES = {"exact": "EM", "f1": "F1"}
 _CLOSE = METRICS["speed"].threshold
@@ -42,11 +45,20 @@ def title(group: Group) -> str:
 def job_title(run: Result) -> str:
     summary, recipe = run.summary, run.record.recipe
     marks = ["synthetic data"] if summary.synthetic else []
+    model = recipe.get("model")
+    if model and not run.record.origin and _builtin_model(summary.job) not in (None, model):
+        marks.append(f"model={PurePath(model).name}")
     if summary.shortened:
         marks.append("shortened")
     if recipe.get("max_steps") is not None:
         marks.append(f"max_steps={recipe['max_steps']}")
     return summary.job + (f" ({', '.join(marks)})" if marks else "")
+
+
+@cache
+def _builtin_model(job: str) -> str | None:
+    """A built-in job's name promises its model."""
+    return read_job(job).checked().recipe.model if job in builtin_jobs() else None
 
 
 def setting(group: Group) -> str:
