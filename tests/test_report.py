@@ -8,9 +8,9 @@ import pytest
 
 from bench.analysis.groups import groups
 from bench.cli.output import load
-from bench.report import wording
+from bench.report import tables, wording
 from tests.commands import BENCH, bench, invoke, show
-from tests.made_up import HOST, WOBBLE, write_experiment, write_run
+from tests.made_up import HOST, WOBBLE, probe, write_experiment, write_run
 
 CHARTS = ["headline", "speed-quality", "throughput", "loss", "memory", "eta", "wall-clock"]
 
@@ -72,6 +72,31 @@ def test_among_many_arms_the_finding_names_the_fastest_fair_one(tmp_path):
     (group,) = groups(load([tmp_path]))
     assert "the fastest rival of a is c: c ran at 1.50 times" in wording.finding(group)
     assert "cheat cannot be compared with a" in wording.finding(group)
+
+
+def test_among_many_arms_the_finding_also_names_those_that_are_surely_slower(tmp_path):
+    for repeat, wobble in enumerate(WOBBLE, 1):
+        for label, speed in (("a", 100), ("b", 100 * wobble), ("c", 70), ("d", 80)):
+            write_run(tmp_path, label, speed, repeat=repeat)
+    (group,) = groups(load([tmp_path]))
+    assert wording.finding(group).endswith("the same work. Slower than a: d by 20%, c by 30%.")
+
+
+def test_arms_on_the_same_hardware_are_held_against_one_peak(tmp_path):
+    step = {n: {"flops": 10**9} for n in range(1, 15)}
+    for label, peak, precision in (("a", 16e9, "fp32"), ("b", 8e9, "fp32"), ("c", 40e9, "bf16")):
+        probes = [probe().model_copy(update={"peak_flops_per_second": peak})]
+        write_run(tmp_path, label, 96, step=step, probes=probes, execution={"precision": precision})
+    (group,) = groups(load([tmp_path]))
+    row = ["Share of the matrix-product peak", "25.0%", "25.0%", "10.0%"]
+    assert row in tables.efficiency(group).rows
+
+
+def test_the_interval_of_a_percentage_ends_at_0_and_100(tmp_path):
+    for seed, f1 in enumerate((40, 98), 1):
+        write_run(tmp_path, "a", f1=f1, repeat=seed, recipe={"seed": seed})
+    (group,) = groups(load([tmp_path]))
+    assert "69.00 (0.00 to 100.00)" in tables.arms(group).rows[0]
 
 
 def test_unlike_runs_are_grouped_and_like_ones_meet(tmp_path):

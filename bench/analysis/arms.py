@@ -10,6 +10,8 @@ from bench.analysis.intervals import Interval
 from bench.analysis.summary import Result, Summary
 from bench.store.schema import ExperimentRecord
 
+_PERCENTAGES = ("exact", "f1", "best_exact", "best_f1")
+
 
 @dataclass(frozen=True)
 class ArmRuns:
@@ -37,7 +39,12 @@ class ArmRuns:
     def score(self, name: str) -> Interval | None:
         """Repeats of one seed give one score, so only distinct seeds make an interval."""
         scores = list(scores_by_seed(self.completed, name).values())
-        return intervals.mean(scores) if scores else None
+        if not scores:
+            return None
+        found = intervals.mean(scores)
+        if name in _PERCENTAGES and found.low is not None and found.high is not None:
+            return Interval(found.estimate, max(found.low, 0), min(found.high, 100))
+        return found
 
 
 @dataclass(frozen=True)

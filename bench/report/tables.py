@@ -91,7 +91,7 @@ def details(group: Group) -> Table:
 
 def efficiency(group: Group) -> Table:
     """A row per figure, since there are more of them than arms. An unknown one stays, as a dash."""
-    rows = {
+    rows: dict[str, Callable[[ArmRuns], str]] = {
         "Padding share": _typical(lambda s: s.padding_share, units.percent),
         "Step time": _typical(_step_seconds, units.duration),
         "Waiting for data, per step": _typical(lambda s: s.data_seconds_per_step, units.duration),
@@ -103,7 +103,7 @@ def efficiency(group: Group) -> Table:
         ),
         "Reduced per rank and step": _typical(lambda s: s.reduced_bytes_per_step, units.size),
         "Achieved FLOP/s": _typical(lambda s: s.flops_per_second, units.prefixed),
-        "Share of the matrix-product peak": _typical(lambda s: s.peak_flops_share, units.percent),
+        "Share of the matrix-product peak": partial(_share_of_peak, group),
         "GPU energy per run (J)": _typical(lambda s: s.nvml_energy_joules, units.prefixed),
         "Cost per run (give --price)": _typical(lambda s: s.cost, units.number),
     }
@@ -127,6 +127,22 @@ def efficiency(group: Group) -> Table:
             for name, read in rows.items()
         ],
     )
+
+
+def _share_of_peak(group: Group, arm: ArmRuns) -> str:
+    """Arms with the same means share one peak, or the noise in their probes would rank them."""
+
+    def means(run: Result) -> tuple[object, ...]:
+        summary, execution = run.summary, run.record.execution
+        settings = (execution.get(key) for key in ("precision", "threads", "tf32"))
+        return (summary.machine, summary.workers, run.record.device, *settings)
+
+    own = {means(run) for run in arm.completed}
+    probes = [p for run in group.runs if means(run) in own for p in run.record.probes[-1:]]
+    peak = max((probe.peak_flops_per_second or 0 for probe in probes), default=0)
+    if not peak:
+        return units.UNKNOWN
+    return _typical(lambda s: s.flops_per_second and s.flops_per_second / peak, units.percent)(arm)
 
 
 def scaling(group: Group) -> Table:

@@ -183,22 +183,35 @@ def _alone(arm: ArmRuns) -> str:
 
 
 def _among_many(group: Group) -> str:
-    """The fastest fair rival of the baseline, and the arms that are out of the race."""
+    """The fastest fair rival of the baseline, the arms that are out of the race, and the losers."""
     invalid = [each.candidate for each in group.comparisons if each.verdict == "invalid"]
     rivals = [each for each in group.comparisons if each.candidate not in invalid]
-    clauses = []
+    clauses, slower = [], ""
     if rivals:
         best = max(rivals, key=lambda each: each.speed.estimate if each.speed else 0)
         clauses.append(
             f"the fastest rival of {group.baseline} is {best.candidate}: "
             f"{_speed_clause(best, group)}; {_parity_clause(best.parity)}"
         )
+        slower = _surely_slower([each for each in rivals if each is not best])
     if invalid:
         clauses.append(
             f"{', '.join(invalid)} cannot be compared with {group.baseline}, "
             "for different work or an unfinished run"
         )
-    return "; ".join(clauses)
+    return "; ".join(clauses) + (slower and f". Slower than {group.baseline}: {slower}")
+
+
+def _surely_slower(comparisons: Iterable[Comparison]) -> str:
+    """Those whose whole interval lies beyond what counts as close."""
+    losses = {
+        each.candidate: 1 - speed.estimate
+        for each in comparisons
+        if (speed := each.speed) and (speed.high or 1) < 1 - _CLOSE
+        if not each.disturbances and each.parity.level != "unknown"
+    }
+    ranked = sorted(losses, key=losses.__getitem__)
+    return ", ".join(f"{label} by {losses[label]:.0%}" for label in ranked)
 
 
 def _speed_clause(comparison: Comparison, group: Group) -> str:
