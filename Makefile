@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 tests = $(foreach name,$(1),tests/test_$(name).py)
-PACING := $(call tests,command explain faults lockstep planning)
+PACING := $(call tests,command explain faults lockstep planning training)
 STACKS := $(call tests,hosts installed stacks)
 
 .PHONY: run test slow-pacing slow-stacks slow-rest quick gpu setup system-packages lint pins

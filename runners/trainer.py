@@ -75,10 +75,9 @@ def _fed_trainer(runner: Trainer, steps: Iterable[Step]) -> Any:
             self.control.should_training_stop = True
 
         def compute_loss(self, model: Any, inputs: dict[str, Any], **_: Any) -> torch.Tensor:
-            # The Trainer divides by the number of micro-batches, and DDP by that of the ranks.
-            batches = self.current.batches
-            factor = len(batches) * runner.place.size
-            return self.current.loss(model, batches[inputs["number"]]) * factor
+            # DDP averages over ranks, and the step's gradient is their sum.
+            batch = self.current.batches[inputs["number"]]
+            return self.current.loss(model, batch) * runner.place.size
 
         def training_step(self, *arguments: Any, **named: Any) -> Any:
             loss = super().training_step(*arguments, **named)
@@ -93,7 +92,14 @@ def _fed_trainer(runner: Trainer, steps: Iterable[Step]) -> Any:
         def take_step(self) -> None:
             self.current.apply(runner.optimizer, self.norm)
 
-    return Fed(runner.model, runner.arguments, optimizers=(runner.optimizer, _Unscheduled()))
+    return Fed(
+        runner.model,
+        runner.arguments,
+        optimizers=(runner.optimizer, _Unscheduled()),
+        # A loss function of one's own is taken as normalised. Without one, whether the Trainer
+        # divides by the number of micro-batches depends on its release and on the model.
+        compute_loss_func=Fed.compute_loss,
+    )
 
 
 class _Unscheduled:

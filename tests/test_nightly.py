@@ -55,6 +55,8 @@ def test_a_night_with_an_older_torch_and_transformers_4_as_the_baseline(tmp_path
         "run", "--stack", f"horovod:python={envs}/baseline/bin/python", code=2, cwd=tmp_path
     )
     assert "bench setup horovod" in missing.stderr
+    checked = bench("stacks", "--check", f"trainer:python={envs}/baseline/bin/python,label=old")
+    assert "old passes" in checked.stdout  # it accumulates by other rules than today's
     # This Trainer's logged rates count the planned steps.
     check_real_trainer_logs(envs / "baseline/bin/python", tmp_path)
 
