@@ -28,8 +28,9 @@ def load(events: Events) -> Load:
     peaks = [rank.peaks for rank in events.ranks if rank.peaks]
     gpus, busy = events.gpus, events.gpus[events.gpus["training"]]
     reserved = [rank.steps["gpu_reserved_bytes"] for rank in events.ranks]
-    # The ranks' own peaks leave out the copies that loading and checkpoints take.
-    samples = events.samples[events.samples["training"]] if peaks else events.samples
+    samples = events.samples
+    if peaks:  # the ranks' own leave out the copies that loading and checkpoints take
+        samples = samples[samples["training"]]
     return Load(
         peak_gpu_memory_bytes=_largest([peak.gpu_reserved_bytes for peak in peaks], *reserved),
         peak_gpu_allocated_bytes=_largest([peak.gpu_allocated_bytes for peak in peaks]),

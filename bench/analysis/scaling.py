@@ -38,7 +38,9 @@ def sweeps(arms: Iterable[ArmRuns]) -> list[Sweep]:
             same = [record.experiment, record.stack, record.python, fingerprint(record)]
             key = json.dumps([*same, record.execution, record.options, record.env], sort_keys=True)
             families[key].setdefault(record.workers, arm)
-    found = (_sweep(dict(sorted(family.items()))) for family in families.values())
+    found = (
+        _sweep(dict(sorted(family.items()))) for family in families.values() if len(family) > 1
+    )
     return [sweep for sweep in found if len(sweep.points) > 1]
 
 

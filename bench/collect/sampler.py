@@ -10,6 +10,8 @@ import psutil
 from bench.collect.nvml import Nvml
 from bench.worker.events import EventFile
 
+SAMPLE_SECONDS = 0.5
+
 
 class Sampler:
     def __init__(

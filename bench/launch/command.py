@@ -12,7 +12,7 @@ import psutil
 from bench import units
 from bench.collect.nvml import Nvml
 from bench.collect.progress import Display, RunProgress
-from bench.collect.sampler import Sampler
+from bench.collect.sampler import SAMPLE_SECONDS, Sampler
 from bench.errors import BenchError
 from bench.importers import reading
 from bench.importers.protocol import LoggedRun
@@ -25,7 +25,6 @@ from bench.store.replay import pack
 from bench.store.schema import ExperimentRecord, Origin, RunRecord, Status
 from bench.worker.events import EventFile
 
-_SAMPLE_SECONDS = 0.5
 _OUTPUT = "logs/output.log"
 _NOTE = (
     "bench did not run this training, and knows it only from its log: warm-up is in its speed, "
@@ -118,7 +117,7 @@ def _watch(arm: CommandArm, folder: Path, title: str, nvml: Nvml | None, display
                 memory = sampler.largest_memory_bytes
                 display.show([RunProgress(title, "running", 0, 0, None, None, memory, None)])
             with contextlib.suppress(subprocess.TimeoutExpired):
-                return child.wait(_SAMPLE_SECONDS)
+                return child.wait(SAMPLE_SECONDS)
     finally:
         process.kill(child)
         for group in groups - {child.pid}:

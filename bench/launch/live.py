@@ -10,7 +10,7 @@ from typing import Any
 
 from bench.collect.nvml import Nvml
 from bench.collect.progress import Follower, RunProgress
-from bench.collect.sampler import Sampler
+from bench.collect.sampler import SAMPLE_SECONDS, Sampler
 from bench.errors import is_disk_full
 from bench.launch import warm
 from bench.launch.crew import Crew
@@ -22,7 +22,6 @@ from bench.store.replay import pack, pids_by_gpu
 from bench.store.schema import Status
 from bench.worker.events import EventFile
 
-SAMPLE_SECONDS = 0.5
 _LEAST_STARTUP_SECONDS = 900.0
 """Before a start-up counts as hung: imports from a network file system show no progress."""
 _RESERVE_BYTES = 2**15

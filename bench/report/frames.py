@@ -1,6 +1,6 @@
 """Runs, their steps and their scores as tables, for pandas, Parquet and TensorBoard."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -31,25 +31,14 @@ Skip = Callable[[str], None]
 
 
 def frame(paths: Iterable[Path], table: str, skip: Skip) -> pd.DataFrame:
-    read = {"runs": _runs, "steps": _steps, "scores": _scores}[table]
-    parts = sorted(
-        (
-            (run.record.created, run.record.id, read(run, result))
-            for run, result in _each(paths, skip)
-        ),
-        key=lambda part: part[:2],
-    )
-    if table == "runs":
-        return pd.DataFrame([row for _, _, row in parts])
-    frames = [part for _, _, part in parts]
-    return pd.concat([part for part in frames if len(part)] or frames[:1], ignore_index=True)
+    return _frames(paths, [table], skip)[table]
 
 
 def write_parquet(paths: list[Path], out: Path, skip: Skip) -> None:
-    for table in TABLES:
-        found = frame(paths, table, skip if table == "runs" else lambda _: None)
-        out.mkdir(parents=True, exist_ok=True)
-        found.to_parquet(out / f"{table}.parquet", index=False)
+    found = _frames(paths, TABLES, skip)
+    out.mkdir(parents=True, exist_ok=True)
+    for table, rows in found.items():
+        rows.to_parquet(out / f"{table}.parquet", index=False)
 
 
 def write_tensorboard(paths: list[Path], out: Path, skip: Skip) -> None:
@@ -73,6 +62,23 @@ def write_tensorboard(paths: list[Path], out: Path, skip: Skip) -> None:
                     if np.isfinite(value):
                         event.summary.value.add(tag=tag, simple_value=value)
                 writer.write(event.SerializeToString())
+
+
+def _frames(paths: Iterable[Path], tables: Sequence[str], skip: Skip) -> dict[str, pd.DataFrame]:
+    """From one reading of each run, oldest first."""
+    read = {"runs": _runs, "steps": _steps, "scores": _scores}
+    runs = [
+        ((run.record.created, run.record.id), {name: read[name](run, result) for name in tables})
+        for run, result in _each(paths, skip)
+    ]
+    runs.sort(key=lambda each: each[0])
+    return {name: _joined(name, [parts[name] for _, parts in runs]) for name in tables}
+
+
+def _joined(table: str, parts: list[Any]) -> pd.DataFrame:
+    if table == "runs":
+        return pd.DataFrame(parts)
+    return pd.concat([part for part in parts if len(part)] or parts[:1], ignore_index=True)
 
 
 def _folder_name(part: str) -> str:
