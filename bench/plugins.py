@@ -6,12 +6,20 @@ from importlib.metadata import entry_points
 from bench.errors import BenchError, suggest
 
 _GROUPS = {"stack": "bench.runners", "task": "bench.tasks", "importer": "bench.importers"}
+_OWN_PACKAGES = ("bench.", "bench_runners.")
 
 
 @functools.cache
 def references(kind: str) -> dict[str, str]:
-    """Each installed plugin's name and `module:Class`. Nothing is imported."""
-    return dict(sorted((point.name, point.value) for point in entry_points(group=_GROUPS[kind])))
+    """Each installed plugin's name and `module:Class`. Nothing is imported.
+
+    Another package's plugin keeps its name when bench gains one of the same.
+    """
+    points = sorted(
+        (point.name, not point.value.startswith(_OWN_PACKAGES), point.value)
+        for point in entry_points(group=_GROUPS[kind])
+    )
+    return {name: value for name, _, value in points}
 
 
 def reference(kind: str, name: str) -> str:

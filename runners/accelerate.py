@@ -18,6 +18,8 @@ except ImportError as error:
 class Accelerate(Runner):
     """Hugging Face Accelerate: a prepared model and optimizer in your own loop."""
 
+    resumable = True
+
     @dataclass(frozen=True)
     class Options:
         sync_every_micro_batch: bool = False

@@ -17,6 +17,8 @@ from bench.worker.tensors import DTYPES, dtype_name
 class DDP(Runner):
     """torch.distributed: DistributedDataParallel around the Hugging Face model."""
 
+    resumable = True
+
     @dataclass(frozen=True)
     class Options:
         sync_every_micro_batch: bool = False

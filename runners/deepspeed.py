@@ -25,6 +25,8 @@ except ImportError as error:
 class DeepSpeed(Runner):
     """DeepSpeed ZeRO: stage 1 shards the optimizer's state, 2 also gradients, 3 also weights."""
 
+    resumable = True
+
     @dataclass(frozen=True)
     class Options:
         stage: Literal[1, 2, 3] = 2
@@ -62,6 +64,7 @@ class DeepSpeed(Runner):
             "gradient_clipping": self.job["max_grad_norm"],
             "zero_optimization": {"stage": self.options.stage},
             "bf16": {"enabled": bf16},
+            "timers": {"throughput": {"enabled": False}},  # waits for the GPU in each micro-batch
         }
         self.model, self.optimizer, _, _ = deepspeed.initialize(
             model=model, optimizer=make_optimizer(model), config=config

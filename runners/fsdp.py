@@ -21,6 +21,8 @@ except ImportError as error:
 class FSDP(Runner):
     """FSDP2: weights, gradients and optimizer state sharded over the ranks, layer by layer."""
 
+    resumable = True
+
     @dataclass(frozen=True)
     class Options:
         sync_every_micro_batch: bool = False

@@ -22,6 +22,8 @@ _FUSION, _CYCLE = "HOROVOD_FUSION_THRESHOLD", "HOROVOD_CYCLE_TIME"
 class Horovod(Runner):
     """Horovod: DistributedOptimizer around the job's optimizer."""
 
+    resumable = True
+
     @dataclass(frozen=True)
     class Options:
         sync_every_micro_batch: bool = False
@@ -46,6 +48,8 @@ class Horovod(Runner):
         hvd.init()
         if hvd.size() != self.place.size:
             raise RuntimeError(f"Horovod joined {hvd.size()} ranks, not {self.place.size}")
+        # The first all-reduce sets NCCL up, which is start-up and no part of step 1.
+        hvd.allreduce(torch.zeros(1, device=self.place.device))
         self.model, plain = model, make_optimizer(model)
         # The ranks load one saved state, so nothing is broadcast. broadcast_optimizer_state
         # would even take a real step on a fresh optimizer.

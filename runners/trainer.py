@@ -20,6 +20,8 @@ except ImportError as error:
 class Trainer(Runner):
     """The Hugging Face Trainer, in its own loop."""
 
+    resumable = True
+
     @dataclass(frozen=True)
     class Options:
         find_unused_parameters: bool = False

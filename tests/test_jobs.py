@@ -8,6 +8,7 @@ from bench import units
 from bench.errors import BenchError
 from bench.jobs.arms import parse_arm, parse_arms, redacted
 from bench.jobs.load import builtin_jobs, parse_assignments, read_job
+from bench.plugins import references
 from tests.commands import invoke
 
 
@@ -135,3 +136,11 @@ def test_durations():
     for text in ("20", "0m", "m", "-5m", "20ms", ""):
         with pytest.raises(BenchError, match="20m"):
             units.parse_duration(text)
+
+
+def test_another_packages_stack_keeps_its_name_beside_a_built_in_one(tmp_path, monkeypatch):
+    (folder := tmp_path / "acme-1.0.dist-info").mkdir()
+    (folder / "METADATA").write_text("Name: acme\nVersion: 1.0\n")
+    (folder / "entry_points.txt").write_text("[bench.runners]\nfsdp = acme:FSDP\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert references.__wrapped__("stack")["fsdp"] == "acme:FSDP"

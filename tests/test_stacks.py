@@ -15,6 +15,7 @@ from tests.commands import (
     answers,
     bench,
     compare,
+    events,
     invoke,
     losses,
     running,
@@ -103,9 +104,14 @@ def test_the_check_passes_every_stack_and_an_installed_one_and_finds_flaws(tmp_p
     assert "fails: against the reference, probe step 1 (fp32): gradient norm" in undivided
     assert unclipped.startswith("unclipped fails")
 
-    bench("run", *SHORT, "--stack", "one-bucket", "--repeat", 1, "--out", tmp_path / "r", env=env)
-    (run,) = show(tmp_path / "r")
+    job = [*SHORT, "--set", "checkpoint_every=3", "--repeat", 1, "--out", tmp_path / "r"]
+    bench("run", *job, *stacks("one-bucket", "released"), env=env)
+    run, released = show(tmp_path / "r")
     assert (run["status"], run["reduced_bytes_per_step"]) == ("completed", 4 * 4_369_666)
+    assert released["quality"] == run["quality"]
+    unsaved = ["does not set resumable" in " ".join(each["warnings"]) for each in (run, released)]
+    assert unsaved == [False, True]
+    assert events(run["path"], "rank-1", "peaks_so_far")[0]["host_bytes"] > 10**8
 
 
 @pytest.mark.parametrize(

@@ -3,10 +3,11 @@ import json
 import numpy as np
 import pytest
 import torch
+import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bench.worker import checkpoint, recipe, recorder, sharing
+from bench.worker import checkpoint, faults, initial_state, recipe, recorder, sharing
 from bench.worker.digests import SampleHasher, sample_digest
 from bench.worker.encoders import Arithmetic
 from bench.worker.events import EventFile
@@ -199,3 +200,34 @@ def test_a_runner_that_hides_its_state_gets_no_checkpoint(tmp_path, wrap, steps,
     assert words in checkpoint.save(
         tmp_path, 1, runner, model, make_scaler(order(precision="fp32"))
     )
+
+
+def test_nor_does_one_whose_optimizer_holds_a_share_of_the_parameters(tmp_path):
+    model, runner = torch.nn.Linear(2, 1), Reference(Place(0, 1, 0, CPU, tmp_path, 1), None)
+    runner.prepare(model, lambda model: torch.optim.AdamW([model.bias]), 1)
+    assert "not all of them" in checkpoint.save(tmp_path, 1, runner, model, None)
+
+
+def test_advice_on_memory_is_in_the_arms_micro_batch_also_from_a_probe():
+    message, _ = faults.describe(MemoryError(), order(micro_batch=6, timed_micro_batch=12))
+    assert "at micro_batch=12. Set micro_batch=6" in message
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "positions"),
+    [
+        ("bert", {}, 512),
+        ("roberta", {"max_position_embeddings": 514}, 512),
+        ("gpt2", {}, 1024),
+        ("opt", {}, 2048),
+        ("deberta-v2", {"position_biased_input": False, "relative_attention": True}, None),
+        ("xlnet", {}, None),
+        ("llama", {}, None),
+    ],
+)
+def test_only_a_table_of_positions_limits_the_length(kind, settings, positions):
+    with torch.device("meta"):
+        model = transformers.AutoModel.from_config(
+            transformers.AutoConfig.for_model(kind, **settings)
+        )
+    assert initial_state._max_length(model) == positions

@@ -86,7 +86,8 @@ def _judge(
     if not ours[0].replicas_agree:
         faults.append("the ranks ended with different weights")
     # Adam's update barely depends on a gradient's scale. Its moments show a missed clipping.
-    for name in () if faults or problem else CHECKPOINT_FILES[:2]:
+    saved = all((ours[1] / name).exists() for name in CHECKPOINT_FILES)
+    for name in CHECKPOINT_FILES[:2] if saved and not faults else ():
         faults += _state_faults(ours[1] / name, reference[1] / name)
     if faults:
         return Finding(arm.label, False, faults[0])

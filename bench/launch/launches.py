@@ -63,6 +63,7 @@ def probe_precisions(arm: ArmPlan) -> list[str]:
 def probe_launch(arm: ArmPlan, plan: Plan, assets: Assets, precision: str) -> Launch:
     changes: dict[str, object] = {"precision": precision, "dropout": 0.0, "tf32": False}
     changes["timed_tf32"] = arm.job.execution.tf32
+    changes["timed_micro_batch"] = arm.job.execution.micro_batch
     if precision != arm.job.execution.precision:
         # fp32 activations take twice the room that the arm's micro-batch was chosen for.
         changes["micro_batch"] = math.ceil((arm.job.execution.micro_batch or 1) / 2)

@@ -57,7 +57,7 @@ class LiveRun:
         self._sampler: Sampler | None = None
         files = [folder / f"events/rank-{rank}.jsonl" for rank in range(launch.order.workers)]
         self._follower = Follower(files, launch.steps, launch.untimed_steps, self.steps_done)
-        self._phase = "waiting"
+        self._phase, self._in_loop = "waiting", True
         self._seconds = self._sampled_at = 0.0
         self._turn_began: float | None = None
         self._paused_at: float | None = None
@@ -108,10 +108,17 @@ class LiveRun:
             return
         with self.turn(tick):
             self.enter("shutdown")
+            self.leave_loop(tick)
             self.ask(0, tick)
             self.sample(siblings, force=True)
             self._crew.leave(self._hang_seconds)
             self.end("completed")
+
+    def leave_loop(self, tick: Tick) -> None:
+        """Within a turn. The runner's `train` returns, and the ranks still run errands."""
+        if self._in_loop:
+            self._in_loop = False
+            self.ask(0, tick)
 
     def ask(self, request: int | list[Any], tick: Tick) -> str | None:
         """Within a turn. Gives what kept a rank from the errand, if anything."""

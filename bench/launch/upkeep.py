@@ -99,6 +99,8 @@ class Upkeep:
             return
         with run.turn(tick):
             run.enter("evaluation")
+            if not run.has_steps_left:
+                run.leave_loop(tick)
             run.ask(["evaluate"], tick)
             (scored := run.scratch / "scored").mkdir(exist_ok=True)
             try:

@@ -52,8 +52,12 @@ class Errands:
         evaluate(self.order, self.runner, self.eval_data, self.events, self.pulse, output)
 
     def _save(self, folder: str, step: int) -> str | None:
+        self.events.write("peaks_so_far", **self.memory.read())
         self.events.sync()  # a checkpoint is of no use without the steps that led to it
-        return checkpoint.save(Path(folder), step, self.runner, self.model, self.scaler)
+        problem = None if self.runner.resumable else "the runner does not set resumable"
+        if problem and not self.order.probe:  # `bench stacks --check` reads the state all the same
+            return problem
+        return checkpoint.save(Path(folder), step, self.runner, self.model, self.scaler) or problem
 
     def _export(self, folder: str) -> str | None:
         weights = self.runner.weights()

@@ -21,7 +21,8 @@ def describe(error: Exception, order: Order | None) -> tuple[str, str]:
 def _less_memory(order: Order | None) -> str:
     if not order:
         return "It is out of memory."
-    size, share = order.job["micro_batch"], order.job["global_batch"] // order.workers
+    size = order.job.get("timed_micro_batch", order.job["micro_batch"])  # a probe may halve it
+    share = order.job["global_batch"] // order.workers
     if size == 1:
         return (
             "It is out of memory at micro_batch=1. Set gradient_checkpointing=true or a smaller "

@@ -10,6 +10,11 @@ import numpy as np
 import torch
 import transformers
 
+_POSITION_TABLES = tuple(
+    f"{name}.weight"
+    for name in ("wpe", "embed_positions", "positions_embed", "position_embeddings")
+)
+
 
 def save(
     model_dir: str, model_class: str, settings: dict[str, Any], seed: int, output: str
@@ -73,6 +78,8 @@ def _reorder_classes(model: Any, earlier: dict[int, str]) -> None:
 def _max_length(model: Any) -> int | None:
     table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
     if not isinstance(table, torch.nn.Embedding):
-        return getattr(model.config, "max_position_embeddings", None)
+        # Relative and rotary positions have no end, whatever the configuration says.
+        learned = any(name.endswith(_POSITION_TABLES) for name, _ in model.named_parameters())
+        return getattr(model.config, "max_position_embeddings", None) if learned else None
     # RoBERTa counts positions from just after its padding index.
     return table.num_embeddings - (0 if table.padding_idx is None else table.padding_idx + 1)

@@ -92,6 +92,10 @@ class Runner(ABC):
     mean the same by it. A field's `variable` metadata names the environment variable that it sets.
     """
 
+    resumable: ClassVar[bool] = False
+    """Whether `weights` and `optimizer_state` are all that it carries from step to step, and its
+    first step may have any number. Otherwise it saves no checkpoint, and restarts from step 1."""
+
     model: torch.nn.Module
     """Set by `prepare`. Every rank calls it equally often in evaluation, so it may be sharded."""
 
@@ -157,8 +161,8 @@ class Runner(ABC):
 
     def conduct(self) -> dict[str, str]:
         """What the stack did unasked, as seen after training. Parity compares it."""
-        states = getattr(self.optimizer, "state", {}).values()
-        moments = (v for state in states for v in state.values() if getattr(v, "ndim", 0))
+        states = _values(getattr(self.optimizer, "state", None))
+        moments = (v for state in states for v in _values(state) if getattr(v, "ndim", 0))
         found = {
             "weights_dtype": dtype_names(self.model.parameters()),
             "optimizer_state_dtype": dtype_names(moments),
@@ -172,12 +176,19 @@ class Runner(ABC):
     def _optimized(self) -> list[tuple[str, torch.Tensor]]:
         names = {id(parameter): name for name, parameter in self.model.named_parameters()}
         parameters = [p for group in self.optimizer.param_groups for p in group["params"]]
-        if not hasattr(self.optimizer, "state") or any(id(p) not in names for p in parameters):
+        held = {id(parameter) for parameter in parameters}
+        trained = {id(each) for each in self.model.parameters() if each.requires_grad}
+        if not hasattr(self.optimizer, "state") or not trained <= held <= names.keys():
             raise NotImplementedError(
-                "the runner's optimizer does not hold the model's own parameters, and the runner "
-                "defines no optimizer_state"
+                "the runner's optimizer does not hold the model's own parameters, or not all of "
+                "them, and the runner defines no optimizer_state"
             )
         return [(names[id(parameter)], parameter) for parameter in parameters]
+
+
+def _values(state: object) -> Iterable[Any]:
+    """An optimizer may keep anything in its state."""
+    return state.values() if isinstance(state, Mapping) else ()
 
 
 class Workload(Protocol):

@@ -99,6 +99,7 @@ def _run(order: Order, rank: int, scratch: Path, channel: Channel, events: Event
         runner.train(steps)
     else:
         errands.until_granted()
+    errands.until_granted()  # the final evaluation, for which a runner may gather its model
     peaks = memory.read()  # before the weights are gathered
     digest = weights_digest(runner.weights())
     events.write("trained", weights_digest=digest, conduct=runner.conduct())
@@ -123,6 +124,9 @@ def _configure(order: Order, local_rank: int) -> torch.device:
         return torch.device("cpu")
     torch.backends.cuda.matmul.allow_tf32 = order.job["tf32"]
     torch.backends.cudnn.allow_tf32 = order.job["tf32"]
+    if "TORCH_CUDNN_SDPA_DEPRIORITIZED" not in os.environ:
+        # It builds a plan for each new shape of batch, long after any warm-up.
+        torch.backends.cuda.enable_cudnn_sdp(False)
     torch.cuda.set_device(local_rank)
     return torch.device("cuda", local_rank)
 

@@ -10,6 +10,8 @@ from bench.worker.protocol import MakeOptimizer, Runner, Step
 class OneBucket(Runner):
     """All gradients in one all-reduce, after the last backward pass."""
 
+    resumable = True
+
     @dataclass(frozen=True)
     class Options:
         half: bool = False

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
+from bench.worker.protocol import Runner
 from bench_runners.ddp import DDP
 
 
@@ -76,3 +77,17 @@ class Choosy(DDP):
     @classmethod
     def refusal(cls, settings):
         return "It has no fp16; set precision=bf16." if settings["precision"] == "fp16" else None
+
+
+class Released(DDP):
+    """No flaw, but all that a runner was free to do before bench had checkpoints."""
+
+    resumable = Runner.resumable
+
+    def train(self, steps):
+        def refuse_evaluation(*_):
+            assert torch.is_grad_enabled(), "the model is not gathered yet"
+
+        with self.model.register_forward_pre_hook(refuse_evaluation):
+            super().train(steps)
+        self.optimizer.state["a counter"] = torch.zeros(())
