@@ -8,7 +8,7 @@ import click
 
 from bench.cli import hosts, options, output
 from bench.cli.run import conclude, interruptible
-from bench.errors import BenchError
+from bench.errors import BenchError, ExperimentError
 
 if TYPE_CHECKING:
     from bench.launch.hosts.team import Team
@@ -44,29 +44,31 @@ def resume(
     if add_repeats or wish.hosts > 1:
         folders = folders[-1:]
     with hosts.leading(member, lambda: replan(folders[-1], wish)) as team:
-        codes = [_resume(folder, wish, team, alone=len(folders) == 1) for folder in folders]
-        if all(code is None for code in codes):
+        outcomes, refused = [], False
+        for folder in folders[:-1]:
+            try:
+                outcomes.append(_resume(folder, wish, team))
+            except BenchError as error:
+                # One that was abandoned must neither hold up the rest nor fail every later call.
+                output.note(f"{folder.name} is left as it is. {error}")
+                outcomes.append(False if isinstance(error, ExperimentError) else None)
+                refused = True
+        outcomes.append(_resume(folders[-1], wish, team))
+        if all(outcome is None for outcome in outcomes):
             output.note(
-                "Nothing is unfinished. --add-repeats N extends the latest experiment, and "
-                "--retry-failed goes on with runs that raised an error."
+                f"Nothing {'else ' * refused}is unfinished. --add-repeats N extends the latest "
+                "experiment, and --retry-failed goes on with runs that raised an error."
             )
-            codes = [int(not conclude(folders[-1]))]
-        if worst := max(code or 0 for code in codes):
-            sys.exit(worst)
+            outcomes = [conclude(folders[-1])]
+        if False in outcomes:
+            sys.exit(1)
 
 
-def _resume(folder: Path, wish: "Wish", team: "Team", alone: bool) -> int | None:
-    """The exit code, or None if there was nothing to do. One refusal does not hold up the rest."""
+def _resume(folder: Path, wish: "Wish", team: "Team") -> bool | None:
+    """Whether every run has completed, or None if there was nothing to do."""
     from bench.collect.progress import Display
     from bench.launch import resume as resuming
-    from bench.launch.locking import CannotResume
 
-    try:
-        with interruptible(folder), Display() as display:
-            worked = resuming.resume(folder, wish, display, team)
-    except BenchError as error:
-        if alone:
-            raise
-        output.note(f"{folder.name} is left as it is. {error}")
-        return None if isinstance(error, CannotResume) else error.exit_code
-    return int(not conclude(folder)) if worked else None
+    with interruptible(folder), Display() as display:
+        worked = resuming.resume(folder, wish, display, team)
+    return conclude(folder) if worked else None

@@ -9,10 +9,6 @@ from filelock import FileLock, Timeout
 from bench.errors import BenchError, ExperimentError, is_disk_full
 
 
-class CannotResume(BenchError):
-    """And not because anything is amiss."""
-
-
 @contextmanager
 def exclusive(folder: Path) -> Iterator[None]:
     """Only one process adds runs to an experiment."""
@@ -20,7 +16,7 @@ def exclusive(folder: Path) -> Iterator[None]:
     try:
         lock.acquire()
     except Timeout:
-        raise CannotResume(f"{folder} is still running. Wait for it, or interrupt it.") from None
+        raise BenchError(f"{folder} is still running. Wait for it, or interrupt it.") from None
     except OSError as error:
         raise BenchError(f"Cannot lock {folder}: {error.strerror}. Use a writable one.") from None
     try:

@@ -14,7 +14,7 @@ from bench.jobs.model import Measurement, Recipe
 from bench.launch import assets, command_arm
 from bench.launch.experiment import Experiment
 from bench.launch.hosts.team import Team
-from bench.launch.locking import CannotResume, exclusive
+from bench.launch.locking import exclusive
 from bench.launch.plan import Plan, Request
 from bench.launch.planning import job_file, make_plan
 from bench.launch.restarts import unfinished_work
@@ -45,7 +45,7 @@ def resume(folder: Path, wish: Wish, display: Display, team: Team) -> bool:
     with exclusive(folder):
         record = read_record(folder / EXPERIMENT_FILE, ExperimentRecord)
         if not record.repeats:
-            raise CannotResume(f"{folder} ended before its budget was planned. Start it anew.")
+            raise BenchError(f"{folder} ended before its budget was planned. Start it anew.")
         runs, repeats = _readable_runs(folder, display), record.repeats + wish.add_repeats
         if not (work := unfinished_work(record, runs, repeats, wish.retry_failed)):
             return False
@@ -84,7 +84,7 @@ def replan(folder: Path, wish: Wish) -> Plan:
     if (hosts := 1 + len(record.other_hosts)) != wish.hosts:
         raise BenchError(
             f"{folder} ran on {units.count(hosts, 'host')}, and this is {wish.hosts}. Resume it "
-            "with the launcher and the number of hosts that it began with."
+            + ("with --launcher local." if hosts == 1 else "on as many hosts as it began with.")
         )
     _check_job_file(record)
     job = None
