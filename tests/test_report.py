@@ -175,6 +175,12 @@ def test_exports(tmp_path):
     assert [entry["value"] for entry in lower] == pytest.approx([2**30] * 2)
 
 
+def test_a_dashboards_series_keeps_its_name_under_another_model(tmp_path):
+    write_run(tmp_path, "ddp", job="smoke", recipe={"model": "a/big"})
+    exported = json.loads(invoke("export", tmp_path, "--format", "bencher").stdout)
+    assert list(exported) == ["smoke / ddp"]
+
+
 def imported_by(*arguments):
     done = bench(*arguments, program=[sys.executable, "-X", "importtime", BENCH])
     return {line.split("|")[-1].strip().split(".")[0] for line in done.stderr.splitlines()}

@@ -1,6 +1,7 @@
 """Resumed runs and checkpoints, against known answers."""
 
 import json
+import shutil
 import subprocess
 import sys
 
@@ -9,13 +10,14 @@ import pytest
 from bench.analysis.groups import groups
 from bench.analysis.results import load_results
 from bench.errors import BenchError
+from bench.launch.locking import exclusive
 from bench.launch.restarts import unfinished_work
 from bench.report import tables
 from bench.store import checkpoints
 from bench.store.read import read_run
 from bench.store.schema import ExperimentRecord, Owner, StoredArm
 from bench.worker.order import CHECKPOINT_FILES
-from tests.commands import compare, show
+from tests.commands import ROOT, compare, invoke, show
 from tests.made_up import HOST, step_event, write_experiment, write_run
 
 
@@ -82,6 +84,28 @@ def test_events_cut_off_before_a_restart_are_named(tmp_path):
     assert "the events before the restart at step 4 are cut off" in " ".join(run["warnings"])
 
 
+@pytest.mark.parametrize(
+    ("spoil", "words"),
+    [
+        (lambda lines: lines[:2], "the events before the restart at step 4 are cut off"),
+        (lambda lines: [*lines[:5], "\0\0\n", *lines[6:]], "launcher.jsonl has 1 unreadable"),
+    ],
+)
+def test_so_is_damage_to_an_earlier_launchs_evaluations(tmp_path, spoil, words):
+    file = resumed_run(tmp_path) / "events/launcher.jsonl"
+    file.write_text("".join(spoil(file.read_text().splitlines(keepends=True))))
+    assert words in " ".join(show(tmp_path)[0]["warnings"])
+
+
+def test_peak_memory_is_that_of_all_launches(tmp_path):
+    sizes = {"host_bytes": 700, "gpu_reserved_bytes": 900, "gpu_allocated_bytes": 800}
+    with (resumed_run(tmp_path) / "events/rank-1.jsonl").open("a") as file:
+        print(json.dumps({"event": "peaks_so_far", **sizes}), file=file)
+    (run,) = show(tmp_path)
+    names = ("host_memory", "gpu_allocated", "gpu_memory")
+    assert [run[f"peak_{name}_bytes"] for name in names] == [700, 800, 900]
+
+
 def test_a_repeat_that_did_not_take_turns_is_left_out_of_the_speed_ratio(tmp_path):
     shared = {"repeat": 7, "arms": ["old", "new"]}
     write_run(tmp_path, "old", **shared)
@@ -90,6 +114,9 @@ def test_a_repeat_that_did_not_take_turns_is_left_out_of_the_speed_ratio(tmp_pat
     assert (alone["speed_ratio"], alone["metrics"][0]["verdict"]) == (None, "inconclusive")
     found = compare(write_experiment(tmp_path), "--baseline", "old")["new"]
     assert found["speed_ratio"] == pytest.approx(1, abs=0.01)
+    assert (
+        "leaves out 1 repeat in which an arm went on alone, after a resume" in found["reasons"][0]
+    )
 
 
 @pytest.mark.parametrize(
@@ -117,6 +144,8 @@ def save(run, step):
     for name in CHECKPOINT_FILES:
         (draft / name).write_text(f"{name} of {step}")
     checkpoints.seal(draft, step, checkpoints.job_digest(read_run(run).record))
+    with (run / "events/launcher.jsonl").open("a") as file:
+        print(json.dumps({"event": "checkpoint", "step": step, "t": 9}), file=file)
     checkpoints.publish(draft, step)
 
 
@@ -143,6 +172,9 @@ def test_a_resume_takes_the_latest_checkpoint_that_is_whole_and_has_its_events(t
     assert work("sequential", run) == {"a": (12, False), "b": None}
     (checkpoints.folder_of(run, 12) / CHECKPOINT_FILES[0]).write_text("model.safetensors of 13")
     assert work("sequential", run)["a"] == (8, False)
+    launcher = run / "events/launcher.jsonl"
+    launcher.write_text("".join(launcher.read_text().splitlines(keepends=True)[:-2]))
+    assert work("sequential", run)["a"] == (0, False)
     events = run / "events/rank-1.jsonl"
     events.write_text("".join(events.read_text().splitlines(keepends=True)[:7]))
     assert work("sequential", run)["a"] == (0, False)
@@ -162,6 +194,18 @@ def test_arms_in_lockstep_go_on_from_one_step(tmp_path):
     assert work("lockstep", a, finished) == {"a": (8, True)}
     save(a, 12)
     assert work("lockstep", a, b) == {"a": (12, True), "b": (4, True)}
+
+
+def test_only_the_latest_experiments_refusal_fails_a_resume(tmp_path):
+    results = shutil.copytree(ROOT / "tests/fixtures/results-v1", tmp_path / "results")
+    (latest,) = (folder for folder in results.iterdir() if folder.is_dir())
+    record = json.loads((latest / "experiment.json").read_text())
+    (abandoned := results / "abandoned").mkdir()
+    changes = {"id": "abandoned", "created": "2020-01-01T00:00:00+00:00", "repeats": 0}
+    (abandoned / "experiment.json").write_text(json.dumps(record | changes))
+    assert "abandoned is left as it is" in invoke("resume", results).stderr
+    with exclusive(latest):
+        assert "is still running" in invoke("resume", results, code=2).stderr
 
 
 def test_a_runs_own_failure_is_retried_only_on_request(tmp_path):

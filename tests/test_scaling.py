@@ -10,8 +10,9 @@ from bench.analysis.results import load_results
 from bench.analysis.scaling import sweeps
 from bench.jobs.arms import parse_arms, swept
 from bench.launch.auto import per_host
+from bench.report import scaling, wording
 from tests.commands import invoke
-from tests.made_up import write_run
+from tests.made_up import HOST, write_run
 
 
 def test_a_sweep_multiplies_the_arms_that_name_no_worker_count():
@@ -38,8 +39,9 @@ def test_ranks_are_spread_evenly_over_as_many_hosts_as_possible():
     ]
 
 
-def write_with_workers(results, workers, speed, repeat):
-    run = write_run(results, f"ddp:workers={workers}", speed, repeat=repeat, workers=workers)
+def write_with_workers(results, workers, speed, repeat=1, stack="ddp", **record):
+    record |= {"repeat": repeat, "workers": workers, "stack": stack}
+    run = write_run(results, f"{stack}:workers={workers}", speed, **record)
     first = (run / "events/rank-0.jsonl").read_text()
     for rank in range(workers):  # the step's samples, and its digest, stay the same
         text = first.replace('"samples": 24', f'"samples": {48 // workers}')
@@ -60,6 +62,27 @@ def test_speed_up_and_efficiency_pair_by_repeat_and_mark_too_many_threads(tmp_pa
     assert "| ddp | 2 | 1.80 (1.80 to 1.80) | 90% (90% to 90%) |" in report
     assert "| ddp | 4 (oversubscribed) |" in report
     assert "](scaling.png)" in report
+
+
+def test_a_sweep_over_two_hosts_is_not_pooled_with_one_on_a_single_host(tmp_path):
+    for experiment, hosts in (("near", 1), ("far", 2)):
+        write_with_workers(tmp_path, 1, 100, experiment=experiment)
+        write_with_workers(tmp_path, 2, 100, experiment=experiment, hosts=[HOST] * hosts)
+    far, near = map(wording.setting, groups(load_results([tmp_path])))
+    assert (far.startswith("2 hosts"), near.startswith("Test CPU")) == (True, True)
+
+
+def test_a_sweep_that_starts_at_more_workers_has_a_perfect_line_of_its_own(tmp_path):
+    for stack, counts in (("fsdp", (1, 2, 4)), ("ddp", (2, 4))):
+        for workers in counts:
+            write_with_workers(tmp_path, workers, 100 * workers, stack=stack)
+    figure = scaling.chart(groups(load_results([tmp_path]))[0])
+    dotted = [line for line in figure.axes[0].lines if line.get_linestyle() == ":"]
+    assert sorted(line.get_xydata().tolist() for line in dotted) == [
+        [[1, 1], [4, 4]],
+        [[2, 1], [4, 2]],
+    ]
+    assert [text.get_text() for text in figure.legends[0].texts] == ["fsdp, from 1", "ddp, from 2"]
 
 
 @pytest.mark.parametrize(

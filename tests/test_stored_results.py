@@ -13,7 +13,7 @@ from bench.worker import checkpoint
 from bench.worker.place import Place
 from bench.worker.reference import Reference
 from tests.commands import compare, invoke, show
-from tests.made_up import JOB
+from tests.made_up import JOB, write_run
 
 VERSION_1 = Path(__file__).parent / "fixtures/results-v1"
 
@@ -48,6 +48,14 @@ def test_a_job_that_version_1_stored_without_the_later_keys_still_means_the_same
         "adamw",
         "linear",
         0,
+    )
+
+
+def test_peak_memory_that_counted_start_up_is_not_compared_in_silence(tmp_path):
+    write_run(tmp_path / "old", "ddp")
+    write_run(tmp_path / "new", "ddp", experiment="f", scores={"f1": "higher"})
+    assert "count start-up" in " ".join(
+        compare(tmp_path / "old", tmp_path / "new")["ddp"]["reasons"]
     )
 
 

@@ -95,6 +95,7 @@ def test_columns_by_name_or_number_and_classes_by_value(tmp_path):
         ('text,label\n"open,1\nb,0\n', "unexpected end of data"),
         ("text,label\na,\nb,1\n", "row 2: the label is ''"),
         ("text,label\na,-1\nb,0\nc,1\nd,2\n", "marks unlabelled rows"),
+        ("text,gold_label\na,neutral\nb,-\nc,entailment\n", "marks unlabelled rows"),
         ("text,label\na,1\nb,0\n,2\n", "row 4: it has no text"),
         ("text,label\na,0.3\nb,1\n", "0.3 is no class"),
         ("text,label\na,1\nb,1\n", "only the label '1'"),

@@ -3,14 +3,15 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from statistics import fmean
+from statistics import fmean, geometric_mean
 
 from bench.analysis import intervals
 from bench.analysis.intervals import Interval
 from bench.analysis.summary import Result, Summary
 from bench.store.schema import ExperimentRecord
 
-_PERCENTAGES = ("exact", "f1", "best_exact", "best_f1")
+_PERCENTAGES = dict.fromkeys(("exact", "f1", "best_exact", "best_f1"), (0, 100))
+_RANGES = {"classification": {"accuracy": (0, 1), "f1": (0, 1), "matthews_correlation": (-1, 1)}}
 
 
 @dataclass(frozen=True)
@@ -42,9 +43,20 @@ class ArmRuns:
         if not scores:
             return None
         found = intervals.mean(scores)
-        if name in _PERCENTAGES and found.low is not None and found.high is not None:
-            return Interval(found.estimate, max(found.low, 0), min(found.high, 100))
+        limits = _RANGES.get(self.runs[0].record.recipe.get("task", ""), _PERCENTAGES).get(name)
+        if limits and found.low is not None and found.high is not None:
+            return Interval(found.estimate, max(found.low, limits[0]), min(found.high, limits[1]))
         return found
+
+    @property
+    def seconds_to_target(self) -> Interval | None:
+        """Over seeds too, which decide the step at which the target is met."""
+        by_seed = defaultdict(list)
+        for run in self.completed:
+            if run.summary.seconds_to_target:
+                by_seed[run.summary.seed].append(run.summary.seconds_to_target)
+        means = [geometric_mean(seconds) for seconds in by_seed.values()]
+        return intervals.geometric_mean(means) if means else None
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from bench import units
 from bench.analysis import intervals
 from bench.analysis.arms import ArmRuns, ExperimentRuns, experiments, peak_memory_bytes
 from bench.analysis.comparison import (
+    WITHOUT_EARLY_STOPS,
     Comparison,
     Outcome,
     Rules,
@@ -68,8 +69,7 @@ def compare_arms(baseline: ArmRuns, candidate: ArmRuns, rules: Rules) -> Compari
         fair = [(a, b) for a, b in good if name != "speed" or a.kept_step_with(b)]
         values = [(read(a.summary) or 0, read(b.summary) or 0) for a, b in fair]
         if not fair and stopped_apart:
-            advice = "judge it from runs without stop_at_target and patience"
-            outcomes.append(Outcome(rules.metrics[name], None, "inconclusive", advice))
+            outcomes.append(Outcome(rules.metrics[name], None, "inconclusive", WITHOUT_EARLY_STOPS))
         elif good and not fair:
             advice = "no repeat took turns throughout: `bench resume PATH --add-repeats 3`"
             outcomes.append(Outcome(rules.metrics[name], None, "inconclusive", advice, 3))
@@ -83,11 +83,13 @@ def compare_arms(baseline: ArmRuns, candidate: ArmRuns, rules: Rules) -> Compari
     outcomes += quality_outcomes(*completed, rules)
     labels = (baseline.label, candidate.label)
     found = conclude(labels, *completed, parity_of_pairs(good or pairs), outcomes, faults, rules)
-    if not stopped_apart:
+    if not (apart := sum(not a.kept_step_with(b) for a, b in good)):
         return found
+    causes = ["after the other had stopped early"] if stopped_apart else []
+    causes += ["after a resume"] if apart > stopped_apart else []
     note = (
-        f"The speed ratio leaves out {units.count(stopped_apart, 'repeat')} in which one arm "
-        "stopped early and the other went on alone."
+        f"The speed ratio leaves out {units.count(apart, 'repeat')} in which an arm went on "
+        f"alone, {' or '.join(causes)}."
     )
     return replace(found, reasons=[note, *found.reasons], left_out=note)
 

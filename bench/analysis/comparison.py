@@ -14,6 +14,9 @@ from bench.analysis.summary import Result, lacks_nccl
 from bench.analysis.verdicts import METRICS, MOST_REPEATS, Metric, Verdict, own_metric, worst
 
 _THROTTLING_GAP = 0.1
+WITHOUT_EARLY_STOPS = (
+    "the arms stopped at different steps, so judge it from runs without stop_at_target and patience"
+)
 
 
 @dataclass(frozen=True)
@@ -52,7 +55,7 @@ class Comparison:
     example: Result | None
     """A run of the candidate, or else of the baseline."""
     left_out: str | None = None
-    """Says which repeats are not in the speed ratio, where no run's own warning does."""
+    """Says which repeats are not in the speed ratio."""
 
     @property
     def speed(self) -> Interval | None:
@@ -101,6 +104,9 @@ def quality_outcomes(old: Sequence[Result], new: Sequence[Result], rules: Rules)
         if not all(map(math.isfinite, scores)):
             outcomes.append(Outcome(metric, None, "invalid", "a score is missing or NaN"))
             continue
+        if _stopped_apart(old, new):  # the slower learner may overshoot a target further
+            outcomes.append(Outcome(metric, None, "inconclusive", WITHOUT_EARLY_STOPS))
+            continue
         pairs = [(score, after[seed]) for seed, score in before.items() if seed in after]
         if len(pairs) > 1:
             outcomes.append(paired_outcome(metric, pairs))
@@ -114,6 +120,12 @@ def quality_outcomes(old: Sequence[Result], new: Sequence[Result], rules: Rules)
         reason = advice if verdict == "inconclusive" else None
         outcomes.append(Outcome(metric, interval, verdict, reason, gates=gates))
     return outcomes
+
+
+def _stopped_apart(old: Sequence[Result], new: Sequence[Result]) -> bool:
+    pairs = [(a.summary, b.summary) for a in old for b in new]
+    pairs = [(a, b) for a, b in pairs if a.seed == b.seed] or pairs
+    return any((a.stopped_by or b.stopped_by) and a.steps != b.steps for a, b in pairs)
 
 
 def _score_metrics(old: Sequence[Result], rules: Rules) -> list[Metric]:
@@ -163,6 +175,11 @@ def conclude(
     verdicts = [outcome.verdict for outcome in outcomes if outcome.gates]
     reasons = faults or doubts
     reasons += [f"{o.metric.name}: {o.reason}." for o in outcomes if o.reason and o.gates]
+    if len({run.peaks_include_startup for run in (*old, *new) if not run.record.origin}) > 1:
+        reasons.append(
+            "peak_memory: the runs of an earlier bench count start-up in it, and later ones do "
+            "not, so a rise may be hidden. Run the baseline again."
+        )
     return Comparison(
         *labels,
         verdict=worst(verdicts) if verdicts else "invalid",

@@ -28,8 +28,7 @@ class Group:
 
     @property
     def example(self) -> Result:
-        """One that bench ran itself, if there is any."""
-        return min(self.experiments[-1].runs, key=lambda run: run.record.origin is not None)
+        return _example(self.experiments[-1])
 
     @property
     def runs(self) -> list[Result]:
@@ -48,7 +47,7 @@ def groups(results: Iterable[Result], baseline: str | None = None) -> list[Group
     for run in results:
         (logs[run.record.job] if run.record.source == "imported" else measured).append(run)
     for experiment in experiments(measured):
-        first = experiment.runs[0].summary
+        first = _example(experiment).summary
         recipes = tuple(
             dict.fromkeys(sorted(str(run.summary.fingerprint) for run in experiment.runs))
         )
@@ -62,6 +61,11 @@ def groups(results: Iterable[Result], baseline: str | None = None) -> list[Group
     return sorted(
         found, key=lambda g: (g.baseline == baseline, g.experiments[-1].created), reverse=True
     )
+
+
+def _example(experiment: ExperimentRuns) -> Result:
+    """One that bench ran itself, if there is any, and on all hosts: a sweep's first has one."""
+    return min(experiment.runs, key=lambda run: (bool(run.record.origin), -len(run.record.hosts)))
 
 
 def _group(members: list[ExperimentRuns], wanted: str | None) -> Group:

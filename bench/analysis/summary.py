@@ -138,6 +138,11 @@ class Result:
         return not (resumed_alone or self.outlasted(other) or other.outlasted(self))
 
     @property
+    def peaks_include_startup(self) -> bool:
+        """As they do in the releases that did not yet store a task's scores."""
+        return not self.record.scores
+
+    @property
     def own_scores(self) -> Mapping[str, str]:
         """Of another task than SQuAD, whose scores have fixed titles and thresholds."""
         return {} if self.record.recipe.get("task") == "squad" else self.record.scores

@@ -86,6 +86,8 @@ def _checkpoint_faults(run: Run) -> dict[int, str | None]:
     recorded, faults = len(join_ranks(run.events.ranks)), dict[int, str | None]()
     for step in checkpoints.steps(run.path):
         why = f"the events of step {recorded + 1:,} are lost" if step > recorded else None
+        if not why and step not in (each.step for each in run.events.checkpoints):
+            why = "the launcher's events are cut off before it"
         if not why and not checkpoints.is_whole(run.path, step, run.record):
             why = "it is damaged"
         faults[step] = why and f"The checkpoint of step {step:,} was passed over, as {why}."

@@ -51,7 +51,8 @@ def _figures(groups: Sequence[Group]) -> list[Figure]:
     latest: dict[str, list[Figure]] = {}
     for group in groups:
         for label in group.arms:
-            name = f"{wording.title(group)} / {label}"
+            # A dashboard's series hangs on its name, which therefore never gains a part.
+            name = f"{wording.job_title(group.example, names_model=False)} / {label}"
             latest.setdefault(name, list(_arm_figures(name, group, label)))
     if not (figures := [figure for each in latest.values() for figure in each]):
         raise BenchError("There is no completed run to export. See why with `bench show`.")

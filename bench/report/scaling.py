@@ -24,7 +24,10 @@ def chart(group: Group) -> Figure | None:
     figure = style.new_figure(f"Scaling: {wording.title(group)}", 3.8, note)
     speed_up, efficiency = figure.subplots(1, 2)
     counts = sorted({point.workers for point in points})
-    speed_up.plot(counts, [count / counts[0] for count in counts], ":", color=style.GREY, marker="")
+    bases = {sweep.points[0].workers for sweep in found}
+    for base in bases:
+        ends = [base, counts[-1]]
+        speed_up.plot(ends, [count / base for count in ends], ":", color=style.GREY, marker="")
     efficiency.axhline(100, linestyle=":", color=style.GREY)
     for index, sweep in enumerate(found):
         _draw(speed_up, sweep, index, lambda point: point.speed_up, 1)
@@ -34,7 +37,11 @@ def chart(group: Group) -> Figure | None:
     handles = [
         Line2D([], [], marker=style.marker(n), color=style.colour(n)) for n in range(len(found))
     ]
-    style.legend(figure, handles, [sweep.name for sweep in found])
+    names = [
+        f"{sweep.name}, from {sweep.points[0].workers}" if len(bases) > 1 else sweep.name
+        for sweep in found
+    ]
+    style.legend(figure, handles, names)
     return figure
 
 

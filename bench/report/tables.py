@@ -59,8 +59,7 @@ def _time_to_target(goal: str, arm: ArmRuns) -> str:
     runs = [run.summary for run in arm.completed if _goal(run.summary) == goal]
     if (reached := sum(run.steps_to_target is not None for run in runs)) < len(runs):
         return f"reached in {reached} of {len(runs)}"  # a mean of those would flatter the arm
-    seconds = arm.figure(lambda summary: summary.seconds_to_target)
-    return with_interval(seconds if runs else None, units.duration)
+    return with_interval(arm.seconds_to_target if runs else None, units.duration)
 
 
 def details(group: Group) -> Table:

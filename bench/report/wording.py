@@ -42,10 +42,10 @@ def title(group: Group) -> str:
     return job_title(group.example)
 
 
-def job_title(run: Result) -> str:
+def job_title(run: Result, names_model: bool = True) -> str:
     summary, recipe = run.summary, run.record.recipe
     marks = ["synthetic data"] if summary.synthetic else []
-    model = recipe.get("model")
+    model = names_model and recipe.get("model")
     if model and not run.record.origin and _builtin_model(summary.job) not in (None, model):
         marks.append(f"model={PurePath(model).name}")
     if summary.shortened:
@@ -227,11 +227,11 @@ def _speed_clause(comparison: Comparison, group: Group) -> str:
         cause = comparison.disturbances[0].split(". ")[0]
         return f"{new} against {old} is unresolved, as the race was not fair ({cause})"
     if speed.low is None or speed.high is None:
-        why = (
-            "one run per arm gives"
-            if arms[0].experiment == arms[1].experiment
-            else "separate experiments give"
-        )
+        why = "one run per arm gives"
+        if arms[0].experiment != arms[1].experiment:
+            why = "separate experiments give"
+        elif comparison.left_out:
+            why = "the one repeat in which they took turns gives"
         return (
             f"{new} ran at {speed.estimate:.2f} times the speed of {old}{times}, which is "
             f"unresolved: {'one log per arm gives' if group.imported else why} no interval"
@@ -259,6 +259,8 @@ def _training_times(new: ArmRuns, old: ArmRuns) -> str:
 
 
 def _parity_clause(parity: Parity) -> str:
+    if parity.level == "equivalent" and any(each.key == "steps" for each in parity.differences):
+        return "they did the same work until one stopped early"
     return {
         "identical": "they did the same work",
         "equivalent": "they did the same work under different settings",

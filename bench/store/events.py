@@ -163,6 +163,8 @@ class RankEvents:
     start: Start | None = None
     trained: Trained | None = None
     peaks: Peaks | None = None
+    peaks_so_far: Peaks | None = None
+    """At the latest checkpoint."""
 
 
 @dataclass

@@ -111,3 +111,5 @@ def _take(fields: dict[str, Any], events: ev.Events, rank: ev.RankEvents) -> Non
             rank.trained = ev.Trained(**fields)
         case "peaks":
             rank.peaks = ev.Peaks(**fields)
+        case "peaks_so_far":
+            rank.peaks_so_far = ev.Peaks(**fields)

@@ -43,10 +43,15 @@ def _joined(launches: Sequence[ev.Events]) -> ev.Events:
         _add_steps(whole, launch, kept, from_the_start=starts[number] == 0)
         _add_samples(whole, launch, elapsed)
         whole.evaluations += [each for each in launch.evaluations if each.step <= kept]
+        whole.checkpoints += [each for each in launch.checkpoints if each.step <= kept]
         whole.notes += launch.notes
         phases, end = launch.phases, _last_seen(launch)
         if launch is not last:
             phases = _until_lost(launch, kept, starts[number], end)
+        if launch is not last and kept > starts[number]:
+            whole.damage += [text for text in launch.damage if "launcher.jsonl" in text]
+            for rank, part in zip(whole.ranks, launch.ranks, strict=True):
+                rank.peaks = rank.peaks and _higher(rank.peaks, part.peaks_so_far)
         whole.phases += [ev.Phase(name=phase.name, t=elapsed + phase.t) for phase in phases]
         if launch.resumed:
             before = launches[number - 1].end
@@ -54,13 +59,18 @@ def _joined(launches: Sequence[ev.Events]) -> ev.Events:
         if launch is last and last.end:
             whole.end = last.end.model_copy(update={"t": elapsed + end})
         elapsed += end
-    if not _stepped(last, np.inf):  # its peak of tensors is only the evaluation's
-        for rank in whole.ranks:
-            rank.peaks = rank.peaks and rank.peaks.model_copy(update={"gpu_allocated_bytes": None})
     whole.evaluations = list({each.step: each for each in whole.evaluations}.values())
-    if any(np.count_nonzero(r.steps["step"] <= starts[-1]) != starts[-1] for r in whole.ranks):
+    used = {min(starts[number:]) for number in range(len(starts))} - {0}
+    if used - {each.step for each in whole.checkpoints} or any(
+        np.count_nonzero(rank.steps["step"] <= starts[-1]) != starts[-1] for rank in whole.ranks
+    ):
         whole.damage.append(f"the events before the restart at step {starts[-1]} are cut off")
     return whole
+
+
+def _higher(peaks: ev.Peaks, earlier: ev.Peaks | None) -> ev.Peaks:
+    higher = {key: size for key, size in earlier or () if (size or 0) > (getattr(peaks, key) or 0)}
+    return peaks.model_copy(update=higher)
 
 
 def _add_steps(whole: ev.Events, launch: ev.Events, kept: float, from_the_start: bool) -> None:

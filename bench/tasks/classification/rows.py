@@ -43,8 +43,10 @@ def classes(path: Path, job: Mapping[str, Any]) -> list[str]:
     names = {row.label for row in read(path, job)}
     if len(names) < 2:
         raise BenchError(f"{path} has only the label {min(names)!r}. Check label_column.")
-    if {"-1", "0", "1", "2"} <= names and "-2" not in names:
-        raise BenchError(f"{path} has the label -1, which marks unlabelled rows. Remove those.")
+    numbered = {"-1", "0", "1", "2"} <= names and "-2" not in names
+    if numbered or ("-" in names and "+" not in names):  # as SNLI has, on the hub and at home
+        mark = "-1" if numbered else "'-'"
+        raise BenchError(f"{path} has the label {mark}, which marks unlabelled rows. Remove those.")
     return sorted(names, key=int if all(re.fullmatch(r"-?\d+", n) for n in names) else str)
 
 
