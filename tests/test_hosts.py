@@ -35,6 +35,7 @@ SLOW = "troubled:seconds=4,at_step=4,label=victim"
 @pytest.fixture(scope="module")
 def hosts():
     with cluster.two_hosts() as found:
+        invoke("fetch", "--job", "smoke")  # they reach only each other
         yield found
 
 
@@ -46,7 +47,7 @@ def alone(hosts, tmp_path_factory):
 
 
 @contextmanager
-def on_both(hosts, folder, *arguments, env=None):
+def on_both(hosts, folder, *arguments, second_env=None):
     """The same command, each in a folder of its own."""
     with ExitStack() as stack:
         started = []
@@ -54,7 +55,7 @@ def on_both(hosts, folder, *arguments, env=None):
             (folder / f"host{node}").mkdir(exist_ok=True)
             meeting = ["--nnodes", 2, "--node-rank", node, "--master-addr", cluster.ADDRESSES[0]]
             program = [*host.enter, "env", "-C", folder / f"host{node}", BENCH]
-            log = folder / f"log{node}"
+            log, env = folder / f"log{node}", second_env if node else None
             started.append(
                 stack.enter_context(
                     running(*arguments, *meeting, log=log, env=env, program=program)
@@ -157,6 +158,16 @@ def test_a_host_that_never_arrives_or_is_lost_ends_the_other(hosts, tmp_path):
     (run,) = show(tmp_path / "host0/results")
     assert (run["status"], run["failure"]) == ("failed", "host_lost")
     assert no_process_but(hosts)
+
+
+def test_one_hosts_refusal_is_told_on_both(hosts, tmp_path):
+    empty = {"BENCH_CACHE": str(tmp_path / "cache")}
+    arguments = ["run", *JOB, "--stack", "ddp", "--offline"]
+    with on_both(hosts, tmp_path, *arguments, second_env=empty) as both:
+        assert codes(both, tmp_path) == [2, 2]
+    assert re.search(
+        r"Error: On host 1 .*: --offline, but the cache", (tmp_path / "log0").read_text()
+    )
 
 
 @pytest.fixture(scope="module")

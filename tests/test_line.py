@@ -20,9 +20,7 @@ lines._BEAT_SECONDS = {BEAT_SECONDS}
 line = lines.Line(socket.create_connection(("127.0.0.1", int(sys.argv[1]))), "test")
 line.send("hello")
 time.sleep(line.next(None)["seconds"])
-line.send("end")
-line.socket.shutdown(socket.SHUT_WR)
-line.next(0.2)
+line.part("end")
 """
 
 
@@ -65,3 +63,12 @@ def test_a_farewell_waits_for_a_bench_that_was_busy():
         time.sleep(4 * BEAT_SECONDS)
         line.send("plan")
         assert line.next(None) == {"kind": "end"}
+
+
+def test_a_farewell_to_a_bench_that_has_gone_is_no_error():
+    with peer() as (line, process):
+        process.kill()
+        process.wait()
+        line.part("end")
+        with pytest.raises(LineLost):
+            line.next(60)

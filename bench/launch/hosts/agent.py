@@ -41,8 +41,7 @@ def serve(member: Member, make_plan: Callable[[], Plan], say: Callable[[str], No
             plan, interface = make_plan(), member.interface_of(line)
             facts = {"essentials": essentials(plan), "host": plan.host.model_dump()}
         except BenchError as error:
-            with suppress(LineLost):
-                line.send("refusal", text=str(error))
+            line.part("refusal", text=str(error))
             raise
         with suppress(LineLost):  # a leader that has ended meanwhile has left word of why
             line.send("plan", **facts)

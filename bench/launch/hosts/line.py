@@ -69,6 +69,14 @@ class Line:
                 return None
         return self._messages.popleft()
 
+    def part(self, kind: str, **fields: Any) -> None:
+        """The last message, to a bench that may have gone already."""
+        with suppress(LineLost, OSError):
+            self.send(kind, **fields)
+            self.socket.shutdown(socket.SHUT_WR)
+            while self.next(1):  # unread data would make the close discard the message
+                pass
+
     def give_up(self, why: str) -> None:
         self.lost = self.lost or why
 

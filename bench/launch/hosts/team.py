@@ -3,7 +3,7 @@
 import dataclasses
 import socket
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -93,11 +93,7 @@ def led(member: Member | None) -> Iterator[Team]:
         raise
     finally:
         for line in lines:
-            with suppress(LineLost):
-                line.send("end", **farewell)
-                line.socket.shutdown(socket.SHUT_WR)
-                while line.next(1):  # unread data would make the close discard the farewell
-                    pass
+            line.part("end", **farewell)
 
 
 def essentials(plan: Plan) -> dict[str, Any]:
