@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -55,7 +56,8 @@ class DeepSpeed(Runner):
     ) -> None:
         join_torch(self.place)
         # On a CPU it would compile a shared-memory all-reduce, which only inference uses.
-        deepspeed.comm.torch.build_shm_op = lambda: None
+        # Not by attribute: deepspeed.comm.torch is torch itself.
+        vars(sys.modules["deepspeed.comm.torch"])["build_shm_op"] = lambda: None
         bf16 = self.job["precision"] == "bf16"
         exact = {name: p.detach().cpu().clone() for name, p in model.named_parameters() if bf16}
         config = {

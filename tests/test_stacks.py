@@ -96,6 +96,7 @@ def test_the_check_passes_every_stack_and_an_installed_one_and_finds_flaws(tmp_p
     pip = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-build-isolation"]
     bench("--target", tmp_path / "site", package, program=pip)
     env = {"PYTHONPATH": f"{tmp_path / 'site'}:{plugins['PYTHONPATH']}"}
+    env["TORCH_EXTENSIONS_DIR"] = str(tmp_path / "compiled")
     honest = [*(arm.replace("=3", "=1") for arm in ARMS), "one-bucket"]
     checked = [word for arm in (*honest, "undivided", "unclipped") for word in ("--check", arm)]
     *passed, undivided, unclipped = bench("stacks", *checked, env=env, code=1).stdout.splitlines()
@@ -103,6 +104,7 @@ def test_the_check_passes_every_stack_and_an_installed_one_and_finds_flaws(tmp_p
     assert all("its checkpoint is right" in line for line in passed)
     assert "fails: against the reference, probe step 1 (fp32): gradient norm" in undivided
     assert unclipped.startswith("unclipped fails")
+    assert not (tmp_path / "compiled").exists()  # DeepSpeed's extension would take minutes
 
     job = [*SHORT, "--set", "checkpoint_every=3", "--repeat", 1, "--out", tmp_path / "r"]
     bench("run", *job, *stacks("one-bucket", "released"), env=env)
