@@ -51,10 +51,7 @@ class ArmRuns:
     @property
     def seconds_to_target(self) -> Interval | None:
         """Over seeds too, which decide the step at which the target is met."""
-        by_seed = defaultdict(list)
-        for run in self.completed:
-            if run.summary.seconds_to_target:
-                by_seed[run.summary.seed].append(run.summary.seconds_to_target)
+        by_seed = _by_seed(self.completed, lambda summary: summary.seconds_to_target or None)
         means = [geometric_mean(seconds) for seconds in by_seed.values()]
         return intervals.geometric_mean(means) if means else None
 
@@ -80,11 +77,18 @@ def peak_memory_bytes(summary: Summary) -> int | None:
 
 
 def scores_by_seed(runs: Iterable[Result], name: str) -> dict[int | None, float]:
-    scores = defaultdict(list)
-    for run in runs:
-        if run.summary.quality and name in run.summary.quality:
-            scores[run.summary.seed].append(run.summary.quality[name])
+    scores = _by_seed(runs, lambda summary: (summary.quality or {}).get(name))
     return {seed: fmean(values) for seed, values in scores.items()}
+
+
+def _by_seed(
+    runs: Iterable[Result], read: Callable[[Summary], float | None]
+) -> dict[int | None, list[float]]:
+    values = defaultdict(list)
+    for run in runs:
+        if (value := read(run.summary)) is not None:
+            values[run.summary.seed].append(value)
+    return values
 
 
 def experiments(results: Iterable[Result]) -> list[ExperimentRuns]:

@@ -93,7 +93,7 @@ def paired_outcome(metric: Metric, pairs: Sequence[tuple[float, float]]) -> Outc
 
 
 def quality_outcomes(old: Sequence[Result], new: Sequence[Result], rules: Rules) -> list[Outcome]:
-    outcomes = []
+    outcomes, stopped_apart = [], _stopped_apart(old, new)
     for metric in _score_metrics(old, rules):
         before, after = (scores_by_seed(runs, metric.name) for runs in (old, new))
         scored = [run.summary.quality or {} for run in new if not run.summary.shortened]
@@ -104,7 +104,7 @@ def quality_outcomes(old: Sequence[Result], new: Sequence[Result], rules: Rules)
         if not all(map(math.isfinite, scores)):
             outcomes.append(Outcome(metric, None, "invalid", "a score is missing or NaN"))
             continue
-        if _stopped_apart(old, new):  # the slower learner may overshoot a target further
+        if stopped_apart:  # the slower learner may overshoot a target further
             outcomes.append(Outcome(metric, None, "inconclusive", WITHOUT_EARLY_STOPS))
             continue
         pairs = [(score, after[seed]) for seed, score in before.items() if seed in after]
@@ -123,9 +123,9 @@ def quality_outcomes(old: Sequence[Result], new: Sequence[Result], rules: Rules)
 
 
 def _stopped_apart(old: Sequence[Result], new: Sequence[Result]) -> bool:
-    pairs = [(a.summary, b.summary) for a in old for b in new]
-    pairs = [(a, b) for a, b in pairs if a.seed == b.seed] or pairs
-    return any((a.stopped_by or b.stopped_by) and a.steps != b.steps for a, b in pairs)
+    pairs = [(a, b) for a in old for b in new]
+    of_one_seed = [(a, b) for a, b in pairs if a.summary.seed == b.summary.seed]
+    return any(a.stopped_apart_from(b) for a, b in of_one_seed or pairs)
 
 
 def _score_metrics(old: Sequence[Result], rules: Rules) -> list[Metric]:

@@ -146,7 +146,7 @@ def _setting_differences(a: Result, b: Result) -> Iterator[Difference]:
     first, second = unset | first, unset | second
     for key in _changed(first, second):
         yield Difference("equivalent", key, _against(key, first[key], second[key]))
-    if (a.summary.stopped_by or b.summary.stopped_by) and a.summary.steps != b.summary.steps:
+    if a.stopped_apart_from(b):
         text = f"stopped early, at step {a.summary.steps} against {b.summary.steps}"
         yield Difference("equivalent", "steps", text)
 

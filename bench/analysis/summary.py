@@ -127,6 +127,11 @@ class Result:
         """And whole: damaged events would give figures for only a part of the run."""
         return self.summary.status == "completed" and not self.damage
 
+    def stopped_apart_from(self, other: "Result") -> bool:
+        """They ended at different steps, by a target or by patience."""
+        early = bool(self.summary.stopped_by or other.summary.stopped_by)
+        return early and self.summary.steps != other.summary.steps
+
     def outlasted(self, other: "Result") -> bool:
         """It went on alone in lockstep, after the other had met its target or lost patience."""
         stopped = self.record.mode == "lockstep" and other.summary.stopped_by is not None
