@@ -173,8 +173,10 @@ def test_a_resume_takes_the_latest_checkpoint_that_is_whole_and_has_its_events(t
     (checkpoints.folder_of(run, 12) / CHECKPOINT_FILES[0]).write_text("model.safetensors of 13")
     assert work("sequential", run)["a"] == (8, False)
     launcher = run / "events/launcher.jsonl"
-    launcher.write_text("".join(launcher.read_text().splitlines(keepends=True)[:-2]))
+    whole = launcher.read_text()
+    launcher.write_text("".join(whole.splitlines(keepends=True)[:-2]))
     assert work("sequential", run)["a"] == (0, False)
+    launcher.write_text(whole)
     events = run / "events/rank-1.jsonl"
     events.write_text("".join(events.read_text().splitlines(keepends=True)[:7]))
     assert work("sequential", run)["a"] == (0, False)
