@@ -162,7 +162,7 @@ def _submit(
 def conclude(folder: Path) -> bool:
     """Print the findings. Gives whether every run completed."""
     from bench.analysis.groups import groups
-    from bench.report import causes, tables, wording
+    from bench.report import causes, parity, tables, wording
 
     results = output.load([folder])
     (group,) = groups(results)
@@ -173,7 +173,7 @@ def conclude(folder: Path) -> bool:
         output.say(f"Note: {line}")
     if (sweep := tables.scaling(group)).rows:
         output.table(*sweep)
-    for _, line in wording.parity_lines(group):
+    for _, line in parity.parity_lines(group):
         output.say(f"Parity of {line}")
     for line in wording.projections(group):
         output.say(f"Projection: {line}.")

@@ -25,6 +25,7 @@ from bench.report import (
     time_charts,
     wording,
 )
+from bench.report.parity import parity_lines
 
 _CHARTS = {
     "speed-quality": score_charts.speed_against_quality,
@@ -142,7 +143,7 @@ def _section(group: Group, number: int, out: Path) -> Section:
         title=wording.title(group),
         finding=wording.finding(group),
         setting=wording.setting(group),
-        parities=wording.parity_lines(group),
+        parities=parity_lines(group),
         remarks=causes.remarks(group),
         scaling=tables.scaling(group),
         projections=wording.projections(group),

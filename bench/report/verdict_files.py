@@ -9,6 +9,7 @@ from bench.analysis.comparison import Comparison
 from bench.analysis.intervals import Interval
 from bench.analysis.verdicts import Verdict, worst
 from bench.report import wording
+from bench.report.parity import parity_line
 from bench.report.plain import markdown, markdown_table
 
 OUTCOME_HEADER = ("Metric", "Candidate against baseline (95% interval)", "Limit", "Verdict")
@@ -25,7 +26,7 @@ def heading(comparison: Comparison) -> str:
 
 
 def remarks(comparison: Comparison) -> list[str]:
-    lines = [f"Parity of {wording.parity_line(comparison)}", *comparison.reasons]
+    lines = [f"Parity of {parity_line(comparison)}", *comparison.reasons]
     if comparison.example:
         lines.insert(0, f"Job: {wording.job_title(comparison.example)}")
     if comparison.changed_packages:
