@@ -98,6 +98,12 @@ class Recipe(Keys):
     schedule_cycles: Positive = 1
     schedule_power: Annotated[Number, Field(gt=0)] = 1.0
     parameter_groups: Annotated[list[ParameterGroup], BeforeValidator(_inline_toml)] = []
+    pretrained: bool = True
+
+    def values(self) -> dict[str, Any]:
+        """Cache keys and checkpoints hold a digest of these values. `pretrained` is left out at
+        its default, so that the digests made before the key existed stay valid."""
+        return self.model_dump(by_alias=True, exclude={"pretrained"} if self.pretrained else None)
 
 
 class Execution(Keys):
@@ -153,5 +159,6 @@ class Job:
     measurement: Measurement
 
     def values(self) -> dict[str, Any]:
+        """Every key of the job, those at their default included."""
         groups = (self.recipe, self.task_settings, self.execution, self.course, self.measurement)
-        return {key: value for group in groups for key, value in group.values().items()}
+        return {k: v for group in groups for k, v in group.model_dump(by_alias=True).items()}

@@ -33,7 +33,8 @@ def missing(jobs: Iterable[Job]) -> list[str]:
     needed = (
         item
         for job in jobs
-        for item in models.missing(job.recipe.model) + load_task(job.recipe.task).missing(job)
+        for item in models.missing(job.recipe.model, job.recipe.pretrained)
+        + load_task(job.recipe.task).missing(job)
     )
     return list(dict.fromkeys(needed))
 
@@ -51,7 +52,7 @@ def require_cached(jobs: Iterable[Job], why: str = "--offline") -> None:
 def prepare(job: Job) -> Assets:
     recipe, task = job.recipe, load_task(job.recipe.task)
     task.fetch(job)
-    state = models.initial_state(recipe.model, task.head(job), recipe.seed)
+    state = models.initial_state(recipe.model, task.head(job), recipe.seed, recipe.pretrained)
     if state.max_length is not None and recipe.max_length > state.max_length:
         raise BenchError(
             f"max_length is {recipe.max_length}, but {recipe.model} has only {state.max_length} "

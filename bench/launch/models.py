@@ -18,7 +18,8 @@ from bench.textfile import parse_json, read_text
 
 _TOKENIZER_FILES = ["tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.*"]
 _TOKENIZER_FILES += ["merges.txt", "*.model"]
-_SMALL_FILES = ["config.json", "*.index.json", *_TOKENIZER_FILES]
+_FILES_WITHOUT_WEIGHTS = ["config.json", *_TOKENIZER_FILES]
+_SMALL_FILES = [*_FILES_WITHOUT_WEIGHTS, "*.index.json"]
 _WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
 _STATE_VERSION = 2
 
@@ -45,48 +46,63 @@ def location(model: str) -> Path:
     return cache_dir() / "models" / model.replace("/", "--")
 
 
-def missing(model: str) -> list[str]:
-    return [] if location(model).exists() else [f"the model {model} ({location(model)})"]
+def _source(model: str, pretrained: bool) -> Path:
+    """The folder that a job reads. A download without weights has a cache entry of its own, so
+    that it is never mistaken for the whole model."""
+    whole = location(model)
+    return whole if pretrained or whole.exists() else cache_dir() / "tokenizers" / whole.name
 
 
-def fetch(model: str) -> Path:
-    return ensure(location(model), lambda partial: _download(model, partial, weights=True))
+def missing(model: str, pretrained: bool = True) -> list[str]:
+    folder = _source(model, pretrained)
+    what = "the model" if pretrained else "the configuration and tokenizer of"
+    return [] if folder.exists() else [f"{what} {model} ({folder})"]
+
+
+def fetch(model: str, pretrained: bool = True) -> Path:
+    files = _SMALL_FILES if pretrained else _FILES_WITHOUT_WEIGHTS
+    return ensure(
+        _source(model, pretrained), lambda partial: _download(model, partial, files, pretrained)
+    )
 
 
 def read_config(model: str) -> dict[str, Any]:
     """Planning needs the model's shape, and a dry run should not download its weights."""
-    folder = location(model)
+    folder = _source(model, pretrained=False)
     if not folder.exists():
         folder = cache_dir() / "configs" / folder.name
-        ensure(folder, lambda partial: _download(model, partial, weights=False))
+        ensure(folder, lambda partial: _download(model, partial, ["config.json"], weights=False))
     config = parse_json(read_text(folder / "config.json"), folder / "config.json")
     if not isinstance(config, dict):
         raise BenchError(f"{folder / 'config.json'} is not a model's configuration.")
     return config
 
 
-def initial_state(model: str, head: Head, seed: int) -> InitialState:
-    source = fetch(model)
+def initial_state(model: str, head: Head, seed: int, pretrained: bool = True) -> InitialState:
+    source = fetch(model, pretrained)
 
     def save(partial: Path) -> None:
-        arguments = [str(source), head.model_class, head.settings, seed, str(partial)]
+        arguments = [str(source), head.model_class, head.settings, seed, str(partial), pretrained]
         try:
             Environment().ask("bench.worker.initial_state:save", arguments)
         except BenchError as error:
             raise BenchError(
                 f"The model {model} cannot be loaded for this task: {str(error)[:600]}\n"
-                "Give a Hugging Face model that suits the task, with weights and a fast tokenizer."
+                "Give a Hugging Face model that suits the task, with a fast tokenizer. It needs "
+                "weights too, unless you set pretrained=false."
             ) from None
 
-    digest = _digest(source)
-    key = content_key(_STATE_VERSION, digest, head.model_class, head.settings, seed)
+    digest = _digest(source, [*_SMALL_FILES, *_WEIGHTS] if pretrained else _FILES_WITHOUT_WEIGHTS)
+    # A folder without weights has one digest either way, and must fail when weights are wanted.
+    drawn = [] if pretrained else ["drawn"]
+    key = content_key(_STATE_VERSION, digest, head.model_class, head.settings, seed, *drawn)
     folder = ensure(cache_dir() / "initial-states" / key, save)
     facts = json.loads((folder / "facts.json").read_text())
     return InitialState(folder, digest, facts["max_length"], head.model_class, facts["parameters"])
 
 
 def copy_tokenizer(model: str, folder: Path) -> None:
-    for file in _files(location(model), _TOKENIZER_FILES):
+    for file in _files(_source(model, pretrained=False), _TOKENIZER_FILES):
         shutil.copyfile(file, folder / file.name)
 
 
@@ -94,8 +110,8 @@ def _files(folder: Path, patterns: list[str]) -> set[Path]:
     return {file for pattern in patterns for file in folder.glob(pattern) if file.is_file()}
 
 
-def _digest(folder: Path) -> str:
-    files = _files(folder, [*_SMALL_FILES, *_WEIGHTS])
+def _digest(folder: Path, patterns: list[str]) -> str:
+    files = _files(folder, patterns)
     return content_key({file.name: _checksum(file, file.stat().st_mtime_ns) for file in files})
 
 
@@ -104,7 +120,7 @@ def _checksum(file: Path, _modified: int) -> str:
     return file_sha256(file)
 
 
-def _download(model: str, folder: Path, weights: bool) -> None:
+def _download(model: str, folder: Path, small_files: list[str], weights: bool) -> None:
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
@@ -113,9 +129,7 @@ def _download(model: str, folder: Path, weights: bool) -> None:
 
     def attempt() -> None:
         # Into a plain folder, not the hub's tree of links, so that the cache can be copied.
-        snapshot_download(
-            model, local_dir=folder, allow_patterns=_SMALL_FILES if weights else ["config.json"]
-        )
+        snapshot_download(model, local_dir=folder, allow_patterns=small_files)
         for pattern in _WEIGHTS if weights else ():
             snapshot_download(model, local_dir=folder, allow_patterns=[pattern])
             if any(folder.glob(pattern)):

@@ -17,19 +17,33 @@ _POSITION_TABLES = tuple(
 
 
 def save(
-    model_dir: str, model_class: str, settings: dict[str, Any], seed: int, output: str
+    model_dir: str,
+    model_class: str,
+    settings: dict[str, Any],
+    seed: int,
+    output: str,
+    pretrained: bool = True,
 ) -> None:
     tokenizer = transformers.AutoTokenizer.from_pretrained(model_dir)
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise ValueError("it has no tokenizer files")
     config = _config(model_dir, settings, tokenizer)
     torch.manual_seed(seed)  # for whatever is new and has only one dimension
-    model, report = getattr(transformers, model_class).from_pretrained(
-        model_dir, config=config, output_loading_info=True, ignore_mismatched_sizes=bool(settings)
-    )
-    resized = (key if isinstance(key, str) else key[0] for key in report["mismatched_keys"])
-    new = {*report["missing_keys"], *resized}
-    # Through numpy's frozen streams, so that a seed gives the same head under any library version.
+    kind = getattr(transformers, model_class)
+    if pretrained:
+        model, report = kind.from_pretrained(
+            model_dir,
+            config=config,
+            output_loading_info=True,
+            ignore_mismatched_sizes=bool(settings),
+        )
+        resized = (key if isinstance(key, str) else key[0] for key in report["mismatched_keys"])
+        new = {*report["missing_keys"], *resized}
+    else:
+        # An Auto class has `from_config`, and one architecture's class is called directly.
+        model = getattr(kind, "from_config", kind)(config)
+        new = {name for name, _ in model.named_parameters()}
+    # numpy's streams are frozen, so a seed gives the same matrices under any library version.
     rng = np.random.RandomState(divmod(seed, 2**32))
     deviation = getattr(model.config, "initializer_range", 0.02)
     for name, parameter in sorted(model.float().named_parameters()):
