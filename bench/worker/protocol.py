@@ -72,6 +72,12 @@ class Step(Protocol):
     def record_update(self, gradient_norm: torch.Tensor, learning_rate: float) -> None:
         """And this after, with the norm before clipping."""
 
+    def loss_scale(self) -> float:
+        """What `loss` multiplies by: 1 except in fp16. A stack that steps by itself undoes it."""
+
+    def update_loss_scale(self, gradient_norm: torch.Tensor) -> None:
+        """Such a stack calls this once a step, with an infinite norm if it skipped the step."""
+
     def record_reduction(self, value_bytes: int) -> None:
         """Call this as each reduction of all gradients ends, with the size of a value as sent."""
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -77,6 +78,16 @@ class TrainingStep:
         if self._updating:
             self._recorder.mark("optimizer")
         self._recorder.updated(gradient_norm, learning_rate)
+
+    def loss_scale(self) -> float:
+        return float(self._scaler.get_scale())
+
+    def update_loss_scale(self, gradient_norm: torch.Tensor) -> None:
+        # A scaler learns of an overflow only from an optimizer's gradients, so the norm is one.
+        parameter = torch.zeros((), device=self._place.device)
+        parameter.grad = gradient_norm.to(parameter, copy=True)
+        self._scaler.unscale_(SimpleNamespace(param_groups=[{"params": [parameter]}]))
+        self._scaler.update()
 
     def record_reduction(self, value_bytes: int) -> None:
         self._recorder.reduced(value_bytes if self._place.size > 1 else 0)
