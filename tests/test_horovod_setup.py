@@ -20,8 +20,9 @@ from bench.cache import cache_dir
 from bench.cli import main
 from bench.errors import BenchError
 from bench.launch import process
-from bench.launch.horovod import install, patches, source, steps, wheel
-from bench.launch.horovod.cuda import cuda_environment, cuda_problems
+from bench.launch.environment import Environment, Survey
+from bench.launch.horovod import cuda, install, patches, source, steps, wheel
+from bench.launch.horovod.cuda import NoCudaBuildError, cuda_environment, find_toolkit
 from bench.launch.horovod.proof import ProofError, prove
 from bench.launch.horovod.target import (
     BUILD_REQUIREMENTS,
@@ -30,6 +31,7 @@ from bench.launch.horovod.target import (
     inspect_target,
 )
 from bench.launch.horovod.toolchain import check_toolchain
+from tests.commands import invoke
 
 REAL_CACHE = cache_dir()
 REAL_ARCHIVE = REAL_CACHE / "horovod" / "horovod-0.28.1.tar.gz"
@@ -122,6 +124,9 @@ def test_the_patches_fit_the_real_source_and_only_once(tmp_path):
     mended = (tmp_path / "horovod/common/gloo/gloo_context.cc").read_text()
     body = mended.split("::InitializeForProcessSet")[1]
     assert body.index("gloo_iface_ = global_context.gloo_iface_") < body.index("CreateDevice")
+    # Without CUDA, Horovod neither waits for a GPU tensor's copy nor survives the copy back.
+    assert "non_blocking=*/true" not in (tmp_path / "horovod/torch/mpi_ops_v2.cc").read_text()
+    assert "not compiled with CUDA" not in (tmp_path / "horovod/torch/cuda_util.cc").read_text()
     with pytest.raises(BenchError, match=r"CMakeLists\.txt holds .* 0 times"):
         patches.apply_patches(tmp_path)
 
@@ -179,29 +184,162 @@ def test_archs_are_the_gpus_present_or_else_torchs():
     assert CPU.default_cuda_archs() == []
 
 
-def test_the_toolkit_is_found_behind_a_wrapper_script(tmp_path, monkeypatch):
+def nvcc(toolkit, release, compiles="exit 0"):
+    version = f"echo Cuda compilation tools, release {release}, V{release}"
+    return program(toolkit / "bin/nvcc", f'[ "$1" = --version ] && {version} && exit\n{compiles}')
+
+
+@pytest.fixture
+def login_node(tmp_path, monkeypatch):
+    """PyPI's torch, with its NCCL, on a machine with no GPU and no CUDA toolkit."""
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path / "cuda"))
+    write(tmp_path / "nccl/include/nccl.h", "header")
+    write(tmp_path / "nccl/lib/libnccl.so.2", "library")
+    return replace(CUDA, nccl_home=str(tmp_path / "nccl"))
+
+
+def test_the_toolkit_is_found_behind_a_wrapper_script(tmp_path, monkeypatch, login_node):
     program(tmp_path / "bin/nvcc", f"echo '#$ _HERE_={tmp_path}/cuda-13/bin' >&2")
     monkeypatch.setenv("PATH", str(tmp_path / "bin"))
-    assert f"{tmp_path}/cuda-13/bin/nvcc does not run" in cuda_problems(CUDA)[0]
+    monkeypatch.delenv("CUDA_HOME")
+    with pytest.raises(NoCudaBuildError, match=f"{tmp_path}/cuda-13/bin/nvcc does not run"):
+        find_toolkit(login_node, use_wheels=False, offline=True)
 
 
-def test_a_cuda_build_links_torchs_own_nccl(tmp_path, monkeypatch):
-    monkeypatch.setenv("CUDA_HOME", str(tmp_path / "cuda"))
-    nvcc = program(tmp_path / "cuda/bin/nvcc", "echo Cuda compilation tools, release 12.4, V12.4")
-    toolkit_problem, nccl_problem = cuda_problems(CUDA)
-    assert "is 12.4. Install the CUDA 13 toolkit" in toolkit_problem
-    assert "HOROVOD_NCCL_HOME" in nccl_problem
+def test_a_cuda_build_links_torchs_own_nccl(tmp_path, login_node):
+    def refusal(target):
+        with pytest.raises(NoCudaBuildError) as error:
+            find_toolkit(target, use_wheels=False, offline=True)
+        return str(error.value)
 
-    program(nvcc, "echo Cuda compilation tools, release 13.1, V13.1")
-    write(tmp_path / "wheel/include/nccl.h", "header")
-    write(tmp_path / "wheel/lib/libnccl.so.2", "library")
-    target = replace(CUDA, nccl_home=str(tmp_path / "wheel"))
-    assert cuda_problems(target) == []
-    env = cuda_environment(target, [80, 90], tmp_path / "scratch")
-    assert shutil.which("nvcc", path=env["PATH"]) == str(nvcc)
+    assert "HOROVOD_NCCL_HOME" in refusal(CUDA)
+    nvcc(tmp_path / "cuda", "12.4")
+    assert "is 12.4. Install the CUDA 13 toolkit" in refusal(login_node)
+    nvcc(tmp_path / "cuda", "13.1", compiles="echo '#error unsupported GNU version'; exit 1")
+    assert "unsupported GNU version). Name a compiler that CUDA 13.1" in refusal(login_node)
+
+    compiler = nvcc(tmp_path / "cuda", "13.1")
+    toolkit = find_toolkit(login_node, use_wheels=False, offline=True)
+    env = cuda_environment(login_node, toolkit, [80, 90], tmp_path / "scratch")
+    assert shutil.which("nvcc", path=env["PATH"]) == str(compiler)
     assert env["HOROVOD_BUILD_CUDA_CC_LIST"] == "80,90"
     assert Path(env["HOROVOD_NCCL_HOME"], "lib/libnccl.so").read_text() == "library"
     assert Path(env["HOROVOD_NCCL_HOME"], "include/nccl.h").read_text() == "header"
+
+
+@pytest.fixture
+def set_up_on(tmp_path, monkeypatch, login_node):
+    """Run the command for a made-up machine. pip's steps are recorded in place of being run."""
+    include_dir = str(write(tmp_path / "Python.h").parent)
+
+    def set_up_on(*arguments, index_has_nvcc=True, **machine):
+        seen = {"downloads": [], "build": None}
+
+        def download(title, command, **_):
+            seen["downloads"].append(command[-1])
+            if not index_has_nvcc:
+                raise BenchError("No matching distribution.")
+            toolkit = Path(command[-2], "nvidia/cu13")
+            nvcc(toolkit, "13.0")
+            write(toolkit / "lib/libcudart.so.13", "runtime")
+
+        def build(title, command, *, env, **_):
+            seen["build"] = env
+            write(Path(command[command.index("--wheel-dir") + 1], "horovod-0.28.1.whl"))
+
+        def prove(python):
+            if not seen.get("installed"):
+                raise ProofError("Horovod is not installed.")
+            nccl = "2.30.7" if "HOROVOD_GPU_OPERATIONS" in (seen["build"] or {}) else "none"
+            return {"horovod": "0.28.1", "horovod_controller": "gloo", "horovod_nccl": nccl}
+
+        target = replace(login_node, include_dir=include_dir, **machine)
+        tarfile.open(tmp_path / "empty.tar", "w").close()
+        monkeypatch.setattr(install, "inspect_target", lambda python: target)
+        monkeypatch.setattr(install, "prove", prove)
+        monkeypatch.setattr(install, "run_step", lambda *_, **__: seen.update(installed=True))
+        for name in ("cached_source", "fetch_source"):
+            monkeypatch.setattr(install, name, lambda: tmp_path / "empty.tar")
+        monkeypatch.setattr(cuda, "run_step", download, raising=False)
+        monkeypatch.setattr(wheel, "run_step", build)
+        monkeypatch.setattr(wheel, "apply_patches", lambda tree: None)
+        return set_up(*arguments), seen
+
+    for tool, script in {"c++": "", "make": "", "cmake": "echo cmake version 4.0.1"}.items():
+        program(tmp_path / "bin" / tool, script)
+    monkeypatch.setenv("PATH", str(tmp_path / "bin"))
+    return set_up_on
+
+
+def test_with_no_gpu_and_no_nvcc_the_build_is_for_the_cpu(set_up_on):
+    result, seen = set_up_on()
+    assert result.exit_code == 0, result.stderr
+    assert "NCCL: none" in result.stdout
+    assert "there is no GPU" in result.stderr
+    assert "unfair" not in result.stderr
+    assert seen["downloads"] == []
+
+
+def test_a_login_nodes_toolkit_still_gives_a_cuda_build(tmp_path, set_up_on):
+    nvcc(tmp_path / "cuda", "13.0")
+    _, seen = set_up_on()
+    assert seen["build"]["HOROVOD_CUDA_HOME"] == str(tmp_path / "cuda")
+    assert seen["build"]["HOROVOD_BUILD_CUDA_CC_LIST"] == "80,90,120"
+    assert seen["downloads"] == []
+
+
+@pytest.mark.parametrize(("arguments", "gpus"), [([], ["90"]), (["--cuda-arch", "90"], [])])
+def test_a_build_for_gpus_gets_nvcc_from_nvidias_wheels_once(cache, set_up_on, arguments, gpus):
+    result, seen = set_up_on(*arguments, gpu_archs=gpus)
+    assert result.exit_code == 0, result.stderr
+    assert "unfair" not in result.stderr
+    assert seen["downloads"] == ["cuda-toolkit[nvcc,cudart,cccl]==13.0.*"]
+    assert seen["build"]["HOROVOD_BUILD_CUDA_CC_LIST"] == "90"
+    toolkit = Path(seen["build"]["HOROVOD_CUDA_HOME"])
+    assert toolkit.is_relative_to(cache)
+    assert (toolkit / "lib64/libcudart.so").read_text() == "runtime"
+
+    _, again = set_up_on(*arguments, "--offline", "--force", gpu_archs=gpus)
+    assert (again["downloads"], again["build"]["HOROVOD_CUDA_HOME"]) == ([], str(toolkit))
+    shutil.rmtree(toolkit)
+    result, cached = set_up_on(*arguments, "--offline", gpu_archs=gpus)
+    assert (result.exit_code, cached["build"]) == (0, None)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "machine", "downloads", "cause"),
+    [
+        (["--offline"], {}, 0, "Without --offline, bench would download"),
+        ([], {"cuda_version": "12.8"}, 0, "Install the CUDA 12 toolkit"),
+        ([], {"index_has_nvcc": False}, 1, "No matching distribution"),
+        ([], {"nccl_home": None}, 0, "NCCL was not found"),
+    ],
+)
+def test_a_gpu_without_nvcc_gets_a_cpu_build_and_a_warning_unless_cuda_was_asked_for(
+    set_up_on, arguments, machine, downloads, cause
+):
+    result, seen = set_up_on(*arguments, gpu_archs=["90"], **machine)
+    assert result.exit_code == 0, result.stderr
+    assert "NCCL: none" in result.stdout
+    assert cause in result.stderr
+    assert "unfair race" in result.stderr
+    assert len(seen["downloads"]) == downloads
+
+    result, seen = set_up_on(*arguments, "--cuda-arch", "90", **machine)
+    assert (result.exit_code, seen["build"]) == (2, None)
+    assert cause in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("has_gpu", "nccl", "unfair"),
+    [(True, "none", True), (True, "2.30.7", False), (False, "none", False)],
+)
+def test_doctor_calls_horovod_without_nccl_unfair_on_a_gpu(monkeypatch, has_gpu, nccl, unfair):
+    gpus = [{"name": "NVIDIA T4", "memory_bytes": 2**34, "bf16": False}] * has_gpu
+    stacks = {"horovod": {"versions": {"horovod_nccl": nccl}}}
+    survey = Survey.model_validate({"versions": {}, "packages": {}, "gpus": gpus, "stacks": stacks})
+    monkeypatch.setattr(Environment, "survey", lambda *_: survey)
+    assert ("unfair race" in invoke("doctor").stdout) == unfair
 
 
 def test_a_failed_step_shows_progress_the_first_error_and_its_log(cache, monkeypatch, capsys):

@@ -20,6 +20,7 @@ def doctor(python: str | None) -> None:
     from bench.collect.machine import describe_host
     from bench.collect.nvml import Nvml
     from bench.launch.environment import Environment
+    from bench.worker.horovod_build import NO_NCCL_WARNING
 
     environment = Environment.of(python, {})
     survey = environment.survey(plugins.references("stack"))
@@ -37,6 +38,10 @@ def doctor(python: str | None) -> None:
         state = f"cannot run: {stack.problem}" if stack.problem else "ready"
         rows.append([f"stack {name}", state + (f" ({build})" if build else "")])
     output.table([], rows)
+    if survey.gpus and any(
+        stack.versions.get("horovod_nccl") == "none" for stack in survey.stacks.values()
+    ):
+        output.say(f"Warning: {NO_NCCL_WARNING}")
     if all(stack.problem for stack in survey.stacks.values()):
         sys.exit(1)
 

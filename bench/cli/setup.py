@@ -33,6 +33,8 @@ def _parse_archs(context: click.Context, option: click.Parameter, text: str | No
 def horovod(python: str | None, offline: bool, force: bool, cuda_archs: list[int]) -> None:
     """Build Horovod against the installed torch, and prove it with a two-rank all-reduce.
 
+    The build has NCCL if torch has CUDA and there is a CUDA compiler; with a GPU or --cuda-arch,
+    that of CUDA 13 or later is downloaded if need be. Otherwise the build is for the CPU.
     A Horovod that already passes the proof is left as it is.
     """
     from bench.launch.horovod.install import set_up_horovod

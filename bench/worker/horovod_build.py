@@ -4,6 +4,11 @@ from __future__ import annotations
 
 import importlib.metadata
 
+NO_NCCL_WARNING = (
+    "This Horovod has no NCCL, so on a GPU its gradients travel through the CPU while the other "
+    "stacks' do not, which is an unfair race. Rebuild it with `bench setup horovod --force`."
+)
+
 
 def describe_horovod() -> dict[str, str]:
     """Its version, controller and NCCL version, or ImportError if bench cannot drive it.

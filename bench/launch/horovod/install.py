@@ -7,6 +7,7 @@ from pathlib import Path
 
 from bench.cache import ensure
 from bench.errors import BenchError
+from bench.launch.horovod.cuda import NoCudaBuildError, find_toolkit
 from bench.launch.horovod.proof import ProofError, prove
 from bench.launch.horovod.source import VERSION, cached_source, fetch_source
 from bench.launch.horovod.steps import pip, run_step, say
@@ -19,6 +20,7 @@ from bench.launch.horovod.target import (
 )
 from bench.launch.horovod.toolchain import check_toolchain
 from bench.launch.horovod.wheel import build_wheel, wheel_folder
+from bench.worker.horovod_build import NO_NCCL_WARNING
 
 
 def set_up_horovod(
@@ -31,35 +33,55 @@ def set_up_horovod(
             f"--cuda-arch was given, but torch {target.torch_version} has no CUDA. "
             "Leave it out, or install a CUDA build of torch first."
         )
-    if not force and (description := _working_horovod(target)):
-        return description
-
-    _install(target, cuda_archs or target.default_cuda_archs(), offline=offline, force=force)
-    say("Checking it with a two-rank all-reduce")
-    try:
-        return prove(target.python)
-    except ProofError as error:
-        raise BenchError(
-            f"Horovod was installed, but its two-rank all-reduce failed:\n{error}\n"
-            "If the wheel was built on another machine, rebuild it here with --force."
-        ) from error
+    description = None if force else _working_horovod(target)
+    if description is None:
+        _install(target, cuda_archs, offline=offline, force=force)
+        say("Checking it with a two-rank all-reduce")
+        try:
+            description = prove(target.python)
+        except ProofError as error:
+            raise BenchError(
+                f"Horovod was installed, but its two-rank all-reduce failed:\n{error}\n"
+                "If the wheel was built on another machine, rebuild it here with --force."
+            ) from error
+    if (target.gpu_archs or cuda_archs) and description["horovod_nccl"] == "none":
+        say(f"Warning: {NO_NCCL_WARNING}")
+    return description
 
 
 def _working_horovod(target: Target) -> dict[str, str] | None:
     try:
-        description = prove(target.python)
+        return prove(target.python)
     except ProofError as error:
         say(str(error).splitlines()[-1])
         return None
-    if target.cuda_version and description["horovod_nccl"] == "none":
-        say(
-            "Warning: this Horovod has no NCCL, so GPU gradients would travel through the CPU, "
-            "which is an unfair race. Replace it with `bench setup horovod --force`."
-        )
-    return description
 
 
-def _install(target: Target, cuda_archs: Sequence[int], *, offline: bool, force: bool) -> None:
+def _choose_build(
+    target: Target, asked_archs: Sequence[int], *, offline: bool, force: bool
+) -> tuple[Sequence[int], Path | None]:
+    """The GPUs to compile for, which are none for the CPU, and the toolkit if one is needed."""
+    archs = asked_archs or target.default_cuda_archs()
+    if not archs or (wheel_folder(target, archs).exists() and not force):
+        return archs, None
+    for_gpus = bool(asked_archs or target.gpu_archs)
+    try:
+        return archs, find_toolkit(target, use_wheels=for_gpus, offline=offline)
+    except NoCudaBuildError as error:
+        if asked_archs:
+            raise BenchError(f"Cannot build Horovod for --cuda-arch: {error}") from error
+        if for_gpus:
+            say(f"Choosing a Horovod for the CPU, since one with NCCL cannot be built: {error}")
+        else:
+            say(
+                "Choosing a Horovod for the CPU, since there is no GPU and no usable CUDA toolkit. "
+                "To build for another machine's GPUs, name them with --cuda-arch."
+            )
+        return [], None
+
+
+def _install(target: Target, asked_archs: Sequence[int], *, offline: bool, force: bool) -> None:
+    cuda_archs, toolkit = _choose_build(target, asked_archs, offline=offline, force=force)
     folder = wheel_folder(target, cuda_archs)
     must_build = force or not folder.exists()
     packages = target.missing(RUN_REQUIREMENTS + (BUILD_REQUIREMENTS if must_build else ()))
@@ -80,7 +102,7 @@ def _install(target: Target, cuda_archs: Sequence[int], *, offline: bool, force:
         archive = fetch_source()
         if force:
             _discard(folder)
-        ensure(folder, lambda partial: build_wheel(archive, target, cuda_archs, partial))
+        ensure(folder, lambda partial: build_wheel(archive, target, toolkit, cuda_archs, partial))
     wheel = next(folder.glob("horovod-*.whl"), None)
     if wheel is None:
         raise BenchError(f"{folder} holds no wheel. Rebuild it with --force.")

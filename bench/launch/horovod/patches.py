@@ -1,4 +1,4 @@
-"""Every change that bench makes to Horovod's source. Only the last alters what it does."""
+"""Every change that bench makes to Horovod's source. Those that alter what it does come last."""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -10,6 +10,7 @@ class Patch(NamedTuple):
     path: str
     old: str
     new: str
+    occurrences: int = 1
 
 
 PATCHES = (
@@ -50,6 +51,26 @@ PATCHES = (
         "from distutils.spawn import find_executable",
         "from shutil import which as find_executable",
     ),
+    # Use CUDA only when bench names a toolkit. Horovod would take up any that it finds, and a
+    # build for the CPU would then fail on the very toolkit that bench found unusable.
+    Patch("CMakeLists.txt", "check_language(CUDA)\nif(NOT CMAKE_CUDA_COMPILER)", "if(FALSE)"),
+    Patch(
+        "cmake/Modules/FindPytorch.cmake",
+        "(CUDA_HOME is not None)",
+        "bool('$ENV{HOROVOD_GPU_OPERATIONS}')",
+    ),
+    # A build without CUDA reduces a GPU tensor through a copy on the CPU, but it does not wait
+    # for that copy, and it aborts on selecting the device for the copy back, which torch does
+    # by itself. A build with NCCL runs neither piece of code.
+    Patch("horovod/torch/mpi_ops_v2.cc", "/*non_blocking=*/true", "/*non_blocking=*/false", 8),
+    Patch(
+        "horovod/torch/cuda_util.cc",
+        'throw std::logic_error("Internal error. Requested device context manager "\n'
+        '                           "with GPU device but not compiled with CUDA.");',
+        "restore_device_ = CPU_DEVICE_ID;",
+    ),
+    # Every driver has libcuda.so.1. The name without a number is a link for developers.
+    Patch("horovod/torch/cuda_util.cc", 'dlopen("libcuda.so"', 'dlopen("libcuda.so.1"'),
     # InitializeForProcessSet never copies the interface, so it ignores HOROVOD_GLOO_IFACE and
     # listens on whatever the host name resolves to, or fails if that is nothing.
     Patch(
@@ -64,9 +85,9 @@ def apply_patches(tree: Path) -> None:
     for patch in PATCHES:
         file = tree / patch.path
         text = file.read_text(encoding="utf-8") if file.exists() else ""
-        if (count := text.count(patch.old)) != 1:
+        if (count := text.count(patch.old)) != patch.occurrences:
             raise BenchError(
-                f"Cannot adapt Horovod: {patch.path} holds {patch.old!r} {count} times, not once. "
-                "This is a bug in bench: please report it."
+                f"Cannot adapt Horovod: {patch.path} holds {patch.old!r} {count} times, "
+                f"not {patch.occurrences}. This is a bug in bench: please report it."
             )
         file.write_text(text.replace(patch.old, patch.new), encoding="utf-8")

@@ -8,7 +8,6 @@ import tempfile
 from pathlib import Path
 
 from bench.errors import BenchError
-from bench.launch.horovod.cuda import cuda_problems
 from bench.launch.horovod.steps import ask
 from bench.launch.horovod.target import Target
 
@@ -22,8 +21,6 @@ def check_toolchain(target: Target) -> None:
             f"Python.h is not in {target.include_dir}. Install this Python's headers: "
             "`apt install python3-dev`, `dnf install python3-devel`."
         )
-    if target.cuda_version:
-        problems += cuda_problems(target)
     if problems:
         raise BenchError("Cannot build Horovod:\n" + "\n".join(f"- {line}" for line in problems))
 
@@ -33,8 +30,12 @@ def find_cmake(target: Target) -> str | None:
     return shutil.which("cmake", path=Path(target.python).parent) or shutil.which("cmake")
 
 
+def cxx_compiler() -> str:
+    return os.environ.get("CXX") or "c++"
+
+
 def _compiler_problem() -> str | None:
-    compiler = os.environ.get("CXX") or "c++"
+    compiler = cxx_compiler()
     with tempfile.TemporaryDirectory(prefix="bench-horovod-") as folder:
         program = Path(folder, "check.cc")
         program.write_text("#include <concepts>\nint main() { return !std::integral<int>; }\n")

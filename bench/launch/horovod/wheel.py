@@ -30,6 +30,7 @@ BYTES_PER_COMPILER = 2 * 2**30
 
 
 def wheel_folder(target: Target, cuda_archs: Sequence[int]) -> Path:
+    """The wheel's place in the cache. A build for the CPU has no `cuda_archs`."""
     key = content_key(
         [SHA256, PATCHES, SETTINGS],
         [target.python_tag, target.libc, _processor_flags()],
@@ -38,7 +39,10 @@ def wheel_folder(target: Target, cuda_archs: Sequence[int]) -> Path:
     return cache_dir() / "horovod" / "wheels" / f"torch-{target.torch_version}-{key}"
 
 
-def build_wheel(archive: Path, target: Target, cuda_archs: Sequence[int], folder: Path) -> None:
+def build_wheel(
+    archive: Path, target: Target, toolkit: Path | None, cuda_archs: Sequence[int], folder: Path
+) -> None:
+    """Build with NCCL if there is a CUDA `toolkit`, and otherwise for the CPU."""
     with tempfile.TemporaryDirectory(prefix="bench-horovod-") as scratch:
         with tarfile.open(archive) as tar:
             # Filters arrived in Python 3.11.4; the archive's hash has been checked in any case.
@@ -52,8 +56,8 @@ def build_wheel(archive: Path, target: Target, cuda_archs: Sequence[int], folder
             "HOROVOD_BUILD_ARCH_FLAGS": _processor_flags(),
             "MAKEFLAGS": f"-j{_compiler_count()}",
         }
-        if target.cuda_version:
-            env |= cuda_environment(target, cuda_archs, Path(scratch))
+        if toolkit:
+            env |= cuda_environment(target, toolkit, cuda_archs, Path(scratch))
         # Variables left over from another build would change this one but not its cache key.
         strays = [name for name in os.environ if name.startswith(("HOROVOD_", "CCL_ROOT"))]
         unset = [f"--unset={name}" for name in strays if name not in env]
