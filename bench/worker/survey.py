@@ -5,16 +5,19 @@ from __future__ import annotations
 import dataclasses
 import pkgutil
 import platform
+import re
 from importlib import metadata
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 import numpy
 import torch
+from packaging.version import Version
 
 from bench.worker.protocol import Runner
 
 
 def survey(runners: dict[str, str]) -> dict[str, Any]:
+    _check_transformers_accepts_torch()
     gpus = [torch.cuda.get_device_properties(n) for n in range(torch.cuda.device_count())]
     versions = {
         "python": platform.python_version(),
@@ -40,6 +43,22 @@ def survey(runners: dict[str, str]) -> dict[str, Any]:
 
 def refusals(cases: list[tuple[str, dict[str, Any]]]) -> list[str | None]:
     return [pkgutil.resolve_name(runner).refusal(settings) for runner, settings in cases]
+
+
+def _check_transformers_accepts_torch() -> None:
+    """transformers switches off a torch that is too old for it, and then says it is missing.
+
+    pip does not prevent that, since torch is only an extra of transformers. The limit is read
+    from that extra, because importing transformers would add a second to every survey.
+    """
+    for requirement in metadata.requires("transformers") or []:
+        oldest = re.match(r"torch\b[^;]*>=([\d.]+).*extra == .torch.$", requirement)
+        if oldest and Version(torch.__version__) < Version(oldest[1]):
+            raise ImportError(
+                f"transformers {metadata.version('transformers')} needs torch {oldest[1]} or "
+                f"later, and cannot load a model with torch {torch.__version__}. "
+                "Install a newer torch or an older transformers there."
+            )
 
 
 def _stack(reference: str) -> dict[str, Any]:
