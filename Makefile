@@ -1,17 +1,20 @@
 PYTHON ?= python3
 BIN := .venv/bin
+GPU_VENV := build/gpu-venv
+# The Pythons for which every version in requirements/pinned.txt has a wheel.
+PINNED_PYTHONS := 3.11 3.12 3.13 3.14
 tests = $(foreach name,$(1),tests/test_$(name).py)
 PACING := $(call tests,command explain faults lockstep planning training)
 STACKS := $(call tests,hosts installed stacks)
 
-.PHONY: run test slow-pacing slow-stacks slow-rest quick gpu setup system-packages lint pins
+.PHONY: run test slow-pacing slow-stacks slow-rest quick gpu gpu-environment setup system-packages lint pins
 
 run: setup
 	$(BIN)/bench run --job smoke --stack horovod --stack ddp
 	$(BIN)/bench report results/
 
 # Side by side, since installing, planning and waiting each leave a core idle.
-test: setup system-packages
+test: setup
 	$(MAKE) --jobs=4 --keep-going --output-sync slow-pacing slow-stacks slow-rest quick
 
 slow-pacing: setup
@@ -26,13 +29,34 @@ slow-rest: setup
 quick: .venv/installed lint
 	$(BIN)/pytest -q -m "not slow"
 
-gpu: setup
-	$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch sees no CUDA GPU.")'
-	$(BIN)/pytest -m gpu
+# With the torch that PYTHON has, or else with that of `make setup`. REHEARSE=1 uses the CPU.
+gpu:
+	@if $(PYTHON) -c 'import importlib.util, sys; sys.exit(not importlib.util.find_spec("torch"))'; \
+	then $(MAKE) gpu-environment; \
+	else $(MAKE) setup && $(MAKE) gpu-environment PYTHON=$(BIN)/python; fi
+	BENCH_TEST_REHEARSE=$(REHEARSE) PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
+		$(GPU_VENV)/bin/python -m pytest -m gpu tests/test_gpu.py
+
+# An environment that borrows PYTHON's packages and adds only those that are missing, from the
+# folder WHEELS if one is given. --system-site-packages cannot borrow from a virtual environment.
+gpu-environment: PIP := $(GPU_VENV)/bin/python -m pip install --quiet --no-build-isolation
+gpu-environment: OFFLINE := $(if $(WHEELS),PIP_NO_INDEX=1 PIP_FIND_LINKS="$(abspath $(WHEELS))")
+gpu-environment:
+	@test -n "$(REHEARSE)" || $(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit( \
+		f"torch {torch.__version__} of {sys.executable} sees no CUDA GPU. Name another " \
+		"interpreter with make gpu PYTHON=PATH, or try the tests on the CPU with REHEARSE=1.")'
+	$(PYTHON) -m venv --clear --without-pip $(GPU_VENV)
+	$(PYTHON) -c 'import sys; print(*sys.path[1:], sep="\n")' \
+		> "$$(echo $(GPU_VENV)/lib/python*/site-packages)/borrowed.pth"
+	$(OFFLINE) $(PIP) 'setuptools>=70.1' pytest hypothesis
+	$(OFFLINE) $(PIP) --editable .
+	$(OFFLINE) $(PIP) --editable '.[accelerate]' || echo "Going on without Accelerate and the Trainer."
+	$(OFFLINE) $(PIP) --editable '.[deepspeed]' || echo "Going on without DeepSpeed."
+	$(OFFLINE) $(GPU_VENV)/bin/bench setup horovod || echo "Going on without Horovod."
 
 setup: .venv/horovod
 
-# For the tests of several hosts, which skip for anyone but root.
+# For the tests of several hosts, which skip without these packages and for anyone but root.
 system-packages:
 	@if [ "$$(id -u)" = 0 ] && command -v apt-get > /dev/null \
 		&& ! (command -v slurmctld && command -v slurmd && command -v tc) > /dev/null; then \
@@ -52,7 +76,11 @@ pins:
 		| sed 's/+[a-z0-9]*$$//' >> requirements/pinned.txt
 
 .venv/installed: pyproject.toml requirements/pinned.txt
-	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("bench needs Python 3.11 or later. Name one: make PYTHON=python3.11")'
+	@version=$$($(PYTHON) -c 'import sys; print("%d.%d" % sys.version_info[:2])') \
+	&& case " $(PINNED_PYTHONS) " in *" $$version "*) ;; *) \
+		echo "$(PYTHON) is Python $$version, and requirements/pinned.txt covers only" \
+			"$(PINNED_PYTHONS). Name one of those, as in: make PYTHON=python3.13" >&2; exit 1;; \
+	esac
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --requirement requirements/pinned.txt
 	$(BIN)/pip install --quiet --no-deps --no-build-isolation --editable .

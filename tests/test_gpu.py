@@ -1,21 +1,80 @@
-"""What only a real GPU can show. `make gpu` runs these."""
+"""What only a real GPU can show. `make gpu` runs these, and with REHEARSE=1 on the CPU."""
 
+import functools
+import os
+import re
+import subprocess
 import time
+import warnings
 
 import pytest
 import torch
 
+from bench.errors import BenchError
+from bench.jobs.load import read_job
+from bench.launch import models
+from bench.launch.environment import Environment
+from bench.plugins import references
+from bench.tasks.squad.synthetic import generate
 from bench.worker.clock import CudaClock
-from tests.commands import bench, by_label, compare, events, show, stacks
+from tests.commands import BENCH, bench, by_label, compare, events, show, stacks
 
-pytestmark = [
-    pytest.mark.gpu,
-    pytest.mark.slow,
-    pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA GPU"),
-]
+HAS_GPU = torch.cuda.is_available()
+REHEARSAL = bool(os.environ.get("BENCH_TEST_REHEARSE"))
+needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="there is no CUDA GPU")
+pytestmark = [pytest.mark.gpu, pytest.mark.slow, *([] if REHEARSAL else [needs_gpu])]
+
 ALL = ["ddp", "horovod", "fsdp", "deepspeed", "accelerate", "trainer"]
-JOB = ["--job", "smoke", "--set", "max_eval_examples=48", "--repeat", 1]
-JOB += ["--workers", min(2, torch.cuda.device_count())]
+WORKERS = min(2, torch.cuda.device_count()) or 1
+JOB = ["--job", "smoke", "--set", "max_eval_examples=48", "--repeat", 1, "--workers", WORKERS]
+
+
+@functools.cache
+def surveyed_stacks():
+    return Environment().survey(references("stack")).stacks
+
+
+def installed_stacks():
+    return [stack for stack in ALL if not surveyed_stacks()[stack].problem]
+
+
+def skip_if_absent(stack):
+    if problem := surveyed_stacks()[stack].problem:
+        pytest.skip(f"{stack} cannot run here: {problem}")
+
+
+def attempt(*arguments):
+    """All that the command printed, whatever its exit code."""
+    command = [BENCH, *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=900)
+    return done.stdout + done.stderr
+
+
+@pytest.fixture(scope="module", autouse=True)
+def model(tmp_path_factory):
+    """With no network and no copied cache, the tests use smoke's model with random weights."""
+    name = read_job("smoke").checked().recipe.model
+    with pytest.MonkeyPatch.context() as patch:
+        try:
+            models.fetch(name)
+        except BenchError:
+            warnings.warn(f"{name} is not in the cache, so its weights are random.", stacklevel=1)
+            patch.setenv("BENCH_CACHE", str(tmp_path_factory.mktemp("cache")))
+            write_random_bert(models.location(name))
+        yield
+
+
+def write_random_bert(folder):
+    import transformers
+
+    text = " ".join(f"{each.text} {each.context}" for each in generate("train")).lower()
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
+    words += sorted(set(re.findall(r"\w+|\S", text)))
+    sizes = {"hidden_size": 128, "intermediate_size": 512, "num_attention_heads": 2}
+    torch.manual_seed(0)
+    config = transformers.BertConfig(num_hidden_layers=2, **sizes)
+    transformers.BertModel(config).save_pretrained(folder)
+    (folder / "vocab.txt").write_text("\n".join(words))
 
 
 @pytest.fixture(scope="module")
@@ -26,6 +85,7 @@ def run(tmp_path_factory):
     return show(results)[0]
 
 
+@needs_gpu
 def test_nvml_sees_torchs_memory_and_a_context_more(run):
     reserved, process = run["peak_gpu_memory_bytes"], run["nvml_peak_process_memory_bytes"]
     assert 0 < run["peak_gpu_allocated_bytes"] <= reserved <= run["nvml_peak_device_memory_bytes"]
@@ -34,12 +94,14 @@ def test_nvml_sees_torchs_memory_and_a_context_more(run):
     assert 0 < run["nvml_utilisation_percent"] <= 100
 
 
+@needs_gpu
 def test_the_steps_event_timers_add_up_to_the_launchers_clock(run):
     phases = events(run["path"], "launcher", "phase")
     assert [phase["name"] for phase in phases[1:3]] == ["training", "evaluation"]
     assert run["train_seconds"] == pytest.approx(phases[2]["t"] - phases[1]["t"], rel=0.03)
 
 
+@needs_gpu
 def test_an_event_timer_counts_work_that_the_host_has_only_queued():
     clock, matrix = CudaClock(), torch.eye(8192, device="cuda")
     matrix @ matrix
@@ -53,23 +115,49 @@ def test_an_event_timer_counts_work_that_the_host_has_only_queued():
     assert clock.seconds(first, last) == pytest.approx(time.perf_counter() - began, rel=0.03)
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
-def test_every_stack_keeps_parity(tmp_path, precision):
-    if precision == "bf16" and torch.cuda.get_device_capability() < (8, 0):
+@pytest.fixture(scope="module", params=["fp32", "bf16", "fp16"])
+def race(request, tmp_path_factory):
+    """One experiment of all installed stacks. A stack that fails must not fail the others."""
+    precision, results = request.param, tmp_path_factory.mktemp("race")
+    if precision == "bf16" and HAS_GPU and torch.cuda.get_device_capability() < (8, 0):
         pytest.skip("this GPU has no bf16")
-    arms = [arm for arm in ALL if (arm, precision) != ("deepspeed", "fp16")]
-    more = ["--set", f"precision={precision}", "--set", "checkpoint_every=30"]
-    bench("run", *JOB, *more, "--set", "eval_every=40", *stacks(*arms), "--out", tmp_path)
-    for found in compare(tmp_path, "--baseline", "ddp").values():
-        allowed = ("identical",) if precision == "fp32" else ("identical", "equivalent")
-        assert found["parity"] in allowed, found["differences"]
-    assert "no NCCL" not in str(by_label(tmp_path)["horovod"]["warnings"])
+    if precision == "fp16" and not HAS_GPU:
+        pytest.skip("fp16 needs a GPU")
+    settings = [f"precision={precision}", "checkpoint_every=30", "eval_every=40"]
+    settings += [] if HAS_GPU else ["max_steps=8", "checkpoint_every=4", "eval_every=4"]
+    arguments = [word for setting in settings for word in ("--set", setting)]
+    output = attempt("run", *JOB, *arguments, *stacks(*installed_stacks()), "--out", results)
+    assert any(results.iterdir()), output
+    return precision, results, output
 
 
-def test_every_stack_passes_the_check():
-    arms = [f"{arm}:workers={JOB[-1]}" for arm in ALL]
-    done = bench("stacks", *(word for arm in arms for word in ("--check", arm)))
-    assert done.stdout.count(" passes: ") == len(ALL)
+@pytest.mark.parametrize("stack", ALL[1:])
+def test_a_stack_keeps_parity(race, stack):
+    skip_if_absent(stack)
+    precision, results, output = race
+    assert by_label(results).get(stack, {}).get("status") == "completed", output
+    found = compare(results, "--baseline", "ddp")[stack]
+    allowed = ("identical",) if precision == "fp32" else ("identical", "equivalent")
+    assert found["parity"] in allowed, found["differences"]
+
+
+@needs_gpu
+def test_horovod_is_called_unfair_only_if_it_has_no_nccl(race):
+    skip_if_absent("horovod")
+    has_nccl = surveyed_stacks()["horovod"].versions["horovod_nccl"] != "none"
+    assert ("no NCCL" not in str(by_label(race[1])["horovod"]["warnings"])) == has_nccl
+
+
+@pytest.fixture(scope="module")
+def checked():
+    arms = [f"{stack}:workers={WORKERS},label={stack}" for stack in installed_stacks()]
+    return attempt("stacks", *(word for arm in arms for word in ("--check", arm)))
+
+
+@pytest.mark.parametrize("stack", ALL)
+def test_a_stack_passes_the_check(checked, stack):
+    skip_if_absent(stack)
+    assert f"{stack} passes: " in checked
 
 
 def test_running_out_of_memory_is_a_result(tmp_path, plugins):
