@@ -63,8 +63,17 @@ def rates(elapsed: NDArray[Any], done: NDArray[Any]) -> Curve | None:
     elapsed, done = _known(elapsed, done)
     if not len(done):
         return None
+    began, done_before = 0, 0
+    ticks = np.flatnonzero(np.diff(elapsed)) + 1
+    if len(ticks) < len(done) - 1:
+        # Steps share a coarse time stamp, so the time is known only where the stamp changes.
+        # The stretches before the first change and after the last are of unknown length.
+        if len(ticks) > 1:
+            began, done_before = elapsed[ticks[0]], done[ticks[0]]
+        known = ticks[1:] if len(ticks) > 1 else np.array([-1])
+        elapsed, done = elapsed[known], done[known]
     _, last = _bins(len(done), _RATE_POINTS)
-    seconds, work = (np.diff(total[last], prepend=0) for total in (elapsed, done))
+    seconds, work = np.diff(elapsed[last], prepend=began), np.diff(done[last], prepend=done_before)
     took_time = seconds > 0
     if not took_time.any():
         return None

@@ -79,7 +79,7 @@ def _curves(run: Run, totals: Totals, per_step: float | None) -> Curves:
     left = (totals.planned_steps or np.nan) - steps[moving]
     samples = run.events.samples
     return Curves(
-        samples_per_second=curves.rates(seconds[moving], done[moving] * (per_step or np.nan)),
+        samples_per_second=curves.rates(seconds[done > 0], done[done > 0] * (per_step or np.nan)),
         loss=curves.means(*series.get("loss", _NO_CURVE)),
         gpu_memory_bytes=(
             curves.peaks(np.interp(memory.x, steps, seconds), memory.y) if len(steps) else None
