@@ -74,9 +74,13 @@ def write_run(
     gpu=None,
     recipe=None,
     execution=None,
+    alone=False,
     **record,
 ):
-    """Two ranks at `speed` samples a second, after two warm-up steps that are ten times slower."""
+    """Two ranks at `speed` samples a second, after two warm-up steps that are ten times slower.
+
+    A run that went on `alone` was launched again from step 0, without the other arms.
+    """
     serial = next(_serial)
     fields = {
         "id": f"{experiment}/{serial}",
@@ -124,10 +128,16 @@ def write_run(
     if status:
         error = "rank 1: it broke" if status == "failed" else None
         files["launcher"].append({"event": "end", "status": status, "t": end + 3, "error": error})
-    (folder / "events").mkdir()
+    if alone:
+        files["launcher"].insert(0, {"event": "resumed", "step": 0, "alone": True})
+    write_events(folder / "restart-1" if alone else folder, files)
+    return folder
+
+
+def write_events(folder, files):
+    (folder / "events").mkdir(parents=True, exist_ok=True)
     for name, lines in files.items():
         (folder / f"events/{name}.jsonl").write_text("".join(json.dumps(e) + "\n" for e in lines))
-    return folder
 
 
 WOBBLE = [1.0, 1.004, 0.997, 1.002, 0.995, 1.001]

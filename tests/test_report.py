@@ -6,10 +6,11 @@ from xml.etree import ElementTree
 
 import pytest
 
+from bench.analysis.explanation import Explanation, Factor
 from bench.analysis.groups import groups
 from bench.cli.output import load
-from bench.report import tables, wording
-from tests.commands import BENCH, bench, invoke, show
+from bench.report import exports, history, tables, wording
+from tests.commands import BENCH, bench, compare, invoke, show
 from tests.made_up import HOST, WOBBLE, probe, write_experiment, write_run
 
 CHARTS = ["headline", "speed-quality", "throughput", "loss", "memory", "eta", "wall-clock"]
@@ -135,6 +136,42 @@ def test_history_marks_each_shift_with_what_changed(tmp_path):
     assert "speed over old shifted by -10.0% on 2026-01-01; torch 2.1 to 2.2" in text
     assert "History of old: " not in text
     assert (out / "history-2.png").exists()
+
+
+def test_every_ratio_leaves_out_the_repeats_that_the_verdict_does(tmp_path):
+    for night in ("1", "2"):
+        write_experiment(tmp_path, [1.0, 1.002], experiment=night)
+        write_run(tmp_path, "old", 100, experiment=night, repeat=3)
+        write_run(tmp_path, "new", 168, experiment=night, repeat=3, alone=True)
+    (group,) = groups(load([tmp_path]))
+    (exported,) = (each for name, each in exports.bencher([group]).items() if "new" in name)
+    factor = Factor.of("stack", "old", "new", group.experiments[-1], [])
+    ratios = {
+        "verdict": compare(tmp_path, "--baseline", "old")["new"]["speed_ratio"],
+        "history": history.tracks(group, "new")[1].values[0].estimate,
+        "explain": Explanation([factor], factor).product.estimate,
+        "export": exported["speed-ratio"]["value"],
+    }
+    assert ratios == pytest.approx(dict.fromkeys(ratios, 1.002**0.5))
+
+
+def test_history_has_no_ratio_for_a_night_of_different_work(tmp_path):
+    for night, (ratio, step) in enumerate([(1.0, None), (2.0, {3: {"digest": 1}}), (1.1, None)]):
+        write_experiment(tmp_path, [ratio], experiment=f"n{night}", step=step)
+    (group,) = groups(load([tmp_path]))
+    ratios = history.tracks(group, "new")[1].values
+    assert [each.estimate for each in ratios] == pytest.approx([1.0, 1.1])
+
+
+@pytest.mark.parametrize("seconds", [3, 30, 400])
+@pytest.mark.parametrize("began", [0.0, 0.3, 0.9])
+def test_throughput_counts_the_steps_that_share_a_time_stamp(tmp_path, seconds, began):
+    """Eight steps of 32 samples a second, stamped in whole seconds."""
+    rows = [f"{n},{1_800_000_000 + int(began + n / 8)}" for n in range(1, 8 * seconds + 2)]
+    (tmp_path / "log.csv").write_text("\n".join(["step,timestamp", *rows, ""]))
+    invoke("import", tmp_path / "log.csv", "--set", "global_batch=32", "--out", tmp_path / "runs")
+    (run,) = load([tmp_path / "runs"])
+    assert set(run.curves.samples_per_second.y) == {256}
 
 
 def test_failed_and_empty_runs_are_reported(tmp_path):

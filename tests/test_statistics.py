@@ -129,6 +129,14 @@ def test_an_old_shift_does_not_hide_the_next_and_one_odd_night_is_none():
     assert [shift.ratio for shift in shifts] == pytest.approx([0.5, 0.92], abs=0.015)
 
 
+def test_an_old_noisy_level_does_not_hide_a_later_drop():
+    rng = np.random.default_rng(7)
+    levels, spreads = np.repeat([[100, 100, 95], [0.08, 0.005, 0.005]], [30, 8, 5], axis=1)
+    latest = [find_shifts(list(levels * rng.lognormal(0, spreads)))[-1:] for _ in range(50)]
+    assert [shift.index for each in latest for shift in each] == [38] * 50
+    assert [each[0].ratio for each in latest] == pytest.approx([0.95] * 50, abs=0.015)
+
+
 @pytest.mark.parametrize("nights", [8, 30, 200])
 def test_noise_alone_is_rarely_a_shift(nights):
     rng = np.random.default_rng(6)

@@ -7,7 +7,6 @@ from statistics import stdev
 
 from scipy.special import stdtrit
 
-from bench.analysis.arms import ArmRuns
 from bench.analysis.intervals import CONFIDENCE
 from bench.analysis.verdicts import MOST_REPEATS
 
@@ -22,14 +21,6 @@ class Resolution:
     """The slowdown whose interval would exclude 1 four times in five, at these repeats."""
     repeats_needed: int | None
     """For identical arms to pass the threshold four times in five."""
-
-
-def log_ratios(baseline: ArmRuns, candidate: ArmRuns) -> list[float]:
-    old, new = (
-        {run.record.repeat: run.summary.samples_per_second for run in arm.completed}
-        for arm in (baseline, candidate)
-    )
-    return [math.log(b / a) for repeat, a in old.items() if a and (b := new.get(repeat))]
 
 
 def resolution(twin_log_ratios: Sequence[float], threshold: float) -> Resolution:

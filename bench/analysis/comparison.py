@@ -37,6 +37,8 @@ class Outcome:
     repeats_needed: int | None = None
     """In all, to settle an inconclusive verdict or to confirm a narrow regression."""
     gates: bool = True
+    differences: Sequence[float] = ()
+    """What a paired interval was built from, one for each pair. For a ratio they are logarithms."""
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,16 @@ class Comparison:
         return next((o.interval for o in self.outcomes if o.metric.name == "speed"), None)
 
     @property
+    def valid_speed(self) -> Interval | None:
+        """The speed ratio for histories and dashboards, which show no verdict beside it."""
+        return None if self.verdict == "invalid" else self.speed
+
+    @property
+    def log_speed_ratios(self) -> Sequence[float]:
+        """One for each repeat that counts in `speed`. Nothing else pairs up the arms' speeds."""
+        return next((o.differences for o in self.outcomes if o.metric.name == "speed"), ())
+
+    @property
     def repeats_needed(self) -> int | None:
         deciding = [o for o in self.outcomes if o.gates and o.verdict == self.verdict]
         needed = [o.repeats_needed for o in deciding if o.repeats_needed]
@@ -75,21 +87,22 @@ def paired_outcome(metric: Metric, pairs: Sequence[tuple[float, float]]) -> Outc
     differences = [math.log(new / old) if ratio else new - old for old, new in pairs]
     interval = intervals.mean(differences).exp() if ratio else intervals.mean(differences)
     verdict = metric.judge(interval)
+    outcome = Outcome(metric, interval, verdict, differences=differences)
     if verdict == "regression" and ratio and not intervals.is_beyond_doubt(differences):
         advice = f"noise gives this now and then; {len(pairs)} more repeats would confirm it"
-        return Outcome(metric, interval, verdict, advice, 2 * len(pairs))
+        return replace(outcome, reason=advice, repeats_needed=2 * len(pairs))
     if verdict != "inconclusive":
-        return Outcome(metric, interval, verdict)
+        return outcome
     needed = metric.repeats_to_settle(differences)
     if not ratio:
-        return Outcome(metric, interval, verdict, f"about {needed} seeds in all would settle it")
+        return replace(outcome, reason=f"about {needed} seeds in all would settle it")
     command = f"`bench resume PATH --add-repeats {needed - len(pairs)}`"
     advice = f"about {needed} repeats in all would settle it: {command}"
     if len(pairs) == 1:
         advice = f"one repeat gives no interval, and gating takes {needed}: {command}"
     elif needed >= MOST_REPEATS:
         advice = f"it lies so near the limit that settling it may take over {MOST_REPEATS} repeats"
-    return Outcome(metric, interval, verdict, advice, needed)
+    return replace(outcome, reason=advice, repeats_needed=needed)
 
 
 def quality_outcomes(old: Sequence[Result], new: Sequence[Result], rules: Rules) -> list[Outcome]:
@@ -164,7 +177,7 @@ def conclude(
 
     def overruled(outcome: Outcome) -> Outcome:
         if faults:
-            return Outcome(outcome.metric, outcome.interval, "invalid")
+            return replace(outcome, verdict="invalid", reason=None, repeats_needed=None, gates=True)
         # A busy card changes speed alone; without parity no figure can be judged.
         affected = doubts if outcome.metric.name == "speed" else doubts[len(disturbances) :]
         if affected and outcome.verdict != "invalid":

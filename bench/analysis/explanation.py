@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 from bench.analysis import intervals
 from bench.analysis.arms import ExperimentRuns
-from bench.analysis.calibration import log_ratios
 from bench.analysis.compare import compare_arms
 from bench.analysis.comparison import Comparison, Rules
 from bench.analysis.intervals import Interval
@@ -20,7 +19,6 @@ class Factor:
     new: str
     experiment: str
     comparison: Comparison
-    log_ratios: list[float]
 
     @classmethod
     def of(
@@ -29,11 +27,15 @@ class Factor:
         start, end = experiment.arms.values()
         # A recipe key that changes is the point of its hop. Its parity still says `different`.
         comparison = compare_arms(start, end, Rules(allowed=[setting, *changed]))
-        return cls(setting, old, new, experiment.id, comparison, log_ratios(start, end))
+        return cls(setting, old, new, experiment.id, comparison)
 
     @property
     def ratio(self) -> Interval | None:
         return self.comparison.speed
+
+    @property
+    def log_ratios(self) -> Sequence[float]:
+        return self.comparison.log_speed_ratios
 
 
 @dataclass(frozen=True)

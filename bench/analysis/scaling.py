@@ -9,8 +9,9 @@ from dataclasses import dataclass
 
 from bench.analysis import intervals
 from bench.analysis.arms import ArmRuns
+from bench.analysis.compare import compare_arms
+from bench.analysis.comparison import Rules
 from bench.analysis.intervals import Interval
-from bench.analysis.parity import parity_of_pairs
 from bench.analysis.summary import fingerprint
 from bench.store.schema import RunRecord
 
@@ -55,15 +56,8 @@ def _sweep(family: dict[int, ArmRuns]) -> Sweep:
     fewest, base = next(iter(family.items()))
     points = []
     for workers, arm in family.items():
-        pairs = [
-            (a, b)
-            for a in base.completed
-            for b in arm.completed
-            if a.record.repeat == b.record.repeat and a.kept_step_with(b)
-        ]
-        speeds = [(a.summary.samples_per_second, b.summary.samples_per_second) for a, b in pairs]
-        logs = [math.log(new / old) for old, new in speeds if old and new]
-        if logs and parity_of_pairs(pairs).level != "different":
+        comparison = compare_arms(base, arm, Rules())
+        if (logs := comparison.log_speed_ratios) and comparison.parity.level != "different":
             shares = [value - math.log(workers / fewest) for value in logs]
             crowded = is_oversubscribed(arm.completed[0].record)
             points.append(

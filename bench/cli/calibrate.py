@@ -53,7 +53,7 @@ def calibrate(
     Runs one arm three times over: as `baseline`, as its `twin`, and `slowed` by a known delay.
     """
     from bench.analysis.arms import experiments
-    from bench.analysis.calibration import log_ratios, resolution
+    from bench.analysis.calibration import resolution
     from bench.analysis.compare import compare_experiment
     from bench.analysis.comparison import Rules
     from bench.analysis.verdicts import MOST_REPEATS, metrics_with
@@ -87,7 +87,7 @@ def calibrate(
     if "invalid" in (twin.verdict, slowed.verdict):
         output.note("\n".join(dict.fromkeys(twin.reasons + slowed.reasons)))
         sys.exit(1)
-    ratios = log_ratios(experiment.arms["baseline"], experiment.arms["twin"])
+    ratios = twin.log_speed_ratios
     if len(ratios) < 2:
         raise BenchError("Only one repeat fitted, and calibration needs two. Raise --budget.")
     limit = rules.metrics["speed"].threshold

@@ -61,8 +61,7 @@ def _figures(groups: Sequence[Group]) -> list[Figure]:
 
 def _arm_figures(name: str, group: Group, label: str) -> Iterator[Figure]:
     arm = group.arms[label]
-    fair = (c for c in group.comparisons if c.candidate == label and c.verdict != "invalid")
-    ratio = next((comparison.speed for comparison in fair), None)
+    ratio = next((c.valid_speed for c in group.comparisons if c.candidate == label), None)
     scores = (arm.runs and arm.runs[0].own_scores) or dict.fromkeys(wording.SCORE_NAMES, "higher")
     for measure, unit, direction, interval in (
         ("throughput", "samples/s", "higher", arm.speed),

@@ -6,11 +6,11 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from bench.analysis.arms import ArmRuns
-from bench.analysis.calibration import log_ratios
-from bench.analysis.comparison import changed_packages
+from bench.analysis.compare import compare_arms
+from bench.analysis.comparison import Rules, changed_packages
 from bench.analysis.groups import Group
 from bench.analysis.history import SHORTEST_LEVEL, Shift, find_shifts
-from bench.analysis.intervals import Interval, mean
+from bench.analysis.intervals import Interval
 from bench.report import style
 
 
@@ -45,9 +45,10 @@ def tracks(group: Group, label: str) -> list[Track]:
         if arm and arm.speed:
             speed.arms.append(arm)
             speed.values.append(arm.speed)
-            if baseline and baseline is not arm and (logs := log_ratios(baseline, arm)):
+            paired = baseline and baseline is not arm and compare_arms(baseline, arm, Rules())
+            if paired and paired.valid_speed:
                 ratio.arms.append(arm)
-                ratio.values.append(mean(logs).exp())
+                ratio.values.append(paired.valid_speed)
     return [track for track in (speed, ratio) if len(track.values) > 1]
 
 
