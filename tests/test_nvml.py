@@ -25,7 +25,7 @@ BUSY = Gpu(
     clock_reasons=0,
     processes={RANK: 29 * GIB},
 )
-BUSY_READING = GpuReading(A, 30 * GIB, 29 * GIB, 97.0, 312.5, 5_000_000.25, False, 0)
+BUSY_READING = GpuReading(A, 30 * GIB, 29 * GIB, 97.0, 312.5, 5_000_000.25, False, 0, False)
 
 
 @pytest.fixture
@@ -67,7 +67,7 @@ def test_gpus_are_matched_by_uuid_whatever_their_order(driver, nvml):
         ("utilisation_percent", ["utilisation_percent"]),
         ("power_milliwatts", ["power_watts"]),
         ("energy_millijoules", ["energy_joules"]),
-        ("clock_reasons", ["throttled"]),
+        ("clock_reasons", ["throttled", "power_capped"]),
         ("processes", ["process_memory_bytes", "foreign_processes"]),
     ],
 )
@@ -78,7 +78,7 @@ def test_an_unsupported_query_costs_only_its_own_figures(driver, nvml, unsupport
 
 def test_zero_is_kept_only_where_it_can_be_true(driver, nvml):
     driver.set_gpus(Gpu(f"GPU-{A}", 0, GIB, 0, 0, 0, 0, {}))
-    assert nvml.read(A, []) == GpuReading(A, 0, None, 0.0, None, None, False, 0)
+    assert nvml.read(A, []) == GpuReading(A, 0, None, 0.0, None, None, False, 0, False)
 
 
 def test_an_old_driver_answers_through_the_older_queries(tmp_path, monkeypatch):
@@ -95,7 +95,7 @@ def test_an_old_driver_answers_through_the_older_queries(tmp_path, monkeypatch):
         ("ApplicationsClocksSetting", False),
         ("SyncBoost", False),
         ("DisplayClockSetting", False),
-        ("SwPowerCap", True),
+        ("SwPowerCap", False),
         ("HwSlowdown", True),
         ("SwThermalSlowdown", True),
         ("HwThermalSlowdown", True),
@@ -104,7 +104,8 @@ def test_an_old_driver_answers_through_the_older_queries(tmp_path, monkeypatch):
 )
 def test_only_slowdowns_count_as_throttling(driver, nvml, reason, throttled):
     driver.set_gpus(replace(BUSY, clock_reasons=getattr(pynvml, f"nvmlClocksEventReason{reason}")))
-    assert nvml.read(A, [RANK]).throttled is throttled
+    reading = nvml.read(A, [RANK])
+    assert (reading.throttled, reading.power_capped) == (throttled, reason == "SwPowerCap")
 
 
 PROCESS_CASES = {
@@ -146,7 +147,7 @@ def test_a_mig_instance_has_its_own_memory_and_its_cards_power(driver, nvml, uui
     card = replace(BUSY, processes={RANK: GIB, STRANGER: GIB})
     instance = Gpu(f"MIG-{B}", used_bytes=2 * GIB, processes={RANK: GIB}, mig_parent=card.uuid)
     driver.set_gpus(card, instance)
-    expected = GpuReading(uuid, 2 * GIB, GIB, None, 312.5, 5_000_000.25, False, 0)
+    expected = GpuReading(uuid, 2 * GIB, GIB, None, 312.5, 5_000_000.25, False, 0, False)
     assert nvml.read(uuid, [RANK]) == expected
 
 

@@ -6,10 +6,12 @@ from typing import Any
 
 import pynvml
 
-# The clock event reasons that mean "held back": the software power cap, hardware slowdown,
-# software and hardware thermal slowdown, and the power brake. Idling and clocks that an
-# administrator chose are left out.
-_SLOWDOWNS = 0x04 | 0x08 | 0x20 | 0x40 | 0x80
+# The clock event reasons that mean a fault: hardware slowdown, software and hardware thermal
+# slowdown, and the power brake. Idling and clocks that an administrator chose are left out.
+_SLOWDOWNS = 0x08 | 0x20 | 0x40 | 0x80
+# The software power cap only keeps the clocks within the card's power limit. A busy card is there
+# much of the time, and the faster of two arms more often, so it is recorded apart.
+_POWER_CAP = 0x04
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,7 @@ class GpuReading:
     throttled: bool | None = None
     foreign_processes: int | None = None
     """Compute processes that are not bench's. A desktop's display server is not counted."""
+    power_capped: bool | None = None
 
 
 @dataclass(frozen=True)
@@ -85,6 +88,7 @@ class Nvml:
             energy_joules=self.energy_joules(uuid),
             throttled=None if reasons is None else bool(reasons & _SLOWDOWNS),
             foreign_processes=foreign,
+            power_capped=None if reasons is None else bool(reasons & _POWER_CAP),
         )
 
     def energy_joules(self, uuid: str) -> float | None:

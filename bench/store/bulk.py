@@ -13,9 +13,10 @@ from bench.store.events import GPU_FIGURES, GPU_SAMPLE, OPTIONAL_STEP_FIELDS, SA
 from bench.store.lines import Parsed
 
 _STEP_FIELDS = [(name, pa.from_numpy_dtype(STEP[name])) for name in STEP.names or ()]
+_FLAGS = ("throttled", "power_capped")
 _GPU = pa.struct(
     [("uuid", pa.string())]
-    + [(name, pa.bool_() if name == "throttled" else pa.float64()) for name in GPU_FIGURES]
+    + [(name, pa.bool_() if name in _FLAGS else pa.float64()) for name in GPU_FIGURES]
 )
 _SAMPLE_FIELDS = [
     ("t", pa.float64()),

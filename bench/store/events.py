@@ -57,6 +57,7 @@ GPU_FIGURES = (
     "energy_joules",  # used since training began, in this run's own turns
     "throttled",
     "foreign_processes",
+    "power_capped",
 )
 GPU_SAMPLE = np.dtype([("card", "i8"), ("training", "?"), *((name, "f8") for name in GPU_FIGURES)])
 
@@ -191,6 +192,15 @@ class Events:
         """Of all hosts, each by its own seconds since launch."""
         samples = np.concatenate([np.empty(0, SAMPLE), *self.hosts.values()])
         return samples[np.argsort(samples["t"], kind="stable")]
+
+    @property
+    def seconds_by_phase(self) -> dict[str, float]:
+        """The time in each, but for the one that an unfinished run is in."""
+        ends = [phase.t for phase in self.phases[1:]] + ([self.end.t] if self.end else [])
+        seconds: dict[str, float] = {}
+        for phase, end in zip(self.phases, ends, strict=False):
+            seconds[phase.name] = seconds.get(phase.name, 0.0) + end - phase.t
+        return seconds
 
     def add_gpus(self, gpus: np.ndarray) -> None:
         """Of another host or launch, whose energy counts apart."""
