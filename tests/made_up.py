@@ -4,10 +4,11 @@ import json
 from itertools import count
 
 from bench.jobs.load import read_job
-from bench.store.schema import Host, Probe, ProbeStep, RunRecord
+from bench.store.schema import Gpu, Host, Origin, Probe, ProbeStep, RunRecord
 from bench.store.write import new_run_folder
 
 HOST = Host(name="a", system="Linux", cpu="Test CPU", cores=2, memory_bytes=2**33)
+GPU_HOST = HOST.model_copy(update={"gpus": [Gpu(name="Test GPU", memory_bytes=2**35, bf16=True)]})
 JOB = read_job("smoke").checked()
 _serial = count()
 
@@ -57,7 +58,19 @@ def gpu_sample(**changes):
         "energy_joules": 500.0,
         "throttled": False,
         "foreign_processes": 0,
+        "power_capped": False,
     } | changes
+
+
+def host_samples(start, seconds, gpu, memory=2000):
+    """Two in training. Unless `gpu` says otherwise, the energy is what its power gives."""
+    sample = {"event": "sample", "phase": "training", "rank_memory_bytes": [1000, memory]}
+    return [
+        sample
+        | {"t": start + t, "cpu_seconds": 2 * t}
+        | {"gpus": [] if gpu is None else [gpu_sample(**{"energy_joules": 300 * t} | gpu)]}
+        for t in (seconds / 2, seconds)
+    ]
 
 
 def write_run(
@@ -117,9 +130,7 @@ def write_run(
         ]
         for rank in (0, 1)
     }
-    sample = {"event": "sample", "phase": "training", "rank_memory_bytes": [1000, 2000]}
-    gpus = [] if gpu is None else [gpu_sample(**gpu)]
-    files["host-0"] = [sample | {"t": t, "cpu_seconds": 2 * t, "gpus": gpus} for t in (6, 7)]
+    files["host-0"] = host_samples(5, sum(times), gpu)
     phases = {"startup": 0, "training": 5, "evaluation": end, "shutdown": end + 2}
     files["launcher"] = [{"event": "phase", "name": name, "t": t} for name, t in phases.items()]
     if f1 is not None and status == "completed":
@@ -131,6 +142,27 @@ def write_run(
     if alone:
         files["launcher"].insert(0, {"event": "resumed", "step": 0, "alone": True})
     write_events(folder / "restart-1" if alone else folder, files)
+    return folder
+
+
+def write_command(results, label, *, memory=2**30, gpu=None, logged=None, **record):
+    """A command arm whose log gives 100 samples a second, and whatever else is `logged`."""
+    serial = next(_serial)
+    fields = {"id": f"e/{serial}", "created": f"2026-01-01T00:00:00.{serial:06d}+00:00"}
+    fields |= {"label": label, "stack": "command", "job": "job", "experiment": "e"}
+    fields |= {"mode": "sequential", "hosts": [HOST], "origin": Origin(format="command", file="o")}
+    (results / "e").mkdir(parents=True, exist_ok=True)
+    folder = new_run_folder(results / "e" / str(serial), RunRecord(**fields | record))
+    totals = {"event": "totals", "steps": 25, "global_batch": 48, "timed_seconds": 12}
+    files = {
+        "launcher": [
+            {"event": "phase", "name": "training", "t": 0},
+            {"event": "end", "status": "completed", "t": 15},
+        ],
+        "log": [totals | (logged or {})],
+        "host-0": host_samples(0, 15, gpu, memory),
+    }
+    write_events(folder, files)
     return folder
 
 

@@ -33,13 +33,14 @@ def test_commands_that_fail_or_log_nothing_cost_only_themselves(tmp_path):
         "command:run=true,label=silent",
         'command:run="cp steps copy",log=copy,global_batch=6,label=good',
     )
-    bench("run", *arms, code=1, cwd=tmp_path)
+    bench("run", *arms, code=1, cwd=tmp_path, env={"CUDA_LAUNCH_BLOCKING": "1"})
     bench("resume", tmp_path / "results", "--add-repeats", 1, code=1)
     runs = show(tmp_path / "results")
     assert [run["label"] for run in runs] == ["fails", "silent", "good", "good", "silent", "fails"]
     assert "exited with code 1" in runs[0]["error"]
     assert "log=PATH" in runs[1]["error"]
     assert [run["samples_per_second"] for run in runs[2:4]] == [12, 12]
+    assert "CUDA_LAUNCH_BLOCKING=1 is set" in " ".join(runs[2]["warnings"])
 
 
 def test_no_descendant_outlives_bench_even_in_a_session_of_its_own(tmp_path):

@@ -11,8 +11,9 @@ from bench.analysis.groups import groups
 from bench.cli.output import load
 from bench.report import exports, history, tables, wording
 from tests.commands import BENCH, bench, compare, invoke, show
-from tests.made_up import HOST, WOBBLE, probe, write_experiment, write_run
+from tests.made_up import HOST, JOB, WOBBLE, probe, write_experiment, write_run
 
+MODEL = JOB.recipe.model
 CHARTS = ["headline", "speed-quality", "throughput", "loss", "memory", "eta", "wall-clock"]
 
 
@@ -25,7 +26,7 @@ def report(results, *arguments):
 def test_the_report_has_all_its_files_and_stands_alone(tmp_path):
     out = report(write_experiment(tmp_path, [1.2 * ratio for ratio in WOBBLE]))
     html = (out / "index.html").read_text()
-    assert "<h1>On job, new is 20.0% faster than old (95% interval +19.6% to +20.4%)" in html
+    assert f"<h1>On job with {MODEL}, new is 20.0% faster than old (95% interval +19.6% to" in html
     assert html.index("Parity") < html.index("Speed against EM and F1") < html.index("Throughput")
     assert "Host memory" in html
     assert "Tuned EM/F1" in html
@@ -55,8 +56,10 @@ def test_the_report_has_all_its_files_and_stands_alone(tmp_path):
             "1.50 times the speed of old, which is unresolved: one run per arm gives no interval",
         ),
         ({"status": "failed"}, "old", "new failed"),
-        ({"both": {"job": "smoke"}}, "old", "On smoke, "),
-        ({"both": {"job": "smoke", "recipe": {"model": "a/big"}}}, "old", "On smoke (model=big), "),
+        ({"both": {"job": "smoke"}}, "old", f"On smoke with {MODEL}, "),
+        ({"both": {"job": "smoke", "recipe": {"model": "a/big"}}}, "old", "On smoke with a/big, "),
+        ({"recipe": {"model": "a/big"}}, "old", f"On job with {MODEL} and a/big, "),
+        ({"both": {"recipe": {"pretrained": False}}}, "old", f"{MODEL} from random weights, "),
         ({"recipe": {"seed": 1}}, "old", "not a fair comparison"),
         ({"execution": {"padding": "max_length"}}, "old", "same work under different settings"),
     ],
@@ -198,7 +201,7 @@ def test_exports(tmp_path):
     def export(*arguments):
         return json.loads(invoke("export", tmp_path, "--format", *arguments).stdout)
 
-    ratio = export("bencher")["job / new"]["speed-ratio"]
+    ratio = export("bencher")[f"job with {MODEL} / new"]["speed-ratio"]
     assert ratio == pytest.approx(
         {"value": 0.9491, "lower_value": 0.8327, "upper_value": 1.0818}, abs=1e-4
     )
@@ -212,10 +215,32 @@ def test_exports(tmp_path):
     assert [entry["value"] for entry in lower] == pytest.approx([2**30] * 2)
 
 
-def test_a_dashboards_series_keeps_its_name_under_another_model(tmp_path):
-    write_run(tmp_path, "ddp", job="smoke", recipe={"model": "a/big"})
+def test_a_built_in_job_keeps_its_series_and_two_models_never_share_one(tmp_path):
+    recipes = [{}, {"pretrained": False}]
+    recipes += [{"model": name} for name in ("a/big", "b/big", "/x/final", "/y/final")]
+    for number, recipe in enumerate(recipes):
+        own = {"recipe": recipe, "contents": {"model": f"digest{number}"}}
+        write_run(tmp_path, "ddp", 100 + number, job="smoke", experiment=f"e{number}", **own)
     exported = json.loads(invoke("export", tmp_path, "--format", "bencher").stdout)
-    assert list(exported) == ["smoke / ddp"]
+    assert {name: round(each["throughput"]["value"]) for name, each in exported.items()} == {
+        "smoke / ddp": 100,
+        f"smoke with {MODEL} from random weights / ddp": 101,
+        "smoke with a/big / ddp": 102,
+        "smoke with b/big / ddp": 103,
+        "smoke with final@digest4 / ddp": 104,
+        "smoke with final@digest5 / ddp": 105,
+    }
+
+
+def test_the_main_job_names_its_model_everywhere(tmp_path):
+    model = "FacebookAI/roberta-large"
+    write_experiment(tmp_path, both={"job": "squad2-roberta-large", "recipe": {"model": model}})
+    (group,) = groups(load([tmp_path]))
+    assert wording.finding(group).startswith(f"On squad2-roberta-large with {model}, ")
+    assert {run["model"] for run in show(tmp_path)} == {model}
+    found = compare(tmp_path, "--baseline", "old")["new"]
+    assert (found["job"], found["model"]) == ("squad2-roberta-large", model)
+    assert model in invoke("compare", tmp_path, "--baseline", "old").stdout
 
 
 def imported_by(*arguments):

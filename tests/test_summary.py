@@ -77,7 +77,7 @@ def test_gpu_figures(tmp_path):
     write_run(tmp_path, "a", gpu={"foreign_processes": 1}, step={3: {"gpu_reserved_bytes": 5000}})
     (run,) = show(tmp_path)
     assert (run["peak_gpu_memory_bytes"], run["nvml_peak_device_memory_bytes"]) == (5000, 2**33)
-    assert (run["nvml_energy_joules"], run["nvml_power_watts"]) == (500, 300)
+    assert (run["nvml_energy_joules"], run["nvml_power_watts"]) == pytest.approx((300 * 15.36, 300))
     assert run["nvml_peak_process_memory_bytes"] is None
     assert "Another process" in run["warnings"][0]
 

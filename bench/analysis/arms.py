@@ -72,10 +72,6 @@ def experiment_of(run: Result) -> str:
     return run.record.experiment or run.record.id
 
 
-def peak_memory_bytes(summary: Summary) -> int | None:
-    return summary.peak_gpu_memory_bytes or summary.peak_host_memory_bytes
-
-
 def scores_by_seed(runs: Iterable[Result], name: str) -> dict[int | None, float]:
     scores = _by_seed(runs, lambda summary: (summary.quality or {}).get(name))
     return {seed: fmean(values) for seed, values in scores.items()}

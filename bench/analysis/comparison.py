@@ -8,7 +8,9 @@ from statistics import fmean
 from bench import units
 from bench.analysis import intervals
 from bench.analysis.arms import scores_by_seed
+from bench.analysis.cautions import POWER_CAP_COUNTED, counts_power_cap, same_packages
 from bench.analysis.intervals import Interval
+from bench.analysis.memory import Memory
 from bench.analysis.parity import Parity
 from bench.analysis.summary import Result, lacks_nccl
 from bench.analysis.verdicts import METRICS, MOST_REPEATS, Metric, Verdict, own_metric, worst
@@ -39,6 +41,8 @@ class Outcome:
     gates: bool = True
     differences: Sequence[float] = ()
     """What a paired interval was built from, one for each pair. For a ratio they are logarithms."""
+    memory: Memory | None = None
+    """For `peak_memory`, the kind that was compared."""
 
 
 @dataclass(frozen=True)
@@ -54,10 +58,20 @@ class Comparison:
     changed_packages: dict[str, tuple[str | None, str | None]]
     disturbances: list[str]
     """What made the race unfair, so that the speed ratio is unsafe."""
-    example: Result | None
-    """A run of the candidate, or else of the baseline."""
+    examples: tuple[Result | None, Result | None]
+    """A run of the baseline and one of the candidate, where they have any."""
+    warnings: list[str]
+    """Those of the reasons that cast doubt on the measurement without changing the verdict."""
     left_out: str | None = None
     """Says which repeats are not in the speed ratio."""
+    scope: str | None = None
+    """The job and settings that tell it from other comparisons of the same label."""
+
+    @property
+    def example(self) -> Result | None:
+        """A run that can speak for the job: the candidate's, unless only the other has a recipe."""
+        runs = [run for run in reversed(self.examples) if run]
+        return min(runs, key=lambda run: not run.record.recipe, default=None)
 
     @property
     def speed(self) -> Interval | None:
@@ -159,6 +173,7 @@ def conclude(
     outcomes: Sequence[Outcome],
     faults: Sequence[str],
     rules: Rules,
+    examples: tuple[Result | None, Result | None],
 ) -> Comparison:
     """`old` and `new` are the completed runs; `faults` say which ones failed or are missing."""
     faults = [*faults]
@@ -188,21 +203,28 @@ def conclude(
     verdicts = [outcome.verdict for outcome in outcomes if outcome.gates]
     reasons = faults or doubts
     reasons += [f"{o.metric.name}: {o.reason}." for o in outcomes if o.reason and o.gates]
+    reasons += [
+        f"{o.metric.name} is not judged: {o.reason}."
+        for o in outcomes
+        if o.reason and not o.gates and not o.interval
+    ]
     if len({run.peaks_include_startup for run in (*old, *new) if not run.record.origin}) > 1:
         reasons.append(
             "peak_memory: the runs of an earlier bench count start-up in it, and later ones do "
             "not, so a rise may be hidden. Run the baseline again."
         )
+    warnings = _warnings(labels, old, new)
     return Comparison(
         *labels,
         verdict=worst(verdicts) if verdicts else "invalid",
         parity=parity,
         outcomes=outcomes,
-        reasons=reasons,
+        reasons=reasons + warnings,
         repeats=min(len(old), len(new)),
         changed_packages=changed_packages(old[-1], new[-1]) if old and new else {},
         disturbances=disturbances,
-        example=next(reversed([*old, *new]), None),
+        examples=examples,
+        warnings=warnings,
     )
 
 
@@ -230,6 +252,28 @@ def changed_packages(old: Result, new: Result) -> dict[str, tuple[str | None, st
     return {name: (before[name], after[name]) for name in names if before[name] != after[name]}
 
 
+def unchanged_environments(old: Result, new: Result) -> list[str]:
+    """The warning of `same_packages`, for two stored runs."""
+    records = [run.record for run in (old, new)]
+    if changed_packages(old, new):  # Python or a stack's build can differ where no package does
+        return []
+    return same_packages({each.python: each.packages for each in records if each.python})
+
+
+def _warnings(labels: tuple[str, str], old: Sequence[Result], new: Sequence[Result]) -> list[str]:
+    """Each once, with the name of its side unless it concerns both."""
+    names = labels if labels[0] != labels[1] else ("OLD", "NEW")
+    sides = [dict.fromkeys(text for run in side for text in run.cautions) for side in (old, new)]
+    warnings = [
+        text if all(text in side for side in sides) else f"{name}: {text}"
+        for name, own in zip(names, sides, strict=True)
+        for text in own
+    ]
+    if old and new:
+        warnings += unchanged_environments(old[-1], new[-1])
+    return list(dict.fromkeys(warnings))
+
+
 def _disturbances(old: Sequence[Result], new: Sequence[Result]) -> list[str]:
     found = []
     if any(run.summary.nvml_foreign_processes for run in (*old, *new)):
@@ -241,8 +285,11 @@ def _disturbances(old: Sequence[Result], new: Sequence[Result]) -> list[str]:
         for side in (old, new)
     ]
     if all(shares) and abs(fmean(shares[0]) - fmean(shares[1])) > _THROTTLING_GAP:
+        advice = "Check its cooling or lock its clocks, and run again."
+        if any(counts_power_cap(run.summary) for run in (*old, *new)):
+            advice = f"{POWER_CAP_COUNTED} Run those arms again."
         found.append(
             f"The GPU was throttled unequally: {units.percent(fmean(shares[0]), 0)} against "
-            f"{units.percent(fmean(shares[1]), 0)} of the time. Lock its clocks and run again."
+            f"{units.percent(fmean(shares[1]), 0)} of the time. {advice}"
         )
     return found

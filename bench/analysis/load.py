@@ -7,6 +7,10 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from bench.store.events import Events
+from bench.store.restarts import LOST
+
+_SHORTEST_ENERGY_CHECK_SECONDS = 5
+"""NVML averages power over as much as a second, which distorts a shorter training."""
 
 
 @dataclass(frozen=True)
@@ -21,6 +25,7 @@ class Load:
     nvml_power_watts: float | None
     nvml_energy_joules: float | None
     nvml_throttled_share: float | None
+    nvml_power_capped_share: float | None
     nvml_foreign_processes: int | None
 
 
@@ -44,8 +49,22 @@ def load(events: Events) -> Load:
         nvml_power_watts=_mean(busy["power_watts"]),
         nvml_energy_joules=_energy(gpus),
         nvml_throttled_share=_mean(busy["throttled"]),
+        nvml_power_capped_share=_mean(busy["power_capped"]),
         nvml_foreign_processes=_largest(busy["foreign_processes"]),
     )
+
+
+def energy_over_power(events: Events) -> float | None:
+    """In training: the cards' energy counters over their power times the time. It should be 1."""
+    gpus, phases = events.gpus, events.seconds_by_phase
+    seconds = phases.get("training", 0) + phases.get(LOST, 0)
+    samples_per_host = events.samples["training"].sum() / max(len(events.hosts), 1)
+    if seconds < _SHORTEST_ENERGY_CHECK_SECONDS or not samples_per_host:
+        return None
+    cards = (gpus[gpus["card"] == card] for card in np.unique(gpus["card"]))
+    counted = sum(np.diff(c["energy_joules"], prepend=0)[c["training"]].sum() for c in cards)
+    expected = gpus["power_watts"][gpus["training"]].sum() * seconds / samples_per_host
+    return float(counted / expected) if counted > 0 and expected > 0 else None
 
 
 def _cores_used(events: Events) -> float | None:

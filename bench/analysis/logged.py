@@ -7,6 +7,7 @@ import numpy as np
 
 from bench import units
 from bench.analysis import curves
+from bench.analysis.cautions import cautions
 from bench.analysis.curves import Curve, Curves
 from bench.analysis.load import load
 from bench.analysis.summary import EVIDENCE, Result, Summary
@@ -31,7 +32,9 @@ def analyse(run: Run) -> Result:
         rate = per_step * timed_steps / totals.timed_seconds
     imported = record.source == "imported"
     figures: dict[str, Any] = dict.fromkeys(field.name for field in fields(Summary))
-    figures |= asdict(load(events))
+    used = load(events)
+    warnings = [*cautions(run, used), *_warnings(run, totals, rate, bool(per_step))]
+    figures |= asdict(used)
     figures |= record.model_dump(include=set(figures))
     figures |= {
         "path": str(run.path),
@@ -58,14 +61,13 @@ def analyse(run: Run) -> Result:
         "log_file": record.origin.file,
         "log_format": record.origin.format,
         "given": dict(given),
-        "warnings": _warnings(run, totals, rate, bool(per_step)),
+        "warnings": warnings,
         "workers": workers,
     }
     figures |= {key: value for key, value in given.items() if key in figures and key != "label"}
     lines = _curves(run, totals, per_step)
-    return Result(
-        record, Summary(**figures), lines, np.empty(0, EVIDENCE), frozenset(), events.damage
-    )
+    evidence = np.empty(0, EVIDENCE)
+    return Result(record, Summary(**figures), lines, evidence, frozenset(), events.damage, warnings)
 
 
 def _curves(run: Run, totals: Totals, per_step: float | None) -> Curves:
@@ -98,7 +100,7 @@ def _curves(run: Run, totals: Totals, per_step: float | None) -> Curves:
 def _warnings(run: Run, totals: Totals, rate: float | None, has_batch: bool) -> list[str]:
     record = run.record
     assert record.origin
-    warnings = [*record.notes, *totals.warnings]
+    warnings = [*totals.warnings]
     warnings += [f"{damage}. Restore it from a copy." for damage in run.events.damage]
     if run.status == "interrupted" and record.source == "imported":
         warnings.append(

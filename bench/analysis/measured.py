@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 
 from bench import units
+from bench.analysis.cautions import cautions
 from bench.analysis.curves import measured_curves
 from bench.analysis.efficiency import efficiency
 from bench.analysis.goal import Goal
 from bench.analysis.load import Load, load
 from bench.analysis.steps import PARTS, Steps, join_ranks, replicas_agree
-from bench.analysis.summary import EVIDENCE, Result, Summary, fingerprint, lacks_nccl
+from bench.analysis.summary import EVIDENCE, Result, Summary, fingerprint, lacks_nccl, work
 from bench.store.events import Events
 from bench.store.read import Run
 from bench.store.restarts import LOST
@@ -28,7 +29,9 @@ def steps_of(run: Run) -> Steps:
 def analyse(run: Run) -> Result:
     record, events = run.record, run.events
     steps = steps_of(run)
-    summary = _summarise(run, steps)
+    used = load(events)
+    doubts = _cautions(run, steps, used)
+    summary = _summarise(run, steps, used, [*doubts, *_other_warnings(run, steps)])
     evidence = np.empty(len(steps), EVIDENCE)
     for name in EVIDENCE.names or ():
         evidence[name] = steps.table[name]
@@ -39,12 +42,13 @@ def analyse(run: Run) -> Result:
         evidence,
         frozenset(rank.start.weights_digest for rank in events.ranks if rank.start),
         events.damage,
+        doubts,
     )
 
 
-def _summarise(run: Run, steps: Steps) -> Summary:
+def _summarise(run: Run, steps: Steps, used: Load, warnings: list[str]) -> Summary:
     record, events, table = run.record, run.events, steps.table
-    used, phases = load(events), _phases(events)
+    phases = events.seconds_by_phase
     peak_flops = record.probes[-1].peak_flops_per_second if record.probes else None
     shortened = (record.planned_steps or 0) < (record.job_steps or 0)
     whole = not events.damage
@@ -59,6 +63,8 @@ def _summarise(run: Run, steps: Steps) -> Summary:
         label=record.label,
         stack=record.stack,
         job=record.job,
+        model=record.recipe.get("model"),
+        pretrained=work(record).get("pretrained"),
         synthetic=record.synthetic,
         source=record.source,
         status=run.status,
@@ -95,7 +101,7 @@ def _summarise(run: Run, steps: Steps) -> Summary:
         **asdict(efficiency(events.ranks, steps, peak_flops)),
         **asdict(used),
         quality=dict(events.quality.scores) if events.quality else None,
-        warnings=_warnings(run, steps, used),
+        warnings=warnings,
         host_count=len(record.hosts),
         failure=events.end.cause if events.end else None,
         conduct=next((rank.trained.conduct for rank in events.ranks if rank.trained), None) or None,
@@ -135,20 +141,11 @@ def _resumed_alone(events: Events) -> bool:
     return any(restart.resumed.alone and restart.stepped for restart in events.restarts)
 
 
-def _phases(events: Events) -> dict[str, float]:
-    """The time in each, but for the one that an unfinished run is in."""
-    ends = [phase.t for phase in events.phases[1:]] + ([events.end.t] if events.end else [])
-    seconds: dict[str, float] = {}
-    for phase, end in zip(events.phases, ends, strict=False):
-        seconds[phase.name] = seconds.get(phase.name, 0.0) + end - phase.t
-    return seconds
-
-
 def _phase_seconds(events: Events, steps: Steps) -> dict[str, float]:
     """Parts that add up to the wall clock."""
     if not events.end or not events.phases:
         return {}
-    phases = _phases(events)
+    phases = events.seconds_by_phase
     parts = {part: float(steps.table[f"{part}_seconds"].sum()) for part in PARTS[:-1]}
     if (waited := float(steps.table["communication_seconds"].sum())) > 0:
         parts |= {"forward_backward": parts["forward_backward"] - waited, "communication": waited}
@@ -158,9 +155,20 @@ def _phase_seconds(events: Events, steps: Steps) -> dict[str, float]:
     return seconds | {"other": max(0.0, events.end.t - sum(seconds.values()))}
 
 
-def _warnings(run: Run, steps: Steps, used: Load) -> list[str]:
+def _cautions(run: Run, steps: Steps, used: Load) -> list[str]:
+    found = cautions(run, used)
+    if run.status == "completed" and 0 < (timed := int(steps.timed.sum())) < _FEW_TIMED_STEPS:
+        found.append(
+            f"Speed rests on {units.count(timed, 'step')} after warm-up. Run more before "
+            "relying on it."
+        )
+    return found
+
+
+def _other_warnings(run: Run, steps: Steps) -> list[str]:
+    """A verdict does without these, since it either has its own word for them or needs none."""
     record, table = run.record, steps.table
-    warnings = [*record.notes, *dict.fromkeys(run.events.notes), *_restart_warnings(run.events)]
+    warnings = _restart_warnings(run.events)
     warnings += [f"{damage}. Restore it from a copy, or run again." for damage in run.events.damage]
     if run.status == "interrupted":
         warnings.append("The run was interrupted. `bench resume` finishes it.")
@@ -173,11 +181,6 @@ def _warnings(run: Run, steps: Steps, used: Load) -> list[str]:
         warnings.append(
             f"The run stopped short of the job's {record.job_steps:,} steps, so there is no score. "
             "`bench run` without --budget gives one."
-        )
-    if run.status == "completed" and 0 < (timed := int(steps.timed.sum())) < _FEW_TIMED_STEPS:
-        warnings.append(
-            f"Speed rests on {units.count(timed, 'step')} after warm-up. Run more before "
-            "relying on it."
         )
     if (wrong := table["samples"] != record.recipe.get("global_batch")).any():
         warnings.append(
@@ -196,10 +199,6 @@ def _warnings(run: Run, steps: Steps, used: Load) -> list[str]:
             "This Horovod has no NCCL, so gradients went through the CPU: an unfair race. "
             "Rebuild it with `bench setup horovod --force`."
         )
-    if used.nvml_foreign_processes:
-        warnings.append("Another process used the GPU during training. Run again on an idle card.")
-    if (used.nvml_throttled_share or 0) > 0.1:
-        warnings.append("The GPU was throttled during training. Check its power limit and cooling.")
     return warnings
 
 

@@ -99,6 +99,9 @@ class Summary:
     best_score: float | None = None
     best_step: int | None = None
     stopped_by: str | None = None
+    model: str | None = None
+    pretrained: bool | None = None
+    nvml_power_capped_share: float | None = None
 
     def priced(self, per_hour: float) -> "Summary":
         """At the price of an hour of the whole machine."""
@@ -121,6 +124,8 @@ class Result:
     initial_weights: frozenset[str]
     """The ranks' digests of them."""
     damage: list[str]
+    cautions: list[str]
+    """Those of the summary's warnings that cast doubt on the measurement."""
 
     @property
     def completed(self) -> bool:

@@ -110,6 +110,8 @@ def calibrate(
             for comparison, truth in ((twin, 1), (slowed, 1 / (1 + delay)))
         ],
     )
+    for line in twin.warnings:
+        output.say(f"Note: {line}")
     output.say(
         f"\nThe ratio of identical arms varies by {units.percent(found.launch_spread)} from launch "
         f"to launch.\nWith {len(ratios)} repeats, the smallest change that this machine resolves "

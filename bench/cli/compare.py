@@ -44,7 +44,7 @@ def compare(
 
     \b
     bench compare PATH --baseline LABEL   arms of one experiment (the latest in PATH)
-    bench compare OLD NEW                 two sets of runs, matched by label
+    bench compare OLD NEW                 two sets of runs, matched by job and label
 
     Exit code: 0 pass; 1 regression or invalid; 2 bad usage; 3 inconclusive.
     """

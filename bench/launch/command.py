@@ -19,6 +19,7 @@ from bench.importers.protocol import LoggedRun
 from bench.importers.storing import write_log_events
 from bench.launch import process
 from bench.launch.command_arm import CommandArm
+from bench.launch.controls import Controls
 from bench.store import write
 from bench.store.owner import current_owner, hold
 from bench.store.replay import pack
@@ -87,6 +88,7 @@ def _new_run(arm: CommandArm, experiment: ExperimentRecord, parent: Path, repeat
         attempt=attempt,
         options=stored.settings,
         env=stored.env,
+        controls=Controls(variables={}, cores=[], timeout_seconds=0).recorded(),
         hosts=[experiment.host],
         notes=[_NOTE],
         owner=current_owner(),

@@ -36,9 +36,9 @@ def finding(explanation: Explanation) -> str:
     total = explanation.total
     if explanation.invalid or not total.ratio:
         return f"The gap from {total.old} to {total.new} is not explained: a hop is invalid."
-    example = total.comparison.example
+    job = wording.comparison_title(total.comparison)
     sentence = (
-        f"{f'On {wording.job_title(example)}, ' if example else ''}{total.new} runs at "
+        f"{f'On {job}, ' if job else ''}{total.new} runs at "
         f"{wording.with_interval(total.ratio, '{:.2f}'.format)} times the speed of {total.old}"
     )
     resolved = [
@@ -58,6 +58,7 @@ def notes(explanation: Explanation) -> list[str]:
     ]
     everything = (*explanation.factors, explanation.total)
     lines += dict.fromkeys(text for each in everything for text in each.comparison.disturbances)
+    lines += explanation.total.comparison.warnings
     if explanation.adds_up is not None:
         lines.append(
             "The factors multiply to the total, within the intervals."
@@ -81,7 +82,10 @@ def as_data(explanation: Explanation) -> dict[str, Any]:
             "experiment": each.experiment,
         }
 
+    example = explanation.total.comparison.example
     return {
+        "job": example and example.summary.job,
+        "model": example and example.summary.model,
         "factors": [factor(each) for each in explanation.factors],
         "product": ratio(explanation.product),
         "total": factor(explanation.total),

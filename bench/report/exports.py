@@ -4,9 +4,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from bench.analysis.arms import peak_memory_bytes
+from bench.analysis.arms import ArmRuns
 from bench.analysis.groups import Group
 from bench.analysis.intervals import Interval
+from bench.analysis.memory import HOST, shown_memories
 from bench.errors import BenchError
 from bench.report import wording
 
@@ -50,9 +51,9 @@ def _figures(groups: Sequence[Group]) -> list[Figure]:
     """Groups come latest first, and a name stands for its latest figure."""
     latest: dict[str, list[Figure]] = {}
     for group in groups:
-        for label in group.arms:
-            # A dashboard's series hangs on its name, which therefore never gains a part.
-            name = f"{wording.job_title(group.example, names_model=False)} / {label}"
+        for label, arm in group.arms.items():
+            own = next((run for run in arm.runs if run.summary.model), group.example)
+            name = f"{wording.series_title(group.example, own)} / {label}"
             latest.setdefault(name, list(_arm_figures(name, group, label)))
     if not (figures := [figure for each in latest.values() for figure in each]):
         raise BenchError("There is no completed run to export. See why with `bench show`.")
@@ -66,8 +67,17 @@ def _arm_figures(name: str, group: Group, label: str) -> Iterator[Figure]:
     for measure, unit, direction, interval in (
         ("throughput", "samples/s", "higher", arm.speed),
         ("speed-ratio", f"times {group.baseline}", "higher", ratio),
-        ("peak-memory", "bytes", "lower", arm.figure(peak_memory_bytes)),
+        _memory(group, arm),
         *((score, "points", way, arm.score(score)) for score, way in scores.items()),
     ):
         if interval:
             yield Figure(name, measure, unit, direction, interval, wording.setting(group))
+
+
+def _memory(group: Group, arm: ArmRuns) -> tuple[str, str, str, Interval | None]:
+    """On a machine with GPUs `peak-memory` is theirs, so the host's goes by another name there."""
+    kind = shown_memories([run.summary for run in arm.completed])[0]
+    has_gpus = any(host.gpus for host in group.example.record.hosts)
+    has_gpus |= shown_memories([run.summary for run in group.runs]) != [HOST]
+    measure = "peak-host-memory" if kind is HOST and has_gpus else "peak-memory"
+    return measure, "bytes", "lower", arm.figure(kind.read)

@@ -6,8 +6,10 @@ from functools import partial
 from typing import NamedTuple
 
 from bench import units
-from bench.analysis.arms import ArmRuns, peak_memory_bytes
+from bench.analysis.arms import ArmRuns
+from bench.analysis.comparison import unchanged_environments
 from bench.analysis.groups import Group
+from bench.analysis.memory import shown_memories
 from bench.analysis.scaling import sweeps
 from bench.analysis.summary import Result, Summary
 from bench.report.wording import SCORE_NAMES, job_title, score_names, with_interval
@@ -19,10 +21,6 @@ _MOST_SCORE_COLUMNS = 4
 class Table(NamedTuple):
     header: list[str]
     rows: list[list[str]]
-
-
-def memory_name(results: Sequence[Result]) -> str:
-    return "GPU" if any(run.summary.peak_gpu_memory_bytes for run in results) else "host"
 
 
 def arms(group: Group) -> Table:
@@ -39,8 +37,9 @@ def arms(group: Group) -> Table:
         "Completed": lambda arm: f"{len(arm.completed)} of {len(arm.runs)}",
         "Samples/s (95% interval)": lambda arm: with_interval(arm.speed),
         "Training": _typical(lambda summary: summary.train_seconds, units.duration),
-        f"Peak {memory_name(group.runs)} memory": _typical(peak_memory_bytes, units.size),
     }
+    for kind in shown_memories([run.summary for run in group.runs if run.completed]):
+        columns[f"Peak {kind.name}"] = _typical(kind.read, units.size)
     for name, title in list(score_names(group.runs).items())[:_MOST_SCORE_COLUMNS]:
         columns.setdefault(title, score(name))
     columns["Tuned EM/F1"] = tuned
@@ -67,8 +66,10 @@ def details(group: Group) -> Table:
         return lambda arm: str((arm.runs and read(arm.runs[-1].summary)) or units.UNKNOWN)
 
     several = any((run.summary.host_count or 0) > 1 for run in group.runs)
+    several_models = len({run.summary.model for run in group.runs} - {None}) > 1
     columns: dict[str, Callable[[ArmRuns], str]] = {
         "Arm": lambda arm: arm.label,
+        "Model": setting(lambda summary: several_models and summary.model),
         "Workers": setting(lambda summary: summary.workers),
         "Hosts": setting(lambda summary: several and summary.host_count),
         "Global batch": setting(lambda summary: summary.global_batch),
@@ -167,8 +168,10 @@ def runs(results: Sequence[Result]) -> Table:
         values = [(summary.quality or {}).get(prefix + name) for name in SCORE_NAMES]
         return units.UNKNOWN if None in values else "/".join(map(_points, values))
 
+    memories = shown_memories([result.summary for result in results])
+    squad = not all(result.own_scores for result in results)
     header = ["Run", "Label", "Job", "Status", "Steps", "Samples/s", "Training", "Wall"]
-    header += [f"Peak {memory_name(results)} memory", "EM/F1", "Tuned EM/F1"]
+    header += [f"Peak {kind.name}" for kind in memories] + ["EM/F1", "Tuned EM/F1"] * squad
     rows = [
         [
             summary.id,
@@ -179,9 +182,8 @@ def runs(results: Sequence[Result]) -> Table:
             units.number(summary.samples_per_second),
             units.duration(summary.train_seconds),
             units.duration(summary.wall_seconds),
-            units.size(peak_memory_bytes(summary)),
-            scores(summary, ""),
-            scores(summary, "best_"),
+            *(units.size(kind.read(summary)) for kind in memories),
+            *(scores(summary, prefix) for prefix in ("", "best_") if squad),
         ]
         for result in results
         for summary in [result.summary]
@@ -191,13 +193,6 @@ def runs(results: Sequence[Result]) -> Table:
         for row, result in zip(rows, results, strict=True):
             name, quality = next(iter(result.own_scores), ""), result.summary.quality or {}
             row.append(f"{name} {units.score(quality[name])}" if name in quality else units.UNKNOWN)
-    if memory_name(results) == "GPU":
-        for row, result in zip(rows, results, strict=True):
-            on_host = row[8] != units.UNKNOWN and not result.summary.peak_gpu_memory_bytes
-            row[8] += " (host)" if on_host else ""
-    if all(result.own_scores for result in results):
-        for line in (header, *rows):
-            del line[9:11]
     return Table(header, rows)
 
 
@@ -208,7 +203,9 @@ def warnings(group: Group) -> list[str]:
         for run in arm.runs
     ]
     left_out = [f"{each.candidate}: {each.left_out}" for each in group.comparisons if each.left_out]
-    return run_warnings(labelled) + left_out + _tuning_warnings(group)
+    examples = (each.examples for each in group.comparisons)
+    same = [text for a, b in examples if a and b for text in unchanged_environments(a, b)]
+    return list(dict.fromkeys(run_warnings(labelled) + same + left_out + _tuning_warnings(group)))
 
 
 def _tuning_warnings(group: Group) -> list[str]:

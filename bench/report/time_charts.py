@@ -44,6 +44,13 @@ def memory(group: Group) -> Figure | None:
     if lines := _lines(group, lambda curves: curves.gpu_memory_bytes):
         note = "What torch's allocator has reserved on the largest rank."
         note = "The most that tensors had held, as logged." if group.imported else note
+        if not group.imported and any(
+            run.record.origin and run.curves.gpu_memory_bytes for run in group.runs
+        ):
+            note += " A command's line is the most that tensors had held, as logged."
+        drawn = {index for index, _ in lines}
+        if absent := [label for index, label in enumerate(group.arms) if index not in drawn]:
+            note += f" It is not known for {', '.join(absent)}."
         return _over_time(group, _scaled(lines, y=2**30), "GPU memory", "GiB", note)
     lines = _scaled(_lines(group, lambda curves: curves.host_memory_bytes), y=2**30)
     note = "The resident memory of the largest rank."

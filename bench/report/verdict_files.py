@@ -21,14 +21,23 @@ def overall(comparisons: Sequence[Comparison]) -> Verdict:
 
 def heading(comparison: Comparison) -> str:
     if comparison.candidate == comparison.baseline:
-        return f"{comparison.candidate}, new against old: {comparison.verdict}"
-    return f"{comparison.candidate} against {comparison.baseline}: {comparison.verdict}"
+        return f"{comparison.candidate}{_scope(comparison)}, new against old: {comparison.verdict}"
+    return f"{_name(comparison)}: {comparison.verdict}"
+
+
+def _name(comparison: Comparison) -> str:
+    """No two comparisons of one verdict share it."""
+    return f"{comparison.candidate} against {comparison.baseline}{_scope(comparison)}"
+
+
+def _scope(comparison: Comparison) -> str:
+    return f" on {comparison.scope}" if comparison.scope else ""
 
 
 def remarks(comparison: Comparison) -> list[str]:
     lines = [f"Parity of {parity_line(comparison)}", *comparison.reasons]
-    if comparison.example:
-        lines.insert(0, f"Job: {wording.job_title(comparison.example)}")
+    if job := wording.comparison_title(comparison):
+        lines.insert(0, f"Job: {job}")
     if comparison.changed_packages:
         lines.append(f"Changed packages: {wording.package_changes(comparison)}.")
     return lines
@@ -54,7 +63,7 @@ def as_junit(comparisons: Sequence[Comparison]) -> str:
     tags = {"regression": "failure", "invalid": "error", "inconclusive": "skipped"}
     root = ElementTree.Element("testsuites", name="bench")
     for comparison in comparisons:
-        name = units.printable(f"{comparison.candidate} against {comparison.baseline}")
+        name = units.printable(_name(comparison))
         suite = ElementTree.SubElement(root, "testsuite", name=name)
         for outcome in comparison.outcomes:
             case = ElementTree.SubElement(
@@ -79,9 +88,14 @@ def as_junit(comparisons: Sequence[Comparison]) -> str:
 
 def _data(comparison: Comparison) -> dict[str, Any]:
     speed = _bounds(comparison.speed)
+    baseline = comparison.examples[0]
     return {
+        "name": _name(comparison),
         "baseline": comparison.baseline,
         "candidate": comparison.candidate,
+        "job": comparison.example and comparison.example.summary.job,
+        "model": comparison.example and comparison.example.summary.model,
+        "baseline_model": baseline and baseline.summary.model,
         "synthetic": comparison.example and comparison.example.summary.synthetic,
         "shortened": comparison.example and comparison.example.summary.shortened,
         "speed_ratio": speed.pop("estimate"),
@@ -94,6 +108,7 @@ def _data(comparison: Comparison) -> dict[str, Any]:
         "repeats": comparison.repeats,
         "repeats_needed": comparison.repeats_needed,
         "reasons": comparison.reasons,
+        "warnings": comparison.warnings,
         "changed_packages": {
             name: {"baseline": old, "candidate": new}
             for name, (old, new) in comparison.changed_packages.items()
@@ -107,6 +122,7 @@ def _data(comparison: Comparison) -> dict[str, Any]:
                 **_bounds(outcome.interval),
                 "verdict": outcome.verdict,
                 "gates": outcome.gates,
+                "memory": outcome.memory and outcome.memory.key,
             }
             for outcome in comparison.outcomes
         ],

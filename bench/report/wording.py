@@ -38,25 +38,45 @@ def score_names(runs: Iterable[Result]) -> dict[str, str]:
 
 
 def title(group: Group) -> str:
-    return job_title(group.example)
+    return job_title(group.example, *group.runs)
 
 
-def job_title(run: Result, names_model: bool = True) -> str:
+def job_title(run: Result, *others: Result) -> str:
+    """The job of `run`, with its model and any other model that the `others` trained."""
+    models = dict.fromkeys(_model_name(each) for each in (run, *others) if each.summary.model)
+    return _title(run, " and ".join(models))
+
+
+def series_title(example: Result, run: Result) -> str:
+    """For a dashboard, where a series ends if its name changes. A built-in job's name already
+    promises its model, so the model of `run` is named only if it is another."""
+    summary = run.summary
+    promised = summary.model == _builtin_model(summary.job) and summary.pretrained
+    return _title(example, _model_name(run) if summary.model and not promised else "")
+
+
+def _title(run: Result, models: str) -> str:
     summary, recipe = run.summary, run.record.recipe
     marks = ["synthetic data"] if summary.synthetic else []
-    model = names_model and recipe.get("model")
-    if model and not run.record.origin and _builtin_model(summary.job) not in (None, model):
-        marks.append(f"model={PurePath(model).name}")
     if summary.shortened:
         marks.append("shortened")
     if recipe.get("max_steps") is not None:
         marks.append(f"max_steps={recipe['max_steps']}")
-    return summary.job + (f" ({', '.join(marks)})" if marks else "")
+    name = f"{summary.job} with {models}" if models else summary.job
+    return name + (f" ({', '.join(marks)})" if marks else "")
+
+
+def _model_name(run: Result) -> str:
+    """A folder's path may change from night to night, and many are called `final`, so a folder
+    goes by its name and the digest of its files."""
+    name = str(run.summary.model)
+    if PurePath(name).is_absolute():
+        name = f"{PurePath(name).name}@{(run.record.contents.get('model') or '')[:8]}"
+    return name if run.summary.pretrained else f"{name} from random weights"
 
 
 @cache
 def _builtin_model(job: str) -> str | None:
-    """A built-in job's name promises its model."""
     return read_job(job).checked().recipe.model if job in builtin_jobs() else None
 
 
@@ -118,7 +138,7 @@ def outcome_cells(outcome: Outcome) -> list[str]:
         show = "{:+.4f}".format
     limit = show(1 + change if metric.unit == "ratio" else change)
     return [
-        f"{metric.name} ({metric.unit})",
+        f"{metric.name} ({metric.unit}{f' of {outcome.memory.name}' if outcome.memory else ''})",
         with_interval(outcome.interval, show),
         f"at {'least' if higher else 'most'} {limit}",
         outcome.verdict
@@ -130,6 +150,12 @@ def outcome_cells(outcome: Outcome) -> list[str]:
             else " (not gating)"
         ),
     ]
+
+
+def comparison_title(comparison: Comparison) -> str | None:
+    """The job and the models of its two arms."""
+    example = comparison.example
+    return example and job_title(example, *filter(None, comparison.examples))
 
 
 def package_changes(comparison: Comparison) -> str:

@@ -1,0 +1,48 @@
+"""The kinds of peak memory that a run may have. Only figures of one kind are ever compared."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from bench.analysis.summary import Summary
+
+
+@dataclass(frozen=True)
+class Memory:
+    key: str
+    """The field of a summary that holds it."""
+    name: str
+
+    def read(self, summary: Summary) -> int | None:
+        # A log gives only what tensors held, which its summary repeats as the GPU memory.
+        if self is RESERVED and summary.log_format:
+            return None
+        size: int | None = getattr(summary, self.key)
+        return size
+
+
+RESERVED = Memory("peak_gpu_memory_bytes", "GPU memory")
+HOST = Memory("peak_host_memory_bytes", "host memory")
+_ON_GPU = (
+    RESERVED,
+    Memory("nvml_peak_process_memory_bytes", "GPU process memory"),
+    Memory("peak_gpu_allocated_bytes", "GPU tensor memory"),
+)
+
+
+def best_memory(summary: Summary) -> Memory | None:
+    return next((kind for kind in (*_ON_GPU, HOST) if kind.read(summary)), None)
+
+
+def shared_memory(summaries: Sequence[Summary]) -> Memory | None:
+    """The best kind that all these runs have. Once any of them has GPU memory, that is the memory
+    which matters, and the host's does not stand in for it."""
+    on_gpu = any(kind.read(summary) for kind in _ON_GPU for summary in summaries)
+    kinds = _ON_GPU if on_gpu else (HOST,)
+    return next((kind for kind in kinds if summaries and all(map(kind.read, summaries))), None)
+
+
+def shown_memories(summaries: Sequence[Summary]) -> list[Memory]:
+    """The columns of a table: the kind that the runs share, or else each run's best."""
+    known = [summary for summary in summaries if best_memory(summary)]
+    best = {shared} if (shared := shared_memory(known)) else set(map(best_memory, known))
+    return [kind for kind in (*_ON_GPU, HOST) if kind in best] or [HOST]
