@@ -36,7 +36,10 @@ def memory_columns(table):
 def test_a_commands_host_memory_does_not_stand_in_for_its_gpu_memory(tmp_path):
     metric, reasons = memory_verdict(write_arms(tmp_path))
     assert (metric["estimate"], metric["verdict"], metric["gates"]) == (None, "inconclusive", False)
-    assert "peak_memory is not judged" in reasons
+    assert (
+        "peak_memory is not judged"
+        in invoke("compare", tmp_path, "--baseline", "ddp", code=3).stdout
+    )
     assert "mine: The driver did not show what the command used of a GPU" in reasons
     (group,) = groups(load([tmp_path]))
     for table in (tables.arms(group), tables.runs(load([tmp_path]))):

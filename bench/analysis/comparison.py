@@ -199,15 +199,16 @@ def conclude(
             return replace(outcome, verdict="inconclusive", repeats_needed=None, reason=None)
         return outcome
 
+    unjudged = [
+        f"{o.metric.name} is not judged: {o.reason}."
+        for o in outcomes
+        if not (o.gates or o.interval or faults)
+    ]
     outcomes = [overruled(outcome) for outcome in outcomes]
     verdicts = [outcome.verdict for outcome in outcomes if outcome.gates]
     reasons = faults or doubts
     reasons += [f"{o.metric.name}: {o.reason}." for o in outcomes if o.reason and o.gates]
-    reasons += [
-        f"{o.metric.name} is not judged: {o.reason}."
-        for o in outcomes
-        if o.reason and not o.gates and not o.interval
-    ]
+    reasons += unjudged
     if len({run.peaks_include_startup for run in (*old, *new) if not run.record.origin}) > 1:
         reasons.append(
             "peak_memory: the runs of an earlier bench count start-up in it, and later ones do "

@@ -22,6 +22,8 @@ def throughput(group: Group) -> Figure | None:
     note = "Warm-up is drawn here, but left out of the speed figures."
     if group.imported:
         note = "The whole job's, from the log's steps and times."
+    elif any(run.record.origin for run in group.runs):
+        note = "Warm-up is drawn here. It counts in a command's speed, and not in a stack's."
     lines = _lines(group, lambda curves: curves.samples_per_second)
     return _over_time(group, lines, "Throughput", "samples per second", note)
 
