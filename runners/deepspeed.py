@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import math
 import os
 import sys
 from collections.abc import Iterator, Mapping
@@ -11,7 +12,7 @@ import torch.distributed as dist
 
 from bench.worker.place import join_torch
 from bench.worker.protocol import MakeOptimizer, Runner, Step
-from bench.worker.tensors import dtype_name
+from bench.worker.tensors import DTYPES, dtype_name
 
 from .zero_state import ZeroState
 
@@ -31,6 +32,8 @@ class DeepSpeed(Runner):
     @dataclass(frozen=True)
     class Options:
         stage: Literal[1, 2, 3] = 2
+        bucket_cap_mb: float = 25.0
+        mixed_precision: bool = False
 
     model: Any
 
@@ -42,10 +45,10 @@ class DeepSpeed(Runner):
     def refusal(cls, settings: Mapping[str, Any]) -> str | None:
         if settings["optimizer"] == "adafactor":
             return "Adafactor needs whole matrices, and ZeRO flattens them. Set optimizer=adamw."
-        if settings["precision"] == "fp16":
+        if settings["precision"] == "fp16" and settings["mixed_precision"]:
             return (
-                "In fp16 it scales the loss by rules of its own, which bench cannot hold to "
-                "parity. Set precision=bf16 or fp32."
+                "With fp16 weights it also sums gradients in fp16, so it would overflow at other "
+                "steps than its rivals. Set mixed_precision=false or precision=bf16."
             )
         if settings["stage"] == 3 and settings["compile"]:
             return "Stage 3 swaps the weights under a compiled model. Set compile=false or stage=2."
@@ -58,33 +61,57 @@ class DeepSpeed(Runner):
         # On a CPU it would compile a shared-memory all-reduce, which only inference uses.
         # Not by attribute: deepspeed.comm.torch is torch itself.
         vars(sys.modules["deepspeed.comm.torch"])["build_shm_op"] = lambda: None
-        bf16 = self.job["precision"] == "bf16"
-        exact = {name: p.detach().cpu().clone() for name, p in model.named_parameters() if bf16}
-        config = {
-            "train_micro_batch_size_per_gpu": self.job["micro_batch"],
-            "gradient_accumulation_steps": micro_batches,
-            "gradient_clipping": self.job["max_grad_norm"],
-            "zero_optimization": {"stage": self.options.stage},
-            "bf16": {"enabled": bf16},
-            "timers": {"throughput": {"enabled": False}},  # waits for the GPU in each micro-batch
-        }
+        bf16_weights = self.options.mixed_precision and self.job["precision"] == "bf16"
+        exact = {n: p.detach().cpu().clone() for n, p in model.named_parameters() if bf16_weights}
         self.model, self.optimizer, _, _ = deepspeed.initialize(
-            model=model, optimizer=make_optimizer(model), config=config
+            model=model,
+            optimizer=make_optimizer(model),
+            config=self._config(micro_batches, bf16_weights),
         )
+        # For fp16 autocast it makes a loss scaler of its own, which unscales only after ZeRO has
+        # clipped, and once for each parameter group. `step` gives it bench's scale instead.
+        self.optimizer.torch_autocast_gradscaler = None
         self.state = ZeroState(model, self.optimizer, self.place)
         # Its fp32 master copy is made from the weights after it has rounded them to bf16.
         self.state.load_weights(exact)
 
+    def _config(self, micro_batches: int, bf16_weights: bool) -> dict[str, Any]:
+        precision, limit = self.job["precision"], self.job["max_grad_norm"]
+        bucket_values = int(self.options.bucket_cap_mb * 2**20) // (2 if bf16_weights else 4)
+        return {
+            "train_micro_batch_size_per_gpu": self.job["micro_batch"],
+            "gradient_accumulation_steps": micro_batches,
+            "gradient_clipping": limit if math.isfinite(limit) else 0,  # 0 turns clipping off
+            "zero_optimization": {
+                "stage": self.options.stage,
+                # Its default allocates 500 million values, whatever the size of the model.
+                "reduce_bucket_size": max(1, bucket_values),
+            },
+            "bf16": {"enabled": bf16_weights},
+            # On CUDA its forward pass turns the caller's autocast off, unless this section is on.
+            "torch_autocast": {
+                "enabled": precision != "fp32",
+                "dtype": dtype_name(DTYPES[precision]),
+                # The gradients of the modules listed here would be sent in low precision.
+                "lower_precision_safe_modules": [],
+            },
+            "timers": {"throughput": {"enabled": False}},  # waits for the GPU in each micro-batch
+        }
+
     def step(self, step: Step) -> None:
-        # DeepSpeed divides by the number of micro-batches and by that of the ranks.
-        factor = len(step.batches) * self.place.size
+        scale = step.loss_scale()
+        self.optimizer.override_loss_scale(scale)
+        # DeepSpeed divides by the number of micro-batches and by that of the ranks. It also
+        # multiplies by the loss scale, which `step.loss` has done already.
+        factor = len(step.batches) * self.place.size / scale
         for count, batch in enumerate(step.batches, 1):
             self.model.backward(step.loss(self.model, batch) * factor)
             if count == len(step.batches):
                 step.begin_update()
             self.model.step()  # it only counts, until the last micro-batch
         # No record_reduction: ZeRO also communicates inside both passes and the update.
-        norm = torch.as_tensor(self.model.get_global_grad_norm())
+        norm = torch.as_tensor(self.model.get_global_grad_norm())  # infinite if it skipped the step
+        step.update_loss_scale(norm)
         step.record_update(norm, self.optimizer.param_groups[0]["lr"])
 
     def weights(self) -> Mapping[str, torch.Tensor]:

@@ -18,6 +18,7 @@ class ZeroState:
 
         self._utils, self._zero, self._place = utils, zero, place
         self._parameters: dict[str, Any] = dict(model.named_parameters())
+        self._stage_3 = hasattr(zero, "fp32_partitioned_groups_flat")
 
     def weights(self) -> dict[str, torch.Tensor]:
         """The fp32 master copy."""
@@ -32,6 +33,8 @@ class ZeroState:
                 self._utils.safe_set_full_fp32_param(parameter, whole)
 
     def export(self) -> Iterator[tuple[str, str, Any]]:
+        if not self._zero.optimizer.state:  # in fp16, every step so far may have been skipped
+            self._create(torch.zeros(()))
         self._link()
         step = next(iter(self._zero.optimizer.state.values()))["step"]
         for name, parameter in self._parameters.items():
@@ -40,24 +43,28 @@ class ZeroState:
                 yield name, key, self._utils.safe_get_full_optimizer_state(parameter, key).cpu()
 
     def load(self, state: Mapping[str, Mapping[str, Any]]) -> None:
-        # ZeRO can only write into a state that exists, and AdamW makes it in its first step.
-        zero, step = self._zero, next(iter(state.values()))["step"]
-        stage_3 = hasattr(zero, "fp32_partitioned_groups_flat")
-        fused = zero.optimizer.defaults["fused"]
-        for flat in (
-            zero.fp32_partitioned_groups_flat if stage_3 else zero.single_partition_of_fp32_groups
-        ):
-            moments = {key: torch.zeros_like(flat) for key in _MOMENTS}
-            count = step.to(flat.device if fused else "cpu", copy=True)
-            zero.optimizer.state[flat] = {"step": count, **moments}
+        self._create(next(iter(state.values()))["step"])
         self._link()
         for name, parameter in self._parameters.items():
             for key in _MOMENTS:
-                if stage_3:
+                if self._stage_3:
                     own = self._slice(state[name][key])
                     self._utils.safe_set_local_optimizer_state(parameter, own, key)
                 else:
                     self._utils.safe_set_full_optimizer_state(parameter, state[name][key], key)
+
+    def _create(self, step: torch.Tensor) -> None:
+        """ZeRO can only reach a state that exists, and AdamW makes it in its first step."""
+        zero = self._zero
+        fused = zero.optimizer.defaults["fused"]
+        for flat in (
+            zero.fp32_partitioned_groups_flat
+            if self._stage_3
+            else zero.single_partition_of_fp32_groups
+        ):
+            moments = {key: torch.zeros_like(flat) for key in _MOMENTS}
+            count = step.to(flat.device if fused else "cpu", copy=True)
+            zero.optimizer.state[flat] = {"step": count, **moments}
 
     def _link(self) -> None:
         """Stages 1 and 2 link parameters to their state too early, when only one group has any."""

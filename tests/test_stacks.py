@@ -121,12 +121,12 @@ def test_the_check_passes_every_stack_and_an_installed_one_and_finds_flaws(tmp_p
     [
         ("fsdp:FSDP", {"optimizer": "adafactor"}, "Set optimizer=adamw"),
         ("deepspeed:DeepSpeed", {"optimizer": "adafactor"}, "Set optimizer=adamw"),
-        ("deepspeed:DeepSpeed", {"precision": "fp16"}, "Set precision=bf16"),
+        ("deepspeed:DeepSpeed", {"precision": "fp16", "mixed_precision": True}, "precision=bf16"),
         ("deepspeed:DeepSpeed", {"stage": 3, "compile": True}, "Set compile=false"),
     ],
 )
 def test_what_a_stack_cannot_run_is_refused_with_the_reason(runner, settings, words):
-    usual = JOB.values() | {"stage": 2}
+    usual = JOB.values() | {"stage": 2, "mixed_precision": False, "precision": "fp16"}
     fine, refused = refusals(
         [(f"bench_runners.{runner}", job) for job in (usual, usual | settings)]
     )
