@@ -16,16 +16,20 @@ from transformers.trainer_pt_utils import get_length_grouped_indices
 from bench.tasks.squad.training import SquadWorkload
 from bench.worker.channel import Channel
 from bench.worker.encoders import spare_mask_check
+from bench.worker.events import EventFile
 from bench.worker.order import Order
-from bench.worker.place import Place
+from bench.worker.peak import matrix_product_peak
+from bench.worker.peak_memory import PeakMemory
+from bench.worker.place import Place, join_torch
 from bench.worker.stream import Feed, SampleStream
+from bench.worker.tensors import DTYPES
 
 
 def bare(scratch: str, rank: int, descriptor: int, _: str) -> None:
     """The least that trains on bench's batches. They are built beforehand; nothing is recorded."""
     order, workload, model = _join(scratch, rank)
     job, channel = order.job, Channel(descriptor)
-    assert job["precision"] == "fp32"
+    assert (job["precision"], order.device) == ("fp32", "cpu") and order.workers > 1
     spare_mask_check(model)
     feed = Feed(workload, order, Place(rank, order.workers, rank, torch.device("cpu"), Path(), 0))
     steps = [feed.take(number + 1)[0] for number in range(order.options["steps"])]
@@ -47,20 +51,22 @@ def bare(scratch: str, rank: int, descriptor: int, _: str) -> None:
     channel.wait()
 
 
-def trainer(scratch: str, rank: int, descriptor: int, _: str) -> None:
+def trainer(scratch: str, rank: int, descriptor: int, events_path: str) -> None:
     """The Trainer with its defaults and dynamic padding, on the samples of bench's timed steps.
 
-    Its first epoch is cut after one step, as the warm-up. The second is timed, whole, so that
-    grouping by length has the same samples in another order.
+    Its first epoch is cut short, as the warm-up. The second is timed, so that grouping by length
+    has the same samples in another order.
     """
     order, workload, model = _join(scratch, rank)
-    job, channel = order.job, Channel(descriptor)
+    job, channel, untimed = order.job, Channel(descriptor), order.options["untimed"]
     stream = SampleStream(len(workload), job["global_batch"], job["seed"])
+    timed_steps = range(untimed + 1, order.options["steps"] + 1)
     rows: list[dict[str, Any]] = []
-    for index in np.concatenate([stream.step(n + 1) for n in range(1, order.options["steps"])]):
+    for index in np.concatenate([stream.step(number) for number in timed_steps]):
         one = workload.collate(np.array([index]), int(workload.lengths(np.array([index]))[0]))
         row = {name: tensor[0].tolist() for name, tensor in one.inputs.items()}
         rows.append(row | {f"{end}_positions": one.targets[end].item() for end in ("start", "end")})
+    assert len(timed_steps) >= untimed, "the warm-up must fit in one epoch"
 
     if order.options["grouped"]:
         # The Trainer's own grouping, over all of these rows. Left to itself it would group a set
@@ -68,32 +74,53 @@ def trainer(scratch: str, rank: int, descriptor: int, _: str) -> None:
         lengths, own = [len(row["input_ids"]) for row in rows], job["global_batch"] // order.workers
         rows = [rows[n] for n in get_length_grouped_indices(lengths, own, mega_batch_mult=50)]
 
+    events = EventFile(Path(events_path))
+
     class Paced(transformers.TrainerCallback):  # type: ignore[misc]
         def on_train_begin(self, args: Any, *_: Any, **__: Any) -> None:
-            assert args.world_size == order.workers
-            channel.wait()
+            assert args.world_size == order.workers and args.n_gpu <= 1
+            self.memory = PeakMemory(args.device)
+            self.memory.reset()
+            self.granted = channel.wait()
 
         def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-            control.should_epoch_stop = state.global_step == 1
-            channel.wait()
+            control.should_epoch_stop = state.global_step == untimed
+            self.granted -= 1
+            if self.granted:
+                return
+            if order.device == "cuda":
+                torch.cuda.synchronize()  # the turn's clock must cover the work that is queued
+            while not (granted := channel.wait()):  # a turn of no steps asks for the peaks
+                events.write("peaks", **self.memory.read(), flops_per_second=None)
+            self.granted = granted
+
+    class InOrder(transformers.Trainer):  # type: ignore[misc]
+        def _get_train_sampler(self, *_: Any) -> Any:
+            """Only transformers 5 has an argument for this."""
+            return range(len(rows))
 
     arguments = transformers.TrainingArguments(
         scratch,
-        use_cpu=True,
-        ddp_backend="gloo",
+        use_cpu=order.device == "cpu",
+        ddp_backend=dist.get_backend() if order.workers > 1 else None,
         num_train_epochs=100,
         per_device_train_batch_size=job["micro_batch"],
         gradient_accumulation_steps=order.micro_batches,
         learning_rate=job["learning_rate"],
         bf16=job["precision"] == "bf16",
         fp16=job["precision"] == "fp16",
-        train_sampling_strategy="sequential",
         save_strategy="no",
+        report_to="none",
         disable_tqdm=True,
     )
     tokenizer = transformers.AutoTokenizer.from_pretrained(order.options["model"])
     padding = transformers.DataCollatorWithPadding(tokenizer)
-    transformers.Trainer(model, arguments, padding, rows, callbacks=[Paced()]).train()
+    InOrder(model, arguments, padding, rows, callbacks=[Paced()]).train()
+
+
+def peak_flops_per_second(device: str, precision: str) -> float:
+    """The yardstick that bench's probe measures, without the launch of a probe."""
+    return matrix_product_peak(torch.device(device), DTYPES[precision])
 
 
 def _join(scratch: str, rank: int) -> tuple[Order, SquadWorkload, Any]:
@@ -101,10 +128,9 @@ def _join(scratch: str, rank: int) -> tuple[Order, SquadWorkload, Any]:
     assert (order.job["dropout"], order.job["attention"]) == (0.1, "default"), "the model's own"
     if order.job["scheduling"] == "batch":
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-    size = str(order.workers)
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=size, LOCAL_WORLD_SIZE=size)
-    os.environ.update(GLOO_SOCKET_IFNAME="lo", MASTER_ADDR="127.0.0.1")
-    dist.init_process_group("gloo", f"file://{scratch}/store", rank=rank, world_size=order.workers)
+    if order.workers > 1:  # a plain script on one device starts no process group
+        device, meeting = torch.device(order.device), Path(scratch, "meeting")
+        join_torch(Place(rank, order.workers, rank, device, meeting, order.timeout_seconds))
     model = transformers.AutoModelForQuestionAnswering.from_pretrained(order.initial_state)
     for parameter in model.parameters():
         parameter.data = parameter.data.clone()  # aligned, as bench's are

@@ -7,7 +7,9 @@ import math
 import os
 import tempfile
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,6 +17,7 @@ from typing import Any
 import click
 
 from bench.analysis import intervals
+from bench.collect.nvml import Nvml
 from bench.jobs.arms import parse_arms
 from bench.jobs.load import read_job
 from bench.launch import assets, launches, models
@@ -23,7 +26,7 @@ from bench.launch.launch import Launch
 from bench.launch.live import LiveRun
 from bench.launch.plan import Request
 from bench.launch.planning import make_plan
-from bench.launch.ranks import Ranks
+from bench.launch.ranks import RankFailed, Ranks
 from bench.launch.turns import balanced
 from bench.report.wording import with_interval
 
@@ -38,17 +41,29 @@ class Harnessed:
     """A real run, sampled and followed as on a terminal."""
 
     def __init__(self, launch: Launch, folder: Path) -> None:
-        self._run = LiveRun(launch, folder, None, lockstep=True)
+        self.launch, self.folder = launch, folder
+        nvml = Nvml.open() if launch.order.device == "cuda" else None
+        self._run = LiveRun(launch, folder, nvml, lockstep=True)
         self._shown_at = 0.0
+
+    def start(self) -> None:
         self._run.start(self._tick)
 
-    def step(self) -> None:
-        self._run.train(1, self._tick)
-        if self._run.error:
-            raise click.ClickException(self._run.error)
+    def train(self, steps: int) -> None:
+        self._run.train(steps, self._tick)
+        self._check()
+
+    def finish(self) -> None:
+        """Have the ranks write their peaks of memory."""
+        self._run.finish(self._tick, [])
+        self._check()
 
     def close(self) -> None:
         self._run.end("interrupted")
+
+    def _check(self) -> None:
+        if self._run.error:
+            raise click.ClickException(self._run.error)
 
     def _tick(self) -> None:
         self._run.sample([])
@@ -58,28 +73,78 @@ class Harnessed:
 
 
 class Script:
-    """One of rivals.py. Its ranks are only told when to take a step."""
+    """One of rivals.py. Its ranks are only told when to take steps."""
 
     def __init__(self, name: str, launch: Launch, folder: Path) -> None:
-        options = {"steps": launch.steps, "grouped": name.endswith("grouped")}
-        order = replace(
-            launch.order, options={**options, "model": str(models.fetch(launch.order.job["model"]))}
-        )
-        folder.mkdir()
+        self.launch, self.folder = launch, folder
+        job = launch.order.job
+        options = {
+            "steps": launch.steps,
+            "untimed": launch.untimed_steps,
+            "grouped": name.endswith("grouped"),
+            "model": str(models.fetch(job["model"], job["pretrained"])),
+        }
+        self._order = replace(launch.order, options=options)
+        self._function = f"rivals:{name.split('-')[0]}"
+        folder.mkdir(parents=True)
         self._ranks = Ranks(folder)
-        self._ranks.start(
-            order, launch.environment, launch.controls, f"rivals:{name.split('-')[0]}"
-        )
-        Crew(self._ranks).wait(lambda: None, math.inf)
-        self._ranks.stop()
+        self._error: str | None = None
 
-    def step(self) -> None:
-        self._ranks.resume()
-        Crew(self._ranks).ask(1, lambda: None, math.inf)
-        self._ranks.stop()
+    def start(self) -> None:
+        """As in a real run, a failure here is raised by the first turn."""
+        launch = self.launch
+        try:
+            self._ranks.start(self._order, launch.environment, launch.controls, self._function)
+            Crew(self._ranks).wait(lambda: None, math.inf)
+            self._ranks.stop()
+        except RankFailed as failure:
+            self._error = str(failure)
+
+    def train(self, steps: int) -> None:
+        if self._error:
+            raise click.ClickException(self._error)
+        try:
+            self._ranks.resume()
+            Crew(self._ranks).ask(steps, lambda: None, math.inf)
+            self._ranks.stop()
+        except RankFailed as failure:
+            raise click.ClickException(str(failure)) from None
+
+    def finish(self) -> None:
+        """Have the Trainer's ranks write their peaks of memory."""
+        self.train(0)
 
     def close(self) -> None:
         self._ranks.close()
+
+
+Contestant = Harnessed | Script
+
+
+@contextmanager
+def started(contestants: Sequence[Contestant]) -> Iterator[None]:
+    """Start them all at once, since start-up is slow and is not timed. Each then stands still."""
+    # Forked ranks share one parent, which serves one request at a time.
+    forked = any(each.launch.order.forkable for each in contestants)
+    # A rank dies with the thread that started it, so the pool lives as long as the ranks do.
+    with ThreadPoolExecutor(1 if forked else len(contestants)) as pool:
+        try:
+            list(pool.map(lambda each: each.start(), contestants))
+            yield
+        finally:
+            for each in contestants:
+                each.close()
+
+
+def take_turns(contestants: Sequence[Contestant], turns: int, steps: int) -> list[float]:
+    """The seconds that each contestant needs for so many turns of so many steps."""
+    seconds = dict.fromkeys(contestants, 0.0)
+    for turn in range(turns):
+        for each in balanced(contestants, turn):
+            began = time.perf_counter()
+            each.train(steps)
+            seconds[each] += time.perf_counter() - began
+    return list(seconds.values())
 
 
 def race(
@@ -100,8 +165,8 @@ def race(
                 arm.label, arm, plan, assets.prepare(arm.job), untimed + steps
             )
             order = replace(launch.order, job=launch.order.job | {"seed": repeat})
-            entries.append((kind, replace(launch, order=order)))
-        seconds = _one_repeat(balanced(entries, repeat), untimed)
+            entries.append((kind, replace(launch, order=order, untimed_steps=untimed)))
+        seconds = _one_repeat(balanced(entries, repeat))
         rounds.append([seconds[name] / steps for name in names])
         click.echo(f"{repeat + 1}: seconds a step: {', '.join(f'{s:.4f}' for s in rounds[-1])}")
     for number, name in enumerate(names[1:], 1):
@@ -109,22 +174,16 @@ def race(
         click.echo(f"speed of {names[0]} over {name}: {with_interval(ratio, '{:.4f}'.format)}")
 
 
-def _one_repeat(entries: Sequence[tuple[str, Launch]], untimed: int) -> dict[str, float]:
-    alive: dict[str, Harnessed | Script] = {}
-    seconds = {launch.title: 0.0 for _, launch in entries}
+def _one_repeat(entries: Sequence[tuple[str, Launch]]) -> dict[str, float]:
+    steps, untimed = entries[0][1].steps, entries[0][1].untimed_steps
     with tempfile.TemporaryDirectory() as scratch:
-        try:
-            for number, (kind, launch) in enumerate(entries):
-                folder = Path(scratch, str(number))
-                alive[launch.title] = (
-                    Script(kind, launch, folder) if kind in SCRIPTS else Harnessed(launch, folder)
-                )
-            for step in range(entries[0][1].steps):
-                for name in balanced(list(alive), step):
-                    began = time.perf_counter()
-                    alive[name].step()
-                    seconds[name] += time.perf_counter() - began if step >= untimed else 0
-        finally:
-            for contestant in alive.values():
-                contestant.close()
-    return seconds
+        contestants: list[Contestant] = [
+            Script(kind, launch, Path(scratch, str(number)))
+            if kind in SCRIPTS
+            else Harnessed(launch, Path(scratch, str(number)))
+            for number, (kind, launch) in enumerate(entries)
+        ]
+        with started(contestants):
+            take_turns(contestants, untimed, 1)
+            seconds = take_turns(contestants, steps - untimed, 1)
+    return {each.launch.title: own for each, own in zip(contestants, seconds, strict=True)}
