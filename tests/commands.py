@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 import time
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,9 +14,14 @@ from click.testing import CliRunner
 
 from bench import load
 from bench.cli import main
+from tests.warm import WarmBench
 
 ROOT = Path(__file__).parent.parent
 BENCH = str(Path(sys.executable).with_name("bench"))
+AFRESH = [BENCH]
+"""The `program` of a test that is about starting: new interpreters for bench and each rank."""
+FORKING = str(ROOT / "tests/forking")
+"""On PYTHONPATH, it spares the ranks their imports where bench itself cannot be a fork."""
 SHORT = ["--job", "smoke", "--set", "max_steps=6", "--set", "max_eval_examples=25"]
 
 
@@ -23,15 +29,13 @@ def stacks(*arms):
     return [word for arm in arms for word in ("--stack", arm)]
 
 
-def bench(*arguments, code=0, env=None, cwd=None, program=(BENCH,)):
-    done = subprocess.run(
-        [*map(str, program), *map(str, arguments)],
-        env=os.environ | (env or {}),
-        cwd=cwd,
-        capture_output=True,
-        text=True,
-        timeout=900,
-    )
+def bench(*arguments, code=0, env=None, cwd=None, program=None):
+    """Runs the command to its end. Unless a `program` is named, it and its ranks are forks."""
+    with tempfile.TemporaryDirectory() as scratch:
+        files = [Path(scratch, name) for name in ("stdout", "stderr")]
+        with _started(arguments, env, cwd, program, *files) as process:
+            found = process.wait(900)
+        done = subprocess.CompletedProcess(arguments, found, *(file.read_text() for file in files))
     assert done.returncode == code, done.stdout + done.stderr
     return done
 
@@ -77,15 +81,20 @@ def events(run, name, kind):
     return [event for event in map(json.loads, lines) if event["event"] == kind]
 
 
+def running(*arguments, log, env=None, program=None):
+    log.write_text("")
+    return _started(arguments, env, None, program, log, log)
+
+
 @contextmanager
-def running(*arguments, log, env=None, program=(BENCH,)):
-    with log.open("w") as file:
-        process = psutil.Popen(
-            [*map(str, program), *map(str, arguments)],
-            stdout=file,
-            stderr=file,
-            env=os.environ | (env or {}),
-        )
+def _started(arguments, env, cwd, program, stdout, stderr):
+    words, env = [*map(str, arguments)], os.environ | (env or {})
+    with stdout.open("a") as out, stderr.open("a") as err:
+        if program:
+            command = [*map(str, program), *words]
+            process = psutil.Popen(command, stdout=out, stderr=err, env=env, cwd=cwd)
+        else:
+            process = WarmBench(words, env, cwd, stdout, stderr)
     try:
         yield process
     finally:

@@ -1,5 +1,6 @@
 """Real ranks that die, and a bench that is interrupted or killed."""
 
+import os
 import re
 import signal
 import subprocess
@@ -13,7 +14,9 @@ import pytest
 from bench.launch import models
 from bench.store import checkpoints
 from tests.commands import (
+    AFRESH,
     BENCH,
+    FORKING,
     SHORT,
     alive,
     answers,
@@ -80,9 +83,8 @@ def test_a_killed_rank_ends_its_run_although_its_peer_would_wait(tmp_path):
 
 def test_killing_bench_leaves_no_process_not_even_a_stopped_one_or_a_grandchild(tmp_path, plugins):
     arms = stacks("horovod", "troubled:trouble=child")
-    with running(
-        "run", *LONG, *arms, "--out", tmp_path, log=tmp_path / "log", env=plugins
-    ) as process:
+    arguments = ["run", *LONG, *arms, "--out", tmp_path]
+    with running(*arguments, log=tmp_path / "log", env=plugins, program=AFRESH) as process:
         ranks = training_ranks(tmp_path, "1-horovod-r1")
         wait_for(lambda: any(child.name() == "sleep" for child in process.children(recursive=True)))
         assert [run["status"] for run in show(tmp_path)] == ["running"] * 2
@@ -165,7 +167,8 @@ def test_ctrl_c_saves_and_resume_finishes_and_refuses_a_change(tmp_path):
     file, results = tmp_path / "job.toml", tmp_path / "results"
     file.write_text('base = "smoke"\nmax_steps = 14\nmax_eval_examples = 25\n')
     arguments = ["--job", file, *stacks("ddp", "horovod"), "--repeat", 2, "--out", results]
-    with subprocess.Popen([BENCH, "run", *map(str, arguments)], stderr=subprocess.PIPE) as process:
+    command, env = [BENCH, "run", *map(str, arguments)], os.environ | {"PYTHONPATH": FORKING}
+    with subprocess.Popen(command, stderr=subprocess.PIPE, env=env) as process:
         ranks = training_ranks(results, "1-ddp-r1")
         process.stderr.close()  # as when the same Ctrl-C has ended `tee`
         process.send_signal(signal.SIGINT)

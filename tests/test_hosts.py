@@ -11,6 +11,7 @@ from bench.store import checkpoints
 from tests import cluster
 from tests.commands import (
     BENCH,
+    FORKING,
     SHORT,
     answers,
     bench,
@@ -55,7 +56,8 @@ def on_both(hosts, folder, *arguments, second_env=None):
             (folder / f"host{node}").mkdir(exist_ok=True)
             meeting = ["--nnodes", 2, "--node-rank", node, "--master-addr", cluster.ADDRESSES[0]]
             program = [*host.enter, "env", "-C", folder / f"host{node}", BENCH]
-            log, env = folder / f"log{node}", second_env if node else None
+            log = folder / f"log{node}"
+            env = {"PYTHONPATH": FORKING} | ((node and second_env) or {})
             started.append(
                 stack.enter_context(
                     running(*arguments, *meeting, log=log, env=env, program=program)
@@ -173,7 +175,7 @@ def test_one_hosts_refusal_is_told_on_both(hosts, tmp_path):
 @pytest.fixture(scope="module")
 def slurm(hosts, plugins, tmp_path_factory):
     with cluster.slurm(hosts, tmp_path_factory.mktemp("slurm")) as env:
-        yield env | plugins
+        yield env | {"PYTHONPATH": f"{plugins['PYTHONPATH']}:{FORKING}"}
 
 
 def assert_alike_but_for_the_victim(results, alone, host_count):

@@ -11,6 +11,7 @@ import pytest
 
 from bench.launch import budget, memory
 from tests.commands import (
+    AFRESH,
     SHORT,
     bench,
     compare,
@@ -32,9 +33,8 @@ def watched(tmp_path_factory, plugins):
     """Horovod and DDP beside an arm whose fourth step outlasts Horovod's default timeout."""
     results = tmp_path_factory.mktemp("results")
     arms = stacks("horovod", "ddp", f"troubled:seconds={PAUSE},label=sleeper")
-    with running(
-        "run", *SHORT, *arms, "--repeat", 1, "--out", results, log=results / "log", env=plugins
-    ) as process:
+    arguments = ["run", *SHORT, *arms, "--repeat", 1, "--out", results]
+    with running(*arguments, log=results / "log", env=plugins, program=AFRESH) as process:
         idle = training_ranks(results, "1-horovod-r1") + training_ranks(results, "2-ddp-r1")
         (sleeper,) = results.glob("*/3-sleeper-r1")
         wait_for(
