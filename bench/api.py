@@ -1,6 +1,8 @@
 """The four functions of `import bench`. docs/python.md is their manual."""
 
 import json
+import os
+import secrets
 import signal
 import subprocess
 import sys
@@ -10,6 +12,7 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from bench import outcome
 from bench.errors import BenchError, suggest
 
 if TYPE_CHECKING:
@@ -33,8 +36,6 @@ def run(
     offline: bool = False,
 ) -> Path:
     """`bench run`. Gives the experiment's folder, also when a run failed: `load` tells which."""
-    from bench.cli.run import RESULTS_GO_TO
-
     words = [f"--stack={stack}" for stack in ([stacks] if isinstance(stacks, str) else stacks)]
     words += [f"--set={key}={_written(value)}" for key, value in (settings or {}).items()]
     options = {"job": job, "workers": workers, "repeat": repeat, "seeds": seeds, "mode": mode}
@@ -42,12 +43,12 @@ def run(
         if value is not None:
             many = isinstance(value, Iterable) and not isinstance(value, str)
             words.append(f"--{flag}={','.join(map(str, value)) if many else value}")  # type: ignore[arg-type]
-    code, lines = _command(["run", *words, *["--offline"] * offline])
-    folders = [line.removeprefix(RESULTS_GO_TO) for line in lines if line.startswith(RESULTS_GO_TO)]
-    if code not in (0, 1) or not folders:
-        _, found, message = "\n".join(lines).partition("Error: ")
-        raise BenchError(message if found else f"bench run ended with code {code}.")
-    return Path(folders[0])
+    code, told = _command(["run", *words, *["--offline"] * offline])
+    # An experiment that lost a host or filled the disk has its runs, and can be resumed.
+    if "folder" in told and (told.get("concluded") or told.get("exit_code") == 1):
+        return Path(told["folder"])
+    kept = f" What it had done is in {told['folder']}." if "folder" in told else ""
+    raise BenchError(told.get("error", f"bench run ended unexpectedly, with code {code}.{kept}"))
 
 
 def load(*paths: Where, table: str = "runs") -> "pd.DataFrame":
@@ -73,7 +74,7 @@ def compare(
 
     limits = [f"{name}={value}" for name, value in (thresholds or {}).items()]
     allowed = [allow] if isinstance(allow, str) else allow
-    found = judge(Path(path), Path(new) if new else None, baseline, limits, allowed)
+    found = judge(_path(path), None if new is None else _path(new), baseline, limits, allowed)
     answer: dict[str, Any] = json.loads(plain.to_json(verdict_files.as_data(found)))
     return answer
 
@@ -84,12 +85,18 @@ def report(
     """`bench report`. Gives the path of index.html."""
     from bench.report.document import report_on
 
-    report_on(_paths(paths), baseline, Path(out), price, _warn)
+    report_on(_paths(paths), baseline, _path(out), price, _warn)
     return Path(out, "index.html")
 
 
 def _paths(paths: Sequence[Where]) -> list[Path]:
-    return [Path(path) for path in paths or ["results"]]
+    return [_path(path) for path in paths or ["results"]]
+
+
+def _path(path: Where) -> Path:
+    if not str(path).strip():  # Path would take it for the current folder
+        raise BenchError("A path is empty. Give a folder, such as results.")
+    return Path(path)
 
 
 def _warn(message: str) -> None:
@@ -102,21 +109,27 @@ def _written(value: Any, inside: bool = False) -> str:
         return "{" + ", ".join(f"{key}={_written(each, True)}" for key, each in value.items()) + "}"
     if isinstance(value, list | tuple):
         return f"[{', '.join(_written(each, True) for each in value)}]"
+    if value is None:
+        return "none"
     return json.dumps(value) if inside or isinstance(value, bool) else str(value)
 
 
-def _command(words: Sequence[str]) -> tuple[int, list[str]]:
-    """In a process of its own, whose signals, threads and memory are not the caller's."""
-    lines = []
+def _command(words: Sequence[str]) -> tuple[int, dict[str, Any]]:
+    """Runs bench in a process of its own, whose signals, threads and memory are not the caller's.
+
+    Gives its exit code, and the fields that it told through `bench.outcome`.
+    """
+    mark, told = secrets.token_hex(8), {}
     command = [sys.executable, "-P", "-m", "bench", *words]
     pipes: dict[str, Any] = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    with subprocess.Popen(command, **pipes) as child:
+    with subprocess.Popen(command, env=os.environ | {outcome.VARIABLE: mark}, **pipes) as child:
         try:
             for line in child.stdout or ():
-                print(line, end="", file=sys.stderr)
-                lines.append(line.rstrip("\n"))
+                text, _, fields = line.partition(mark)
+                print(text, end="", file=sys.stderr)
+                told |= json.loads(fields or "{}")
         except KeyboardInterrupt:
             child.send_signal(signal.SIGTERM)  # a notebook interrupts only its own process
             print(child.communicate()[0], end="", file=sys.stderr)
             raise
-    return child.returncode, lines
+    return child.returncode, told

@@ -189,12 +189,12 @@ def test_parity_names_what_differs_and_decides_the_verdict(tmp_path, changes, pa
     )
 
 
-def test_drift_of_the_loss_and_a_renamed_file_are_not_differences(tmp_path):
+def test_a_little_drift_of_the_loss_and_a_renamed_file_are_not_differences(tmp_path):
     found = judged(
-        write_experiment(tmp_path, step={9: {"loss": 5}}, recipe={"data.train": "/moved"})
+        write_experiment(tmp_path, step={9: {"loss": 0.2225}}, recipe={"data.train": "/moved"})
     )
-    assert found["parity"] == "identical"
-    assert found["loss_drift"] == pytest.approx(10 - 4 / 9)
+    assert (found["parity"], found["drift_from_step"]) == ("identical", None)
+    assert found["loss_drift"] == pytest.approx(0.445 - 4 / 9)
 
 
 def test_allowing_a_difference_excuses_only_what_it_explains(tmp_path):

@@ -120,6 +120,60 @@ def test_secrets_stay_out_of_the_label_and_the_store():
     assert arm.env["HF_TOKEN"] == "hunter2"
 
 
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("ddp:python=,label=old", "python= is empty"),
+        ('ddp:python=""', "python= is empty"),
+        ("command:run=true,log=", "log= is empty"),
+        ("command:run=true,cwd= ", "cwd= is empty"),
+        ("ddp:label=old python=/envs/old/bin/python", "a space between label= and python="),
+        ("ddp:python= label=old", "a space between python= and label="),
+        ("ddp:env.MY_TOKEN=hunter2 workers=2", "a space between env.MY_TOKEN= and workers="),
+        ("command:run=python train.py log=out.csv", "a space between run= and log="),
+    ],
+)
+def test_an_empty_value_or_a_space_for_a_comma_is_refused(text, words):
+    with pytest.raises(BenchError, match=words) as refusal:
+        parse_arm(text)
+    assert "hunter2" not in str(refusal.value)
+
+
+def test_spaces_and_empty_values_that_are_meant_stay_valid():
+    arm = parse_arm('ddp:env.A=,env.B=-x --y=1, label="lr=1 bs=2",model=my models/bert')
+    assert (arm.env, arm.label) == ({"A": "", "B": "-x --y=1"}, "lr=1 bs=2")
+    assert arm.settings == {"model": "my models/bert"}
+    assert parse_arm("command:run=python t.py lr=0.1").settings == {"run": "python t.py lr=0.1"}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["run", "--stack", "ddp", "--job", ""], "The value after --job is empty"),
+        (["run", "--stack", "ddp", "--budget="], "The value after --budget is empty"),
+        (["doctor", "--python", ""], "The value after --python is empty"),
+        (["compare", "old", ""], "An argument is empty"),
+    ],
+)
+def test_an_empty_argument_never_becomes_a_default(arguments, words):
+    assert words in invoke(*arguments, code=2).stderr
+
+
+def test_clipping_can_be_switched_off_and_checkpoints_paced_by_time():
+    def job(**settings):
+        return read_job("squad2-roberta-large").updated(settings, "--set").checked()
+
+    assert job(max_grad_norm="none").values()["max_grad_norm"] == "none"
+    assert job(max_grad_norm="none").values_for_runners()["max_grad_norm"] == float("inf")
+    paces = [job(), job(checkpoint_every="500"), job(checkpoint_every=0)]
+    assert [each.course.checkpoint_every for each in paces] == ["15m", 500, 0]
+    with pytest.raises(BenchError, match="greater than 0, or 'none'"):
+        job(max_grad_norm=0)
+    for wrong in ("soon", -1, True):
+        with pytest.raises(BenchError, match="a number of steps, a duration such as 15m"):
+            job(checkpoint_every=wrong)
+
+
 def test_labels_must_be_unique():
     with pytest.raises(BenchError, match="label=NAME"):
         parse_arms(["ddp", "ddp"])

@@ -7,7 +7,9 @@ from hypothesis import strategies as st
 
 from bench.errors import BenchError
 from bench.jobs.load import read_job
-from bench.launch import auto, budget, memory
+from bench.launch import auto, budget, cautions, memory, micro_batch, models
+from bench.launch.environment import Environment
+from bench.launch.plan import ArmPlan
 from bench.launch.turns import balanced
 from bench.store.schema import Gpu
 from tests.commands import bench, stacks
@@ -60,16 +62,82 @@ def test_a_budget_buys_repeats_first_and_shrinks_with_the_time_left():
 
 
 @pytest.mark.parametrize(("bf16", "precision"), [(None, "fp32"), (True, "bf16"), (False, "fp16")])
-@pytest.mark.parametrize("workers", [[1], [2, 3], [16], [48, 1]])
-def test_auto_is_the_same_for_all_arms_and_fits_their_workers(bf16, precision, workers):
+def test_auto_is_the_same_for_all_arms(bf16, precision):
     gpus = [] if bf16 is None else [Gpu(name="g", memory_bytes=2**34, bf16=bf16)]
-    jobs = [read_job("smoke").checked()] * len(workers)
-    (execution,) = {
-        job.execution
-        for job in auto.resolve(jobs, workers, HOST.model_copy(update={"gpus": gpus}), 8)
-    }
-    assert execution.precision == precision
-    assert all(48 % (count * execution.micro_batch) == 0 for count in workers)
+    jobs = [read_job("smoke").checked()] * 2
+    host = HOST.model_copy(update={"gpus": gpus})
+    (execution,) = {job.execution for job in auto.resolve(jobs, [2, 3], host, 8)}
+    assert (execution.precision, execution.threads) == (precision, 2)
+
+
+class Card:
+    """Stands in for an environment with a GPU, on which a sample takes half a GiB."""
+
+    python = "python"
+
+    def ask(self, function, arguments):
+        *_, sizes, limit, device = arguments
+        assert (function, device) == ("bench.worker.memory_trial:peak_bytes", "cuda")
+        return [peak for size in sizes if (peak := 6 * 2**30 + size * 2**29) <= limit]
+
+
+def micro_batches(gib, workers, at_once=1, environment=None, warn=pytest.fail, **settings):
+    job = read_job("smoke").updated({"max_length": 512} | settings, "a test").checked()
+    gpus = [Gpu(name="g", memory_bytes=gib * 2**30, bf16=True)] if gib else []
+    demands = [micro_batch.Demand(job, environment or Card(), 48 // n, 1) for n in workers]
+    return micro_batch.choose(demands, HOST.model_copy(update={"gpus": gpus}), at_once, warn)
+
+
+def test_each_point_of_a_sweep_gets_the_largest_micro_batch_that_suits_it():
+    assert micro_batches(0, [1, 2, 3, 16, 48]) == [12, 12, 8, 3, 1]
+    assert micro_batches(80, [1, 2, 4, 8]) == [24, 24, 12, 6]
+
+
+def test_on_a_gpu_the_micro_batch_is_what_was_measured_to_fit():
+    assert micro_batches(16, [1]) == [12]
+    assert micro_batches(80, [1], padding="max_length") == [48]
+    assert micro_batches(40, [1, 1], at_once=2) == [16, 16]
+    assert micro_batches(16, [1, 1], at_once=2) == [12, 12]  # they will not run in lockstep
+
+
+def test_a_measurement_that_fails_gives_way_to_the_estimate_with_a_warning():
+    class Broken(Card):
+        def ask(self, *_):
+            raise BenchError("no kernel image")
+
+    said = []
+    assert micro_batches(80, [1], environment=Broken(), warn=said.append) == [24]
+    assert "no kernel image" in said[0]
+
+
+@pytest.mark.slow
+def test_the_memory_trial_grows_with_the_batch_and_stops_at_the_limit():
+    """The same code as on a GPU, with the host's peak memory in place of the card's."""
+    job = read_job("smoke").updated({"max_length": 512, "precision": "fp32"}, "a test").checked()
+    model = [models.read_config(job.recipe.model), "AutoModelForQuestionAnswering", job.values()]
+    # Python and torch take under 1 GiB, and a sample 20 MiB. The last size is never tried.
+    arguments = [*model, [1, 4, 16, 96, 2**20], 3 * 2**29, "cpu"]
+    one, four, sixteen = Environment().ask("bench.worker.memory_trial:peak_bytes", arguments)
+    assert one < four < sixteen - 12 * 10 * 2**20
+
+
+def test_horovod_without_nccl_and_a_profiling_switch_are_named_before_training(monkeypatch):
+    monkeypatch.setenv("HOROVOD_TIMELINE", "trace.json")
+    job, versions = read_job("smoke").checked(), {"horovod_nccl": "none"}
+    arm = ArmPlan("hvd", "horovod", "", Environment(), 1, {}, job, versions, {}, {})
+    host = HOST.model_copy(update={"gpus": [Gpu(name="g", memory_bytes=2**34, bf16=True)]})
+    unfair, switch = cautions.early_warnings([arm], host)
+    assert "unfair race" in unfair
+    assert list(cautions.early_warnings([arm], HOST)) == [switch]
+    assert switch.startswith("HOROVOD_TIMELINE=trace.json is set")
+
+
+@pytest.mark.slow
+def test_an_option_with_a_job_keys_name_is_pointed_out_and_both_can_be_set(plugins):
+    arm = "frugal:precision=quarter,job.precision=bf16"
+    text = bench("run", "--job", "smoke", "--stack", arm, "--dry-run", env=plugins).stdout
+    assert "the option is quarter and the job key is bf16" in text
+    assert re.search(r"\nprecision +bf16\n.*\noption precision +quarter\n", text, re.DOTALL)
 
 
 def test_arms_must_fit_the_gpu_together(monkeypatch):

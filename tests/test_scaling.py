@@ -64,6 +64,13 @@ def test_speed_up_and_efficiency_pair_by_repeat_and_mark_too_many_threads(tmp_pa
     assert "](scaling.png)" in report
 
 
+def test_the_points_of_a_sweep_may_have_micro_batches_of_their_own(tmp_path):
+    for workers, micro_batch in ((1, 12), (2, 12), (3, 8)):
+        write_with_workers(tmp_path, workers, 100, execution={"micro_batch": micro_batch})
+    (sweep,) = sweeps(groups(load_results([tmp_path]))[0].arms.values())
+    assert [point.workers for point in sweep.points] == [1, 2, 3]
+
+
 def test_a_sweep_over_two_hosts_is_not_pooled_with_one_on_a_single_host(tmp_path):
     for experiment, hosts in (("near", 1), ("far", 2)):
         write_with_workers(tmp_path, 1, 100, experiment=experiment)

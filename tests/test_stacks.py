@@ -97,7 +97,7 @@ def test_the_check_passes_every_stack_and_an_installed_one_and_finds_flaws(tmp_p
     bench("--target", tmp_path / "site", package, program=pip)
     env = {"PYTHONPATH": f"{tmp_path / 'site'}:{plugins['PYTHONPATH']}"}
     env["TORCH_EXTENSIONS_DIR"] = str(tmp_path / "compiled")
-    honest = [*(arm.replace("=3", "=1") for arm in ARMS), "one-bucket"]
+    honest = [*(arm.replace("=3", "=1") for arm in ARMS), "one-bucket", "frugal"]
     checked = [word for arm in (*honest, "undivided", "unclipped") for word in ("--check", arm)]
     *passed, undivided, unclipped = bench("stacks", *checked, env=env, code=1).stdout.splitlines()
     assert [line.partition(" passes: ")[0] for line in passed] == honest
@@ -106,13 +106,15 @@ def test_the_check_passes_every_stack_and_an_installed_one_and_finds_flaws(tmp_p
     assert unclipped.startswith("unclipped fails")
     assert not (tmp_path / "compiled").exists()  # DeepSpeed's extension would take minutes
 
-    job = [*SHORT, "--set", "checkpoint_every=3", "--repeat", 1, "--out", tmp_path / "r"]
+    job = [*SHORT, "--set", "checkpoint_every=0.001s", "--repeat", 1, "--out", tmp_path / "r"]
     bench("run", *job, *stacks("one-bucket", "released"), env=env)
     run, released = show(tmp_path / "r")
     assert (run["status"], run["reduced_bytes_per_step"]) == ("completed", 4 * 4_369_666)
     assert released["quality"] == run["quality"]
     unsaved = ["does not set resumable" in " ".join(each["warnings"]) for each in (run, released)]
     assert unsaved == [False, True]
+    saves = events(run["path"], "launcher", "checkpoint")
+    assert [each["step"] for each in saves] == [1, 2, 3, 4, 5]  # paced by time, so not the last
     assert events(run["path"], "rank-1", "peaks_so_far")[0]["host_bytes"] > 10**8
 
 

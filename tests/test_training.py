@@ -2,11 +2,13 @@
 
 import gzip
 import json
+import os
 import re
 from pathlib import Path
 
 import pytest
 
+from bench import load
 from bench.tasks.squad import synthetic
 from tests.commands import SHORT, bench, by_label, compare, events, invoke, show, stacks
 
@@ -19,6 +21,9 @@ HONEST = [
     "horovod:workers=1,label=one",
 ]
 FLAWED = ["undivided", "unreduced", "dropping", "dropping:from_step=5,label=late"]
+FLAWED += ["unclipped", "shardwise", "doubling"]
+# No early gradient reaches this limit, and with this epsilon Adam hides a gradient's scale.
+FORGIVING = ["--set=max_grad_norm=7", "--set=adam_epsilon=1e-8", "--set=learning_rate=3e-5"]
 BASELINES = ["ddp", "padded", "three", "one"]
 
 
@@ -27,9 +32,8 @@ def experiment(tmp_path_factory, plugins):
     results = tmp_path_factory.mktemp("results")
     arms = stacks(*HONEST, "horovod:env.MY_TOKEN=hunter2,label=horovod", *FLAWED)
     env = plugins | {"HF_SECRET": "hunter2", "NCCL_AUTH": "hunter2"}
-    done = bench(
-        "run", *SHORT, *arms, "--mode", "sequential", "--repeat", 1, "--out", results, env=env
-    )
+    once = ["--mode", "sequential", "--repeat", 1]
+    done = bench("run", *SHORT, *FORGIVING, *arms, *once, "--out", results, env=env)
     (results / "output.txt").write_text(done.stdout + done.stderr)
     return results
 
@@ -54,6 +58,7 @@ def test_honest_arms_that_differ_in_padding_or_workers_are_equivalent(experiment
         assert found[label]["parity"] == "equivalent"
         assert {text.split(":")[0] for text in found[label]["differences"]} <= {
             "padding",
+            "micro_batch",
             "workers",
         }
         assert found[label]["probe_deviation"] < 1e-4
@@ -66,6 +71,8 @@ def test_honest_arms_that_differ_in_padding_or_workers_are_equivalent(experiment
         ("undivided", "probe step 1 (fp32): gradient norm"),
         ("unreduced", "probe step 1 (fp32): gradient norm"),
         ("dropping", "probe step 1 (fp32): samples 48 against 47"),
+        ("unclipped", "probe step 4 (fp32): "),
+        ("shardwise", "probe step 4 (fp32): "),
         ("late", "step 5: samples 48 against 47"),
     ],
 )
@@ -73,6 +80,38 @@ def test_a_flawed_runner_is_caught_at_its_step_and_quantity(experiment, baseline
     found = compare(experiment, "--baseline", baseline)[label]
     assert (found["parity"], found["verdict"]) == ("different", "invalid")
     assert found["differences"][0].startswith(words)
+
+
+def test_wrong_clipping_is_named_even_where_no_real_step_reaches_the_limit(experiment):
+    assert max(load(by_label(experiment)["ddp"]["path"], table="steps")["gradient_norm"]) < 7
+    found = compare(experiment, "--baseline", "ddp")
+    for label in ("unclipped", "shardwise"):
+        (text,) = (t for t in found[label]["differences"] if f"optimizer of {label} received" in t)
+        assert text.endswith("and clipping at 7 give 7")
+
+
+def test_a_flaw_that_begins_after_the_probe_is_not_called_the_same_work(experiment):
+    found = compare(experiment, "--baseline", "ddp")["doubling"]
+    assert (found["parity"], found["drift_from_step"]) == ("unknown", 5)
+    assert "from step 5 the gradient norm differs" in found["differences"][0]
+
+
+def test_no_rank_times_a_probe_step_while_rank_0_copies_the_weights(experiment):
+    (probe,) = experiment.glob("*/probes/1-ddp-fp32")
+    assert [step["turn"] for step in events(probe, "rank-1", "step")] == [1, 2, 3, 4]
+
+
+def test_a_sweep_gives_each_worker_count_its_own_micro_batch(experiment):
+    runs = by_label(experiment)
+    assert [runs[label]["micro_batch"] for label in ("one", "ddp", "three")] == [12, 12, 8]
+
+
+def test_a_warning_at_launch_reaches_the_run_and_the_verdict(experiment):
+    if (cores := len(os.sched_getaffinity(0))) > 2:
+        pytest.skip("three ranks are not too many for this machine")
+    words = f"three has more threads (3) than there are cores ({cores})"
+    assert words in " ".join(by_label(experiment)["three"]["warnings"])
+    assert words in json.dumps(compare(experiment, "--baseline", "ddp")["three"])
 
 
 def test_replicas_that_part_ways_are_noticed_without_a_second_arm(experiment):
@@ -118,6 +157,7 @@ def test_low_precision(tmp_path):
     found, runs = compare(tmp_path, "--baseline", "a"), by_label(tmp_path)
     assert (found["b"]["parity"], found["c"]["parity"]) == ("identical", "equivalent")
     assert found["c"]["loss_drift"] > 0
+    assert found["c"]["own_precision_deviation"] > 100 * found["c"]["probe_deviation"]
     skipped = sum(step["skipped"] for step in events(runs["a"]["path"], "rank-0", "step"))
     assert runs["a"]["skipped_steps"] == runs["b"]["skipped_steps"] == skipped > 0
     assert runs["c"]["skipped_steps"] == 0
@@ -158,11 +198,16 @@ def test_the_stacks_options_keep_the_work_and_show_in_the_bytes(tmp_path):
         "cycle_time_ms=2,label=hvd",
     )
     small = ["--set", "global_batch=24", "--set", "micro_batch=6", "--set", "max_eval_examples=0"]
+    small += ["--set", "max_grad_norm=none"]
     bench("run", *SHORT, *arms, *small, "--repeat", 1, "--out", tmp_path)
     found = compare(tmp_path, "--baseline", "ddp-2020:micro_batch=4")
     assert [each["parity"] for each in found.values()] == ["equivalent"] * 2
     assert "compression: none against fp16" in found["hvd"]["differences"]
     runs, values = show(tmp_path), 4_369_666
+    (probe,) = json.loads(Path(runs[0]["path"], "run.json").read_text())["probes"]
+    for step in probe["steps"]:  # nothing is clipped
+        assert step["received_norm"] == pytest.approx(step["gradient_norm"], rel=1e-3)
+    assert probe["steps"][-1]["received_norm"] > 256
     assert [run["reduced_bytes_per_step"] / values for run in runs] == [3 * 4, 2, 2 * 2]
     for run in runs:
         assert 0 < run["communication_seconds_per_step"] < 24 / run["samples_per_second"]

@@ -93,7 +93,10 @@ def test_the_report_charts_the_tasks_own_scores(cola, tmp_path):
     assert "EM/F1" not in invoke("show", cola).stdout
 
 
-def test_the_causal_language_model_example_learns_and_stops_at_its_target(data, tmp_path):
+def test_the_causal_language_model_example_learns_and_stops_at_its_target(
+    data, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("FORCE_COLOR", "1")  # which must not keep the API from its folder
     folder = shutil.copytree(ROOT / "examples/causal_lm", tmp_path / "own")
     lines = (data / "cola/in_domain_train.tsv").read_text().splitlines()
     sentences = [line.split("\t")[3] for line in lines[:8]]
@@ -126,3 +129,28 @@ def test_the_causal_language_model_example_learns_and_stops_at_its_target(data, 
 def test_the_api_raises_the_commands_own_refusal(tmp_path):
     with pytest.raises(bench.BenchError, match="unknown key 'lr'"):
         bench.run("ddp", "smoke", settings={"lr": 1}, out=tmp_path)
+
+
+def test_a_task_whose_loss_is_a_mean_is_blamed_before_any_run_is_timed(tmp_path):
+    (tmp_path / "task.py").write_text(
+        "from bench.tasks.classification.task import Classification\n"
+        "class Mean(Classification):\n"
+        "    def loss(self, outputs, batch):\n"
+        "        return super().loss(outputs, batch) / len(outputs.logits)\n"
+    )
+    (tmp_path / "rows.csv").write_text("text,label\nA fine day.,1\nDay fine a.,0\n")
+    settings = {"task": f"{tmp_path}/task.py:Mean", "data.train": tmp_path / "rows.csv"}
+    with pytest.raises(bench.BenchError, match=r"^The loss of the task \S+Mean is not a sum"):
+        bench.run("ddp", "smoke", settings=settings | {"max_eval_examples": 0}, out=tmp_path)
+
+
+def test_the_api_raises_when_the_command_crashes_after_it_has_made_a_folder(tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import sys\n"
+        "if 'bench' in sys.orig_argv:\n"
+        "    from bench.launch.experiment import Experiment\n"
+        "    Experiment.run = lambda self: 1 / 0\n"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    with pytest.raises(bench.BenchError, match=f"unexpectedly, with code 1. .* is in {tmp_path}"):
+        bench.run("ddp", "smoke", out=tmp_path)

@@ -1,25 +1,31 @@
 """Did two runs do the same work? docs/parity.md gives the evidence and the tolerances."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
 
+from bench.analysis import probes
+from bench.analysis.drift import Drift, find_drift
 from bench.analysis.summary import Result, work
-from bench.store.schema import Probe
 
 Level = Literal["identical", "equivalent", "unknown", "different"]
 LEVELS: tuple[Level, ...] = ("identical", "equivalent", "unknown", "different")
 
-FP32_TOLERANCE = 1e-3
-SAME_LOW_PRECISION_TOLERANCE = 0.05
-LOW_PRECISION_TOLERANCE = 0.35
-"""Wide, because rounding moves a large model's gradient norm so far; a factor of 2 is still out."""
-
 # These change neither the probe nor any step's samples or learning rate, so they excuse nothing.
 _OUTSIDE_THE_EVIDENCE = {"data.eval", "max_eval_examples", "n_best", "max_answer_length"}
 _OUTSIDE_THE_EVIDENCE |= {"null_threshold", "dropout"}
+
+# These settings change how numbers are rounded, or which dropout masks are drawn. Others, such as
+# a log level, a bucket size or prefetching, change neither, and so they widen no tolerance.
+_ARITHMETIC = re.compile(
+    r"workers|device|precision|tf32|padding|micro_batch|sort_by_length|attention|compile"
+    r"|threads|fused_optimizer|compression|\w+_dtype|skipped steps|torch|transformers|cuda"
+    r"|env\.(\w*(TF32|FPMATH|_ISA|CPU_CAPABILITY|CBWR|ENABLE_INSTRUCTIONS|CORETYPE|SDPA)\w*"
+    r"|CUBLAS\w*WORKSPACE\w*|TORCH_BLAS\w+|LD_PRELOAD|LD_LIBRARY_PATH)"
+)
 
 
 @dataclass(frozen=True)
@@ -36,7 +42,13 @@ class Parity:
     probe_deviation: float | None = None
     """The largest relative difference in the fp32 probe."""
     loss_drift: float | None = None
-    """The largest difference in any step's loss. Reported, not judged."""
+    """The largest difference in any step's loss."""
+    own_precision_deviation: float | None = None
+    """The same as `probe_deviation` in the arms' own precisions, if either is not fp32."""
+    drift: Drift | None = None
+    """Where the runs part further than honest ones do."""
+    clipping_unchecked: tuple[str, ...] = ()
+    """The arms whose probes did not show what their optimizers received."""
 
     @property
     def level(self) -> Level:
@@ -53,10 +65,20 @@ def parity_of_pairs(pairs: Iterable[tuple[Result, Result]]) -> Parity:
     each = [parity(baseline, candidate) for baseline, candidate in pairs]
     if not each:
         return Parity((Difference("unknown", "evidence", "there is no pair of runs to compare"),))
+    return worst_of(each)
+
+
+def worst_of(each: Sequence[Parity]) -> Parity:
+    def largest(values: Iterable[float | None]) -> float | None:
+        return max((value for value in values if value is not None), default=None)
+
     return Parity(
         tuple(dict.fromkeys(difference for one in each for difference in one.differences)),
-        max((p.probe_deviation for p in each if p.probe_deviation is not None), default=None),
-        max((p.loss_drift for p in each if p.loss_drift is not None), default=None),
+        largest(one.probe_deviation for one in each),
+        largest(one.loss_drift for one in each),
+        largest(one.own_precision_deviation for one in each),
+        min((one.drift for one in each if one.drift), key=lambda drift: drift.step, default=None),
+        tuple(dict.fromkeys(label for one in each for label in one.clipping_unchecked)),
     )
 
 
@@ -65,32 +87,67 @@ def parity(a: Result, b: Result) -> Parity:
         return Parity(tuple(_from_logs(a, b)))
     recipe = list(_recipe_differences(a, b))
     settings = list(_setting_differences(a, b))
-    evidence = [*_replica_differences(a), *_replica_differences(b)]
+    own_faults = [*_own_faults(a), *_own_faults(b)]
     if any(difference.key not in _OUTSIDE_THE_EVIDENCE for difference in recipe):
         # Other samples or losses follow from another recipe; listing them would bury the cause.
-        return Parity((*recipe, *evidence, *settings))
+        return Parity((*recipe, *own_faults, *settings))
 
-    deviation = None
-    probes_a, probes_b = a.record.probes, b.record.probes
-    if probes_a and probes_b and probes_a[0].seed == probes_b[0].seed:
-        found, deviation = compare_probes(probes_a[0], probes_b[0], FP32_TOLERANCE)
-        if not found and len(probes_a) + len(probes_b) > 2:
-            tolerance = LOW_PRECISION_TOLERANCE if settings else SAME_LOW_PRECISION_TOLERANCE
-            found, _ = compare_probes(probes_a[-1], probes_b[-1], tolerance)
-        evidence = found + evidence
-    else:
-        evidence.append(Difference("unknown", "evidence", "there are no probes to compare"))
-    evidence += _step_differences(a, b)
+    same_arithmetic = _processors(a) == _processors(b) and not any(
+        _ARITHMETIC.fullmatch(difference.key) for difference in settings
+    )
+    probed = _compare_probes(a, b, same_arithmetic)
+    evidence = [*probed.differences, *own_faults, *_step_differences(a, b)]
     evidence += [
         Difference("unknown", "evidence", f"a run of {run.record.label} did not complete")
         for run in (a, b)
         if not run.completed
     ]
     common = min(len(a.evidence), len(b.evidence))
-    gaps = np.abs(a.evidence["loss"][:common] - b.evidence["loss"][:common])
+    first, second = a.evidence[:common], b.evidence[:common]
+    gaps = np.abs(first["loss"] - second["loss"])
     gaps = gaps[np.isfinite(gaps)]
-    drift = float(gaps.max()) if len(gaps) else None
-    return Parity((*recipe, *evidence, *settings), deviation, drift)
+    drift = None
+    if not evidence and a.record.recipe.get("dropout") == b.record.recipe.get("dropout"):
+        drift = find_drift(first, second, same_arithmetic and _is_all_fp32(a) and _is_all_fp32(b))
+    if drift and drift.sudden:
+        text = f"from step {drift.step} the {drift.quantity} differs, too suddenly to be rounding"
+        evidence.append(Difference("unknown", "evidence", text))
+    return replace(
+        probed,
+        differences=(*recipe, *evidence, *settings),
+        loss_drift=float(gaps.max()) if len(gaps) else None,
+        drift=drift,
+    )
+
+
+def _compare_probes(a: Result, b: Result, same_arithmetic: bool) -> Parity:
+    """Every arm has an fp32 probe first, and then one in its own precision if that is another."""
+    first, second = a.record.probes, b.record.probes
+    if not first or not second or first[0].seed != second[0].seed:
+        return Parity((Difference("unknown", "evidence", "there are no probes to compare"),))
+    exact, own = probes.compare_probes(first[0], second[0]), None
+    if not exact.problems and len(first) + len(second) > 2:
+        own = probes.compare_probes(first[-1], second[-1], same_arithmetic)
+    return Parity(
+        tuple(Difference("different", "evidence", text) for text in (own or exact).problems),
+        exact.deviation,
+        own_precision_deviation=own.deviation if own else None,
+        clipping_unchecked=tuple(
+            run.record.label for run in (a, b) if not probes.checks_clipping(run.record.probes[0])
+        ),
+    )
+
+
+def _processors(run: Result) -> set[str]:
+    """The kinds of hardware that did the arithmetic, each of which has kernels of its own."""
+    hosts = run.record.hosts
+    return {gpu.name for host in hosts for gpu in host.gpus} or {host.cpu for host in hosts}
+
+
+def _is_all_fp32(run: Result) -> bool:
+    dtypes = {value for key, value in (run.summary.conduct or {}).items() if key.endswith("_dtype")}
+    in_fp32 = run.summary.precision == "fp32" and not run.record.execution.get("tf32")
+    return in_fp32 and dtypes <= {"float32"}
 
 
 def _from_logs(a: Result, b: Result) -> Iterator[Difference]:
@@ -134,7 +191,8 @@ def _setting_differences(a: Result, b: Result) -> Iterator[Difference]:
             "hosts": len(record.hosts),
             "device": record.device,
             **record.execution,
-            **record.options,
+            # A runner's option may have the name of a job key.
+            **{f"option {k}" if k in record.execution else k: v for k, v in record.options.items()},
             **record.versions,
             **(run.summary.conduct or {}),
             **{f"env.{name}": value for name, value in variables.items()},
@@ -151,38 +209,18 @@ def _setting_differences(a: Result, b: Result) -> Iterator[Difference]:
         yield Difference("equivalent", "steps", text)
 
 
-def _replica_differences(run: Result) -> Iterator[Difference]:
+def _own_faults(run: Result) -> Iterator[Difference]:
+    """What is wrong with a run whatever it is compared with."""
     label = run.record.label
+    clipping = (probes.clipping_problem(probe, label) for probe in run.record.probes)
+    if text := next(filter(None, clipping), None):
+        yield Difference("different", "evidence", text)
     if run.summary.replicas_agree is False:
         text = f"after step {run.summary.steps}, the replicas of {label} have different weights"
         yield Difference("different", "evidence", text)
     elif any(probe.replicas_agree is False for probe in run.record.probes):
         text = f"after the probe, the replicas of {label} have different weights"
         yield Difference("different", "evidence", text)
-
-
-def compare_probes(a: Probe, b: Probe, tolerance: float) -> tuple[list[Difference], float]:
-    """What disagrees at the first step where anything does, and the largest deviation seen."""
-    precision = a.precision if a.precision == b.precision else f"{a.precision} and {b.precision}"
-    largest = 0.0
-    for number, (x, y) in enumerate(zip(a.steps, b.steps, strict=False), 1):
-        problems = [_samples_problem(x.samples, y.samples)] if x.digest != y.digest else []
-        if not problems and (x.skipped or y.skipped):
-            break  # an overflow has no gradient norm, and the arms may part ways after it
-        for quantity in ("learning_rate", "loss", "gradient_norm", "update_norm"):
-            first, second = getattr(x, quantity), getattr(y, quantity)
-            deviation = abs(first - second) / (max(abs(first), abs(second)) or 1)
-            largest = max(largest, deviation)
-            if not deviation <= tolerance:
-                problems.append(f"{quantity.replace('_', ' ')} {first:.6g} against {second:.6g}")
-        if problems:
-            where = f"probe step {number} ({precision})"
-            return [Difference("different", "evidence", f"{where}: {p}") for p in problems], largest
-    return [], largest
-
-
-def _samples_problem(a: int, b: int) -> str:
-    return f"samples {a} against {b}" if a != b else "samples differ in content"
 
 
 def _step_differences(a: Result, b: Result) -> list[Difference]:
@@ -196,7 +234,7 @@ def _step_differences(a: Result, b: Result) -> list[Difference]:
     for index in np.flatnonzero(other_samples | other_tokens | other_rate)[:1]:
         x, y = first[index], second[index]
         if other_samples[index]:
-            problem = _samples_problem(x["samples"], y["samples"])
+            problem = probes.samples_problem(x["samples"], y["samples"])
         elif other_tokens[index]:
             problem = f"tokens {x['tokens']} against {y['tokens']}"
         else:

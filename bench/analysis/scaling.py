@@ -33,16 +33,28 @@ class Sweep:
 
 
 def sweeps(arms: Iterable[ArmRuns]) -> list[Sweep]:
-    families: dict[str, dict[int, ArmRuns]] = defaultdict(dict)
+    alike: dict[str, list[ArmRuns]] = defaultdict(list)
     for arm in arms:
         if arm.speed and not (record := arm.completed[0].record).origin and record.workers:
             same = [record.experiment, record.stack, record.python, fingerprint(record)]
-            key = json.dumps([*same, record.execution, record.options, record.env], sort_keys=True)
-            families[key].setdefault(record.workers, arm)
-    found = (
-        _sweep(dict(sorted(family.items()))) for family in families.values() if len(family) > 1
-    )
+            # More workers leave each a smaller share, which may need a smaller micro-batch.
+            settings = [record.execution | {"micro_batch": None}, record.options, record.env]
+            alike[json.dumps([*same, *settings], sort_keys=True)].append(arm)
+    found = (_sweep(family) for each in alike.values() for family in _families(each))
     return [sweep for sweep in found if len(sweep.points) > 1]
+
+
+def _families(arms: list[ArmRuns]) -> list[dict[int, ArmRuns]]:
+    """Groups the arms by worker count. If a count comes twice, the labels tell sweeps apart."""
+    counts = [arm.completed[0].record.workers or 0 for arm in arms]
+    families: dict[str, dict[int, ArmRuns]] = defaultdict(dict)
+    for workers, arm in sorted(zip(counts, arms, strict=True), key=lambda pair: pair[0]):
+        families[_name(arm) if len(set(counts)) < len(counts) else ""].setdefault(workers, arm)
+    return [family for family in families.values() if len(family) > 1]
+
+
+def _name(arm: ArmRuns) -> str:
+    return re.sub(r"[:,]workers=\d+$|workers=\d+,", "", arm.label)
 
 
 def is_oversubscribed(record: RunRecord) -> bool:
@@ -63,4 +75,4 @@ def _sweep(family: dict[int, ArmRuns]) -> Sweep:
             points.append(
                 Point(workers, intervals.mean(logs).exp(), intervals.mean(shares).exp(), crowded)
             )
-    return Sweep(re.sub(r"[:,]workers=\d+$|workers=\d+,", "", base.label), points)
+    return Sweep(_name(base), points)

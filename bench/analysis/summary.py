@@ -15,7 +15,14 @@ from bench.store.schema import RunRecord
 
 _DEFAULTS = Recipe.defaults()
 EVIDENCE = np.dtype(
-    [("digest", "i8"), ("samples", "i4"), ("tokens", "i4"), ("learning_rate", "f8"), ("loss", "f8")]
+    [
+        ("digest", "i8"),
+        ("samples", "i4"),
+        ("tokens", "i4"),
+        ("learning_rate", "f8"),
+        ("loss", "f8"),
+        ("gradient_norm", "f4"),
+    ]
 )
 
 

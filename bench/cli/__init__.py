@@ -1,9 +1,12 @@
 """The `bench` command. Command modules import their work lazily, so that --help is instant."""
 
+import itertools
+import re
 from typing import Any
 
 import click
 
+from bench import outcome
 from bench.cli import (
     calibrate,
     compare,
@@ -21,10 +24,22 @@ from bench.units import printable
 
 
 class _Bench(click.Group):
+    def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:
+        """No command has a use for an empty value, and many would take it for their default."""
+        for before, word in itertools.pairwise(args):
+            if not word.strip() or re.fullmatch(r"--[\w-]+=\s*", word):
+                flag = word.strip("= ") or (before if re.fullmatch(r"--[\w-]+", before) else "")
+                raise BenchError(
+                    f"{f'The value after {flag}' if flag else 'An argument'} is empty, perhaps "
+                    "from a shell variable that is not set. Give a value, or leave it out."
+                )
+        return super().resolve_command(ctx, args)
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
         except BenchError as error:
+            outcome.tell(error=str(error), exit_code=error.exit_code)
             click.echo(f"Error: {printable(str(error))}", err=True)
             ctx.exit(error.exit_code)
         except KeyboardInterrupt:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from bench import units
+from bench import outcome, units
 from bench.cli import hosts, options, output
 from bench.errors import BenchError
 
@@ -18,7 +18,6 @@ if TYPE_CHECKING:
     from bench.launch.plan import Plan, Request
 
 INTERRUPTED = 130
-RESULTS_GO_TO = "Results go to "
 
 
 @click.command()
@@ -86,7 +85,7 @@ def run(
         workers=counts[0] if len(counts) == 1 else None,
         repeats=repeat,
         mode=mode,
-        seeds=_numbers("--seeds", seeds or None, least=0),
+        seeds=_numbers("--seeds", seeds, least=0),
         budget_seconds=units.parse_duration(budget) if budget else None,
         offline=offline,
     )
@@ -99,7 +98,9 @@ def run(
             _print_plan(make_plan(request))
         return
     with hosts.leading(member, lambda: make_plan(request)) as team:
-        if not conclude(run_plan(make_plan(request), out, name, profile, team)):
+        completed = conclude(run_plan(make_plan(request), out, name, profile, team))
+        outcome.tell(concluded=True)
+        if not completed:
             sys.exit(1)
 
 
@@ -114,7 +115,8 @@ def run_plan(
             display.say(line)
         experiment = Experiment.create(plan, out, name, display, team)
         with interruptible(experiment.folder):
-            display.say(f"{RESULTS_GO_TO}{experiment.folder}")
+            display.say(f"Results go to {experiment.folder}")
+            outcome.tell(folder=str(experiment.folder))
             experiment.run()
             if profile:
                 experiment.profile()
@@ -219,7 +221,7 @@ def _print_plan(plan: "Plan") -> None:
             | job
             | {"repeat": plan.repeats or "by budget"}
             | ({"seed": ",".join(map(str, plan.seeds))} if plan.seeds else {})
-            | arm.options
+            | {f"option {key}" if key in job else key: v for key, v in arm.options.items()}
             | {f"env.{name}": value for name, value in env.items()}
             | {"interpreter": arm.environment.python}
             | arm.versions

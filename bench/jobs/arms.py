@@ -10,6 +10,8 @@ from pathlib import Path
 from bench.errors import BenchError
 
 REDACTED = "<redacted>"
+JOB_PREFIX = "job."
+"""Before a key on an arm, it means the job's key even if the runner has an option of that name."""
 
 # Tuning switches of the libraries under test. Any other variable may hold a credential.
 _SAFE_VARIABLE = re.compile(
@@ -18,6 +20,12 @@ _SAFE_VARIABLE = re.compile(
 )
 _SECRET_WORD = re.compile(r"TOKEN|SECRET|PASS|KEY|CREDENTIAL|AUTH")
 _OPTION = re.compile(r"""\s*([\w.-]+)\s*=\s*(?:"([^"]*)"|'([^']*)'|([^,"'][^,]*)?)\s*(?:,|\Z)""")
+_NEXT_KEY = re.compile(r"\s([A-Za-z_][\w.]*)\s*=")
+# A command line may have words of its own such as lr=0.1.
+_NEXT_KEY_OF_A_COMMAND = re.compile(
+    r"\s(label|log|cwd|workers|global_batch|micro_batch|precision|padding|env\.\w+)\s*="
+)
+_DEFAULTS_IF_EMPTY = ("python", "log", "cwd")
 
 
 @dataclass(frozen=True)
@@ -111,11 +119,18 @@ def parse_arm(text: str) -> Arm:
         key = match[1]
         if key in options:
             raise BenchError(f"--stack {stack}: {key} is given twice. Keep one.")
+        _check_separator(stack, match)
         options[key] = match[2] or match[3] or (match[4] or "").strip()
         # The default label is stored, so it must not hold what `redacted` would hide.
         secret = key.startswith("env.") and not is_safe_to_store(key[4:], options[key])
         rest = rest[match.end() :]
         shown += f"{key}={REDACTED}{',' if rest else ''}" if secret else match[0]
+    for key in _DEFAULTS_IF_EMPTY:
+        if not options.get(key, "absent").strip() and (key == "python" or stack == "command"):
+            raise BenchError(
+                f"--stack {stack}: {key}= is empty, perhaps from a shell variable that is not "
+                f"set. Give it a value, or leave {key} out to use the default."
+            )
     label = options.pop("label", shown)
     if not label.strip() or not label.isprintable():
         raise BenchError(f"--stack {stack}: the label must be printable text. Set label=NAME.")
@@ -126,6 +141,19 @@ def parse_arm(text: str) -> Arm:
     if named := named_arms().get(stack):
         return Arm(label, named.stack, python, env, {**named.settings, **options})
     return Arm(label, stack, python, env, options)
+
+
+def _check_separator(stack: str, option: re.Match[str]) -> None:
+    """A space typed for the comma would make the next key part of this key's value."""
+    key, start = option[1], option.start(4)
+    if start < 0 or option[4].startswith("["):  # quoted, empty, or a list in TOML
+        return
+    pattern = _NEXT_KEY_OF_A_COMMAND if key == "run" else _NEXT_KEY
+    if swallowed := pattern.search(option.string, start - 1, option.end(4)):
+        raise BenchError(
+            f"--stack {stack}: there is a space between {key}= and {swallowed[1]}=. Separate keys "
+            f'with a comma, or quote a value that is meant to hold both: {key}="...".'
+        )
 
 
 def named_arms() -> dict[str, NamedArm]:

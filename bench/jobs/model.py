@@ -1,11 +1,15 @@
 """A job's keys, their types and their ranges. docs/jobs.md says what each one means."""
 
+import math
 import re
 import tomllib
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+
+from bench import units
+from bench.errors import BenchError
 
 
 def _no_boolean(value: object) -> object:
@@ -33,6 +37,17 @@ def _inline_toml(value: object) -> object:
         return tomllib.loads(f"value = {value}")["value"] if isinstance(value, str) else value
     except tomllib.TOMLDecodeError:
         raise ValueError('Write it like [{pattern="embeddings", learning_rate=1e-5}]') from None
+
+
+def _steps_or_duration(value: object) -> int | str:
+    text = str(value).removesuffix(".0")
+    if text.isdecimal():
+        return int(text)
+    try:
+        units.parse_duration(text)
+    except BenchError:
+        raise ValueError("Give a number of steps, a duration such as 15m, or 0") from None
+    return text
 
 
 Count = Annotated[int, BeforeValidator(_no_boolean), Field(ge=0, lt=2**63)]
@@ -89,7 +104,7 @@ class Recipe(Keys):
     adam_epsilon: Annotated[Number, Field(gt=0)]
     weight_decay: Annotated[Number, Field(ge=0)]
     warmup_ratio: Annotated[Number, Field(ge=0, le=1)]
-    max_grad_norm: Annotated[Number, Field(gt=0)]
+    max_grad_norm: Annotated[Number, Field(gt=0)] | Literal["none"]
     optimizer: Literal["adamw", "adafactor"] = "adamw"
     schedule: Literal["constant", "linear", "cosine", "cosine_with_restarts", "polynomial"] = (
         "linear"
@@ -127,7 +142,7 @@ class Execution(Keys):
 class Course(Keys):
     """What happens between steps, off the training clock."""
 
-    checkpoint_every: Count = 0
+    checkpoint_every: Annotated[int | str, BeforeValidator(_steps_or_duration)] = 0
     eval_every: Count | Literal["epoch"] = 0
     target_metric: Name = "auto"
     target_score: Number | Literal["none"] = "none"
@@ -162,3 +177,9 @@ class Job:
         """Every key of the job, those at their default included."""
         groups = (self.recipe, self.task_settings, self.execution, self.course, self.measurement)
         return {k: v for group in groups for k, v in group.model_dump(by_alias=True).items()}
+
+    def values_for_runners(self) -> dict[str, Any]:
+        """As `values`, but without clipping the limit is infinite, which clips nothing in any
+        runner that takes it for a number."""
+        unlimited = {"max_grad_norm": math.inf} if self.recipe.max_grad_norm == "none" else {}
+        return self.values() | unlimited

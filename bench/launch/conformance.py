@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import load_file
 
-from bench.analysis.parity import FP32_TOLERANCE, compare_probes
+from bench.analysis.probes import clipping_problem, compare_probes
 from bench.errors import BenchError
 from bench.jobs.arms import Arm
 from bench.jobs.load import SMOKE_JOB, read_job
@@ -34,7 +34,7 @@ class Finding:
 
 
 def check(arms: Sequence[Arm]) -> Iterator[Finding]:
-    """Three steps each, with accumulation, clipping, and a checkpoint after the last."""
+    """Runs the parity probe on each arm, with accumulation, and saves a checkpoint at its end."""
     plan = make_plan(Request(arms, read_job(SMOKE_JOB), _SETTINGS, mode="sequential"))
     if plan.commands:
         raise BenchError("A command is no runner, so it cannot be checked. Name a stack.")
@@ -81,19 +81,20 @@ def _run(arm: ArmPlan, plan: Plan, folder: Path) -> tuple[Probe, str | None]:
 def _judge(
     arm: ArmPlan, ours: tuple[Probe, Path], reference: tuple[Probe, Path], problem: str | None
 ) -> Finding:
-    differences, deviation = compare_probes(reference[0], ours[0], FP32_TOLERANCE)
-    faults = [f"against the reference, {each.text}" for each in differences]
+    agreement = compare_probes(reference[0], ours[0])
+    faults = [f"against the reference, {text}" for text in agreement.problems]
+    if text := clipping_problem(ours[0], arm.label):
+        faults.append(text)
     if not ours[0].replicas_agree:
         faults.append("the ranks ended with different weights")
-    # Adam's update barely depends on a gradient's scale. Its moments show a missed clipping.
     saved = all((ours[1] / name).exists() for name in CHECKPOINT_FILES)
     for name in CHECKPOINT_FILES[:2] if saved and not faults else ():
         faults += _state_faults(ours[1] / name, reference[1] / name)
     if faults:
         return Finding(arm.label, False, faults[0])
     state = f"it cannot write checkpoints: {problem}" if problem else "its checkpoint is right"
-    text = f"{arm.workers} ranks agree with one process within {deviation:.1e}, and {state}"
-    return Finding(arm.label, True, text)
+    text = f"{arm.workers} ranks agree with one process within {agreement.deviation:.1e}"
+    return Finding(arm.label, True, f"{text}, and {state}")
 
 
 def _state_faults(path: Path, reference: Path) -> list[str]:

@@ -20,14 +20,16 @@ class Controls:
     timeout_seconds: int
 
     def recorded(self) -> dict[str, object]:
-        inherited = {
-            name: value for name, value in os.environ.items() if is_safe_to_store(name, value)
-        }
         return {
             "variables": self.variables,
             "pinned_cores": self.cores or None,
-            "inherited_variables": inherited,
+            "inherited_variables": inherited_variables(),
         }
+
+
+def inherited_variables() -> dict[str, str]:
+    """The libraries' tuning switches in bench's own environment, which every rank inherits."""
+    return {name: value for name, value in os.environ.items() if is_safe_to_store(name, value)}
 
 
 def controls_for(arm: ArmPlan, plan: Plan) -> Controls:

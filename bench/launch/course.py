@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from bench import units
 from bench.jobs.model import Course
 
 
@@ -31,7 +32,13 @@ class Calendar:
 
     def next_checkpoint(self, done: int) -> int | None:
         every = self.keys.checkpoint_every
-        return (done // every + 1) * every if every else None
+        return (done // every + 1) * every if every and isinstance(every, int) else None
+
+    @property
+    def checkpoint_seconds(self) -> float | None:
+        """The time between checkpoints, where the job paces them by time and not by steps."""
+        every = self.keys.checkpoint_every
+        return units.parse_duration(every) if isinstance(every, str) else None
 
     def steps_until_due(self, done: int, most: int) -> int:
         dates = (self.next_evaluation(done), self.next_checkpoint(done))

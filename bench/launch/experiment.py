@@ -10,13 +10,14 @@ from pathlib import Path
 from bench import units
 from bench.collect.nvml import Nvml
 from bench.collect.progress import Display
+from bench.errors import BenchError
 from bench.launch import assets, budget, interrupts, launches, memory, opening
 from bench.launch.command import run_command
 from bench.launch.hosts.team import Team
 from bench.launch.launch import Launch
 from bench.launch.live import LiveRun
 from bench.launch.locking import exclusive
-from bench.launch.plan import NO_LOCKSTEP, ArmPlan, Plan
+from bench.launch.plan import ArmPlan, Plan
 from bench.launch.restarts import Restart, Work
 from bench.launch.turns import balanced, drive
 from bench.launch.upkeep import Upkeep
@@ -58,7 +59,7 @@ class Experiment:
             mode=plan.mode,
             repeats=plan.repeats or 0,
             seeds=list(plan.seeds),
-            notes=[note for note in plan.notes if note == NO_LOCKSTEP],
+            notes=plan.warnings,
             host=plan.host,
             other_hosts=team.others,
             job_file=plan.job_file,
@@ -219,7 +220,9 @@ class Experiment:
             launch = launches.probe_launch(arm, self.plan, self._assets_of(arm), precision)
             run = self._untimed(launch, folder)
             try:
-                drive([run], launch.steps, self._display)
+                # One step a turn: otherwise the other ranks would begin a step, and time it,
+                # while rank 0 is still copying the weights after the step before.
+                drive([run], 1, self._display)
             finally:
                 if run.status != "completed":
                     # An arm that ends here still gets a run, so that no report can overlook it.
@@ -227,6 +230,8 @@ class Experiment:
                     error = run.error and f"in the parity probe, {run.error}"
                     stand_in.end(run.status, error, run.cause)
                     self._announce(stand_in)
+            if run.cause == "task":
+                raise BenchError(run.error)
             if run.status != "completed":
                 return None
         return launches.read_probe(folder, arm, precision)

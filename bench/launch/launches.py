@@ -5,6 +5,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from bench.analysis.goal import Goal
 from bench.analysis.steps import join_ranks, replicas_agree
@@ -14,6 +17,7 @@ from bench.launch.controls import controls_for
 from bench.launch.course import Calendar
 from bench.launch.launch import Duties, Launch
 from bench.launch.plan import ArmPlan, Plan
+from bench.store.events import Probed
 from bench.store.owner import current_owner
 from bench.store.replay import read_events
 from bench.store.schema import (
@@ -26,9 +30,10 @@ from bench.store.schema import (
 )
 from bench.store.write import now, slug
 from bench.tasks.protocol import load_task
-from bench.worker.order import SKIPPED_STEPS, TRACED_STEPS, Order
+from bench.worker.order import PROBE_CLIP_LIMIT, PROBE_STEPS, SKIPPED_STEPS, TRACED_STEPS, Order
 
-PROBE_STEPS = 3
+PROBE_SETTINGS = ("dropout", "max_grad_norm", "timed_tf32", "timed_micro_batch")
+"""What `probe_launch` sets beside the execution settings."""
 
 
 def timed_launch(title: str, arm: ArmPlan, plan: Plan, assets: Assets, cap: int | None) -> Launch:
@@ -64,6 +69,7 @@ def probe_launch(arm: ArmPlan, plan: Plan, assets: Assets, precision: str) -> La
     changes: dict[str, object] = {"precision": precision, "dropout": 0.0, "tf32": False}
     changes["timed_tf32"] = arm.job.execution.tf32
     changes["timed_micro_batch"] = arm.job.execution.micro_batch
+    changes["max_grad_norm"] = _probe_limit(arm) or math.inf
     if precision != arm.job.execution.precision:
         # fp32 activations take twice the room that the arm's micro-batch was chosen for.
         changes["micro_batch"] = math.ceil((arm.job.execution.micro_batch or 1) / 2)
@@ -81,19 +87,39 @@ def read_probe(folder: Path, arm: ArmPlan, precision: str) -> Probe:
     events = read_events(folder, arm.workers)
     steps = join_ranks(events.ranks, untimed=1)
     peaks = [rank.peaks for rank in events.ranks if rank.peaks]
-    assert events.end and steps.mean_seconds
-    fields = list(ProbeStep.model_fields)
+    assert events.end
+    phase_starts = {phase.name: phase.t for phase in events.phases}
+    # Between its steps a probe copies the weights, which a timed launch does not.
+    copying = phase_starts["shutdown"] - phase_starts["training"] - steps.seconds.sum()
+    step_seconds = float(np.median(steps.seconds[steps.timed]))
+    probed = {each.step: each for each in events.ranks[0].probed}
     return Probe(
         precision=precision,
         seed=arm.job.recipe.seed,
-        steps=[ProbeStep(**{name: row[name].item() for name in fields}) for row in steps.table],
+        steps=[_probe_step(row, probed.get(row["step"]), precision) for row in steps.table],
         replicas_agree=replicas_agree(events.ranks),
-        step_seconds=steps.mean_seconds,
-        overhead_seconds=max(0, events.end.t - PROBE_STEPS * steps.mean_seconds),
+        max_grad_norm=_probe_limit(arm),
+        step_seconds=step_seconds,
+        overhead_seconds=max(0, events.end.t - copying - len(steps) * step_seconds),
         host_memory_bytes=sum(peak.host_bytes or 0 for peak in peaks),
         gpu_memory_bytes=max(peak.gpu_reserved_bytes or 0 for peak in peaks) or None,
         peak_flops_per_second=sum(peak.flops_per_second or 0 for peak in peaks) or None,
     )
+
+
+def _probe_limit(arm: ArmPlan) -> float | None:
+    limit = arm.job.recipe.max_grad_norm
+    return None if limit == "none" else min(limit, PROBE_CLIP_LIMIT)
+
+
+def _probe_step(row: Any, probed: Probed | None, precision: str) -> ProbeStep:
+    fields = {name: row[name].item() for name in ProbeStep.model_fields if name in row.dtype.names}
+    if probed:
+        fields["loss_factor"] = probed.loss_factor
+    if probed and probed.received_norms:
+        fields["received_norm"] = math.hypot(*probed.received_norms.values())
+        fields["received_norms"] = probed.received_norms if precision == "fp32" else {}
+    return ProbeStep(**fields)
 
 
 def run_record(
@@ -173,7 +199,7 @@ def order_for(arm: ArmPlan, plan: Plan, assets: Assets, evaluates: bool = False)
         runner=arm.runner,
         options=arm.options,
         workload=task.workload,
-        job=arm.job.values() | {"task_class": task.reference},
+        job=arm.job.values_for_runners() | {"task_class": task.reference},
         workers=arm.workers,
         device=plan.device,
         initial_state=str(assets.state.folder),

@@ -6,9 +6,9 @@ from bench import units
 from bench.collect.machine import available_memory_bytes
 from bench.store.schema import Host, Probe
 
-_GPU_CONTEXT_BYTES = 2**30
-_MARGIN = 1.25
-"""The probe sees three batches, and has no dropout masks to keep."""
+GPU_CONTEXT_BYTES = 2**30
+LOCKSTEP_MARGIN = 1.25
+"""The probe sees only a few batches, and has no dropout masks to keep."""
 
 
 def shortfall(probes: Sequence[Probe], host: Host) -> str | None:
@@ -16,13 +16,13 @@ def shortfall(probes: Sequence[Probe], host: Host) -> str | None:
     needs = {"host": (sum(p.host_memory_bytes for p in probes), available_memory_bytes())}
     if host.gpus:
         needs["GPU"] = (
-            sum((probe.gpu_memory_bytes or 0) + _GPU_CONTEXT_BYTES for probe in probes),
+            sum((probe.gpu_memory_bytes or 0) + GPU_CONTEXT_BYTES for probe in probes),
             min(gpu.memory_bytes for gpu in host.gpus),
         )
     for where, (needed, there) in needs.items():
-        if _MARGIN * needed > there:
+        if LOCKSTEP_MARGIN * needed > there:
             return (
-                f"Together the arms need about {units.size(_MARGIN * needed)} of {where} memory "
-                f"and there is {units.size(there)}"
+                f"Together the arms need about {units.size(LOCKSTEP_MARGIN * needed)} of {where} "
+                f"memory and there is {units.size(there)}"
             )
     return None

@@ -58,10 +58,13 @@ class Plan:
     seeds: Sequence[int]
     budget_seconds: float | None
     notes: list[str]
+    """Everything that is said before the experiment starts."""
     commands: Mapping[int, CommandArm] = field(default_factory=dict)
     """By their position among all arms."""
     hosts: int = 1
     job_file: JobFile | None = None
+    warnings: list[str] = field(default_factory=list)
+    """Those of the notes that are stored with every run."""
 
     @property
     def job_name(self) -> str:

@@ -1,7 +1,7 @@
 """From what the user asked for to a resolved plan. Whatever can be refused is refused here."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
@@ -9,10 +9,10 @@ from pydantic import TypeAdapter, ValidationError
 from bench import plugins
 from bench.collect.machine import describe_host, physical_cores
 from bench.errors import BenchError, suggest
-from bench.jobs.arms import Arm
+from bench.jobs.arms import JOB_PREFIX, Arm
 from bench.jobs.load import FULL_JOB, SMOKE_JOB, JobDraft, read_job
 from bench.jobs.model import Course, Execution, Job, Measurement
-from bench.launch import assets, auto, command_arm
+from bench.launch import assets, auto, cautions, command_arm, micro_batch
 from bench.launch.environment import Environment, Stack, Survey
 from bench.launch.plan import NO_LOCKSTEP, ArmPlan, Plan, Request
 from bench.store.schema import Host, JobFile
@@ -78,23 +78,64 @@ def _plan_ranks(request: Request) -> Plan:
     arms = [dataclasses.replace(arm, job=job) for arm, job in zip(arms, jobs, strict=True)]
     for arm, survey in zip(arms, surveys, strict=True):
         _check_hardware(arm, survey, request.hosts)
+    warnings = list(cautions.stored_warnings(arms, host, request.hosts))
+    arms = _with_micro_batches(arms, request, host, warnings.append)
     _ask_runners(arms, surveys)
 
     trains = any(job.recipe.max_steps != 0 for job in jobs)
     if request.budget_seconds and any(job.recipe.max_steps == 0 for job in jobs):
         raise BenchError("--budget shortens training, and max_steps=0 has none. Drop one of them.")
-    if request.seeds and any("seed" in arm.settings for arm in request.arms):
+    typed = {key.removeprefix(JOB_PREFIX) for arm in request.arms for key in arm.settings}
+    if request.seeds and "seed" in typed:
         raise BenchError("--seeds sets the seed of every arm. Drop it, or the arms' own seed=.")
     repeats = request.repeats or len(request.seeds) or None
     if not repeats and not request.budget_seconds:
         repeats = measurement.repeat if trains else 1
     mode = request.mode or (measurement.cpu_mode if trains and not host.gpus else "sequential")
-    notes = _notes(request, arms, host)
     if mode == "lockstep" and request.hosts > 1:
         mode = "sequential"
-        notes.append(NO_LOCKSTEP)
-    budget, file = request.budget_seconds, job_file(request.job)
-    return Plan(arms, host, mode, repeats, request.seeds, budget, notes, {}, request.hosts, file)
+        warnings.append(NO_LOCKSTEP)
+    notes = list(dict.fromkeys([*warnings, *cautions.early_warnings(arms, host)]))
+    if not request.job and not host.gpus:
+        notes.insert(
+            0, f"There is no GPU, so the job is {SMOKE_JOB}. The full job is --job {FULL_JOB}."
+        )
+    return Plan(
+        arms,
+        host,
+        mode,
+        repeats,
+        request.seeds,
+        request.budget_seconds,
+        notes,
+        hosts=request.hosts,
+        job_file=job_file(request.job),
+        warnings=list(dict.fromkeys(warnings)),
+    )
+
+
+def _with_micro_batches(
+    arms: list[ArmPlan], request: Request, host: Host, warn: Callable[[str], None]
+) -> list[ArmPlan]:
+    demands = {
+        arm.label: micro_batch.Demand(
+            arm.job,
+            arm.environment,
+            arm.job.recipe.global_batch // arm.workers,
+            auto.per_host(arm.workers, request.hosts),
+        )
+        for arm in arms
+        if not arm.job.execution.micro_batch
+    }
+    if not demands:
+        return arms
+    at_once = len(arms) if request.mode == "lockstep" and request.hosts == 1 else 1
+    sizes = micro_batch.choose(list(demands.values()), host, at_once, warn)
+    chosen = dict(zip(demands, sizes, strict=True))
+    return [
+        dataclasses.replace(arm, job=auto.filled(arm.job, {"micro_batch": chosen.get(arm.label)}))
+        for arm in arms
+    ]
 
 
 def job_file(draft: JobDraft | None) -> JobFile | None:
@@ -148,6 +189,7 @@ def _plan_arm(
     settings = dict(arm.settings)
     workers = _typed(where, "workers", settings.pop("workers", workers), int)
     options = _take_options(where, settings, stack)
+    settings = {key.removeprefix(JOB_PREFIX): value for key, value in settings.items()}
     known = [*draft.key_names(), *stack.options, "label", "python", "workers"]
     for key in settings:
         if key in Measurement.names():
@@ -240,24 +282,10 @@ def _ask_runners(arms: Sequence[ArmPlan], surveys: Sequence[Survey]) -> None:
     device = {"device": "cuda" if surveys[0].gpus else "cpu"}
     for environment, own in choosy.items():
         cases = [
-            (a.runner, a.job.values() | a.options | {"workers": a.workers} | device) for a in own
+            (a.runner, a.job.values_for_runners() | a.options | {"workers": a.workers} | device)
+            for a in own
         ]
         reasons = environment.ask("bench.worker.survey:refusals", [cases], [a.runner for a in own])
         for arm, reason in zip(own, reasons, strict=True):
             if reason:
                 raise BenchError(f"--stack {arm.label}: {arm.stack} cannot run this job. {reason}")
-
-
-def _notes(request: Request, arms: Sequence[ArmPlan], host: Host) -> list[str]:
-    notes = []
-    if not request.job and not host.gpus:
-        notes.append(
-            f"There is no GPU, so the job is {SMOKE_JOB}. The full job is --job {FULL_JOB}."
-        )
-    for arm in arms:
-        if (
-            auto.per_host(arm.workers, request.hosts) * (arm.job.execution.threads or 1)
-            > host.cores
-        ):
-            notes.append(f"{arm.label} has more threads than there are cores ({host.cores}).")
-    return notes

@@ -184,6 +184,8 @@ class Ranks:
         self._temporary.cleanup()
 
     def _raise_error(self, rank: int, message: dict[str, Any]) -> None:
+        if message.get("cause") == "task":
+            raise RankFailed(message["error"], "task")
         if "error" in message:
             where = self._shown_as / _log(rank)
             raise RankFailed(f"rank {rank}: {message['error']} (see {where})", message["cause"])

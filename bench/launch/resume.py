@@ -8,7 +8,7 @@ from pathlib import Path
 from bench import units
 from bench.collect.progress import Display
 from bench.errors import BenchError
-from bench.jobs.arms import REDACTED, Arm, resupply_name
+from bench.jobs.arms import JOB_PREFIX, REDACTED, Arm, resupply_name
 from bench.jobs.load import JobDraft, read_job
 from bench.jobs.model import Measurement, Recipe
 from bench.launch import assets, command_arm
@@ -20,6 +20,9 @@ from bench.launch.planning import job_file, make_plan
 from bench.launch.restarts import unfinished_work
 from bench.store.read import NewerFormat, Run, read_experiments, read_record, read_run
 from bench.store.schema import EXPERIMENT_FILE, RUN_FILE, ExperimentRecord, StoredArm, StoredCommand
+
+_UNSTORED_OPTIONS = {"deepspeed": {"mixed_precision": True}}
+"""How a stack behaved before it had these options, so that an older run goes on as it began."""
 
 
 @dataclass(frozen=True)
@@ -141,5 +144,6 @@ def _env(number: int, arm: StoredArm | StoredCommand) -> dict[str, str]:
 def _arm(number: int, arm: StoredArm, keep_seed: bool) -> Arm:
     env = _env(number, arm)
     shared = {*Measurement.names(), *([] if keep_seed else ["seed"])}
-    job = {key: value for key, value in arm.job.items() if key not in shared}
-    return Arm(arm.label, arm.stack, arm.python, env, job | arm.options | {"workers": arm.workers})
+    job = {JOB_PREFIX + key: value for key, value in arm.job.items() if key not in shared}
+    options = _UNSTORED_OPTIONS.get(arm.stack, {}) | arm.options
+    return Arm(arm.label, arm.stack, arm.python, env, job | options | {"workers": arm.workers})

@@ -62,8 +62,9 @@ def drive(
             run.start(tick)
         with interrupts.deferred(bool(upkeeps)):
             for number in itertools.count():
+                time_to_save = any(upkeep.is_time_to_save for upkeep in upkeeps)
                 for upkeep in upkeeps:
-                    upkeep.between_turns(tick)
+                    upkeep.between_turns(tick, time_to_save)
                 heed_interrupt()
                 unfinished = [run for run in runs if run.has_steps_left]
                 timed = all(run.steps_done > run.launch.untimed_steps for run in unfinished)

@@ -1,6 +1,7 @@
 """What a timed run does off the training clock: evaluate, keep its best model, save, and stop."""
 
 import shutil
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -29,15 +30,25 @@ class Upkeep:
         self.run, self._duties, self._folder = run, duties, folder
         self._job_digest, self._say = job_digest, say
         self._evaluations = list(evaluations)
-        self._saved = run.steps_done
+        self._saved, self._saved_at = run.steps_done, time.monotonic()
         self._scored: int | None = None
         self._stop_if_due()
 
     def steps_until_due(self, most: int) -> int:
         return self._duties.calendar.steps_until_due(self.run.steps_done, most)
 
-    def between_turns(self, tick: Tick) -> None:
-        """Also before the first: an interrupt saves at once, and leaves the evaluation due."""
+    @property
+    def is_time_to_save(self) -> bool:
+        seconds = self._duties.calendar.checkpoint_seconds
+        if seconds is None or self.run.status != "running" or not self.run.has_steps_left:
+            return False
+        return time.monotonic() - self._saved_at >= seconds
+
+    def between_turns(self, tick: Tick, time_to_save: bool) -> None:
+        """Also before the first: an interrupt saves at once, and leaves the evaluation due.
+
+        `time_to_save` is the same for all arms in lockstep, which need a checkpoint in common.
+        """
         calendar, done = self._duties.calendar, self.run.steps_done
         if not done or interrupts.pending():
             return
@@ -48,12 +59,13 @@ class Upkeep:
             self._stop_if_due()
             best = self._duties.goal.best(self._evaluations)
             new_best = keys.keep_best and best is not None and best.step == done
-        # After the last step, so that a fault in evaluation costs no training; and with a kept
-        # model, so that no restart goes back to before it.
-        last = self._duties.score is not None and not self.run.has_steps_left
-        if done == calendar.next_checkpoint(done - 1) or (
-            keys.checkpoint_every and (last or new_best)
-        ):
+        if calendar.checkpoint_seconds:
+            due = time_to_save and self.run.has_steps_left
+        else:  # also after the last step, so that a fault in evaluation costs no training
+            last = self._duties.score is not None and not self.run.has_steps_left
+            due = last or done == calendar.next_checkpoint(done - 1)
+        # And with a kept model, so that no restart goes back to before it.
+        if keys.checkpoint_every and (due or new_best):
             self.save(tick)
 
     def save(self, tick: Tick) -> None:
@@ -72,7 +84,7 @@ class Upkeep:
                     checkpoints.publish(draft, step)
                 except OSError as error:
                     problem = error.strerror
-            self._saved = step
+            self._saved, self._saved_at = step, time.monotonic()
             if problem:
                 checkpoints.discard(draft)
                 self._note(f"A checkpoint could not be written ({problem}), so training went on")

@@ -4,32 +4,55 @@ from dataclasses import replace
 
 from bench.analysis.comparison import Comparison
 from bench.analysis.groups import Group
-from bench.analysis.parity import Parity
+from bench.analysis.parity import Parity, worst_of
 
 
 def parity_line(comparison: Comparison) -> str:
     parity = comparison.parity
     facts = parity.texts
     if parity.level in ("identical", "equivalent") and parity.probe_deviation is not None:
-        agreement = f"within {parity.probe_deviation:.1e}" if parity.probe_deviation else "exactly"
-        facts.append(f"same samples and learning rates at every step; the probe agrees {agreement}")
-        if drift := parity.loss_drift:
-            facts.append(f"losses drift apart by at most {drift:.2g}")
-        elif drift == 0:
-            facts.append("every loss is equal")
+        facts += _evidence(parity)
     return (
         f"{comparison.baseline} against {comparison.candidate}: {parity.level} ({'; '.join(facts)})"
     )
 
 
 def parity_lines(group: Group) -> list[tuple[str, str]]:
-    """The level, and the line that explains it. Many identical arms share one."""
-    same = [each for each in group.comparisons if each.parity.level == "identical"]
+    """Gives each level with the line that explains it. Many identical arms share one line."""
+    same = [c for c in group.comparisons if c.parity.level == "identical" and not c.parity.drift]
     alone = group.comparisons
     if len(same) > 2:
-        deviation = max(each.parity.probe_deviation or 0 for each in same)
-        drift = max(each.parity.loss_drift or 0 for each in same)
-        names = ", ".join(each.candidate for each in same)
-        joint = replace(same[0], candidate=names, parity=Parity((), deviation, drift))
-        alone = [joint, *(each for each in alone if each.parity.level != "identical")]
+        names = [each.candidate for each in same]
+        joint = replace(
+            same[0], candidate=", ".join(names), parity=worst_of([each.parity for each in same])
+        )
+        alone = [joint, *(each for each in alone if each.candidate not in names)]
     return [(each.parity.level, parity_line(each)) for each in alone]
+
+
+def _evidence(parity: Parity) -> list[str]:
+    facts = ["same samples and learning rates at every step"]
+    exact = _agreement(parity.probe_deviation or 0)
+    if (own := parity.own_precision_deviation) is None:
+        facts.append(f"the probe agrees {exact}")
+    else:
+        facts.append(f"in their own precision the probe agrees {_agreement(own)}")
+        facts.append(f"with both arms put in fp32 it agrees {exact}")
+    if parity.clipping_unchecked:
+        facts.append(f"the clipping of {' and '.join(parity.clipping_unchecked)} was not seen")
+    if parity.drift:
+        facts.append(
+            f"but from step {parity.drift.step} the losses part, by up to {parity.loss_drift:.2g}, "
+            "which is far more than between honest stacks: look at the loss chart"
+        )
+    elif parity.loss_drift:
+        facts.append(f"losses drift apart by at most {parity.loss_drift:.2g}")
+    elif parity.loss_drift == 0:
+        facts.append("every loss is equal")
+    return facts
+
+
+def _agreement(deviation: float) -> str:
+    if not deviation:
+        return "exactly"
+    return f"within {deviation:.1e}" if deviation < 1e-3 else f"within {deviation:.1%}"

@@ -256,6 +256,8 @@ def _training_times(new: ArmRuns, old: ArmRuns) -> str:
 
 
 def _parity_clause(parity: Parity) -> str:
+    if parity.drift and parity.level in ("identical", "equivalent"):
+        return f"they began with the same work, but their losses part from step {parity.drift.step}"
     if parity.level == "equivalent" and any(each.key == "steps" for each in parity.differences):
         return "they did the same work until one stopped early"
     return {

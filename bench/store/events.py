@@ -62,8 +62,8 @@ GPU_FIGURES = (
 GPU_SAMPLE = np.dtype([("card", "i8"), ("training", "?"), *((name, "f8") for name in GPU_FIGURES)])
 
 
-Cause = Literal["error", "out_of_memory", "killed", "hang", "host_lost", "disk_full"]
-"""Of a failure. The first two would happen again; the others came from outside the job."""
+Cause = Literal["error", "task", "out_of_memory", "killed", "hang", "host_lost", "disk_full"]
+"""Of a failure. The first three would happen again; the others came from outside the job."""
 
 
 class Start(Stored):
@@ -79,6 +79,14 @@ class Start(Stored):
 class Trained(Stored):
     weights_digest: str
     conduct: dict[str, str] = Field(default_factory=dict)
+
+
+class Probed(Stored):
+    """What the parity probe did and saw in one step, beyond that step's own event."""
+
+    step: int
+    loss_factor: float
+    received_norms: dict[str, float] | None = None
 
 
 class Peaks(Stored):
@@ -166,6 +174,7 @@ class RankEvents:
     peaks: Peaks | None = None
     peaks_so_far: Peaks | None = None
     """At the latest checkpoint."""
+    probed: list[Probed] = field(default_factory=list)
 
 
 @dataclass

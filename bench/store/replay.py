@@ -107,6 +107,8 @@ def _take(fields: dict[str, Any], events: ev.Events, rank: ev.RankEvents) -> Non
             events.scores[fields["name"]] = ev.Points(**fields)
         case "start":
             rank.start = ev.Start(**fields)
+        case "probed":
+            rank.probed.append(ev.Probed(**fields))
         case "trained":
             rank.trained = ev.Trained(**fields)
         case "peaks":

@@ -59,6 +59,12 @@ class ProbeStep(Stored):
     gradient_norm: float
     update_norm: float
     skipped: bool
+    loss_factor: float = 1.0
+    """What the loss was multiplied by to force clipping. `gradient_norm` includes it."""
+    received_norm: float | None = None
+    """The norm of the gradient that the optimizer received, if the runner shows its state."""
+    received_norms: dict[str, float] = {}
+    """The same for each parameter. Only the fp32 probe keeps them."""
 
 
 class Probe(Stored):
@@ -66,6 +72,8 @@ class Probe(Stored):
     seed: int
     steps: list[ProbeStep]
     replicas_agree: bool | None
+    max_grad_norm: float | None = None
+    """The clipping limit, or None if there was none."""
     # What planning needs: whether arms fit together, and what a budget buys.
     step_seconds: float
     overhead_seconds: float

@@ -39,6 +39,10 @@ class Task(Protocol):
         """The in-rank half, as `module:Class`."""
 
     @property
+    def model_class(self) -> str:
+        """The name of a transformers auto class. Unlike `head`, it needs no data."""
+
+    @property
     def reference(self) -> str | None:
         """The TextTask that the workload runs, if it runs one."""
 

@@ -23,8 +23,13 @@ from bench.worker.protocol import Runner
 WEIGHTS, OPTIMIZER, STATE = CHECKPOINT_FILES
 
 
-def save(folder: Path, step: int, runner: Runner, model: Any, scaler: Any) -> str | None:
-    """All ranks call this, and rank 0 writes. Gives the reason if it could not."""
+def save(
+    folder: Path, step: int, runner: Runner, model: Any, scaler: Any, for_numpy: bool = False
+) -> str | None:
+    """All ranks call this, and rank 0 writes. Gives the reason if it could not.
+
+    `for_numpy` writes every tensor as fp32, since numpy has neither bf16 nor 8-bit floats.
+    """
     weights, first = runner.weights(), runner.place.rank == 0
     try:
         state = {f"{name}/{key}": value for name, key, value in runner.optimizer_state() if first}
@@ -42,8 +47,10 @@ def save(folder: Path, step: int, runner: Runner, model: Any, scaler: Any) -> st
         "weights_digest": weights_digest(weights),
     }
     try:
-        write_tensors(folder / WEIGHTS, model_tensors(weights, model))
-        write_tensors(folder / OPTIMIZER, {k: v for k, v in state.items() if torch.is_tensor(v)})
+        moments = {key: value for key, value in state.items() if torch.is_tensor(value)}
+        for name, tensors in ((WEIGHTS, model_tensors(weights, model)), (OPTIMIZER, moments)):
+            typed = {key: each.float() if for_numpy else each for key, each in tensors.items()}
+            write_tensors(folder / name, typed)
         (folder / STATE).write_text(json.dumps(facts, indent=1))
     except (OSError, NotImplementedError) as error:
         return reason(error)

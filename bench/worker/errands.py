@@ -57,7 +57,10 @@ class Errands:
         problem = None if self.runner.resumable else "the runner does not set resumable"
         if problem and not self.order.probe:  # `bench stacks --check` reads the state all the same
             return problem
-        return checkpoint.save(Path(folder), step, self.runner, self.model, self.scaler) or problem
+        unsaved = checkpoint.save(
+            Path(folder), step, self.runner, self.model, self.scaler, for_numpy=self.order.probe
+        )
+        return unsaved or problem
 
     def _export(self, folder: str) -> str | None:
         weights = self.runner.weights()

@@ -8,14 +8,25 @@ from bench.worker.order import Order
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "cublas_status_alloc_failed")
 
 
+class TaskError(Exception):
+    """The job's task breaks its contract, which is no fault of the stack that noticed."""
+
+
 def describe(error: Exception, order: Order | None) -> tuple[str, str]:
     """The message, and the cause as bench.store.events.Cause names it."""
+    if isinstance(error, TaskError):
+        return str(error), "task"
     message = f"{type(error).__name__}: {error}"
-    if isinstance(error, MemoryError) or any(word in str(error).lower() for word in _OUT_OF_MEMORY):
+    if is_out_of_memory(error):
         return f"{message.splitlines()[0]} {_less_memory(order)}", "out_of_memory"
     if is_disk_full(error):
         return f"the disk is full ({error}). Free some room, then run `bench resume`", "disk_full"
     return message, "error"
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    text = str(error).lower()
+    return isinstance(error, MemoryError) or any(word in text for word in _OUT_OF_MEMORY)
 
 
 def _less_memory(order: Order | None) -> str:

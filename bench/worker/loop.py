@@ -6,11 +6,10 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-import torch
-
 from bench.worker import checkpoint
 from bench.worker.errands import Errands
 from bench.worker.order import Order
+from bench.worker.probe import Probe
 from bench.worker.protocol import Runner, Step, Workload
 from bench.worker.recipe import make_schedule
 from bench.worker.recorder import Recorder
@@ -29,7 +28,7 @@ def steps(
     if order.checkpoint:
         with errands.memory.excluding():
             checkpoint.load_state(Path(order.checkpoint), runner, scaler)
-    meter = _UpdateMeter(runner) if order.probe else None
+    probe = Probe(runner, job["max_grad_norm"]) if order.probe else None
     recorder.begin()
 
     for number, turn in _granted(order.steps_done, recorder, errands):
@@ -39,15 +38,22 @@ def steps(
         for group, rate in zip(runner.optimizer.param_groups, rates, strict=True):
             group["lr"] = rate * schedule(number - 1)
 
-        yield TrainingStep(number, batches, weight, order, place, workload, scaler, recorder)
+        factor = probe.loss_factor(number) if probe else 1.0
+        yield TrainingStep(
+            number, batches, weight, factor, order, place, workload, scaler, recorder
+        )
 
         if job["prefetch"]:
             recorder.mark("other")
             feed.settle()
             recorder.mark("data")
-        if meter:
+        if probe:
             with recorder.paused():
-                recorder.note(update_norm=meter.measure())
+                recorder.note(update_norm=probe.update_norm())
+                received = probe.received_norms(recorder.gradient_norm)
+                errands.events.write(
+                    "probed", step=number, loss_factor=factor, received_norms=received
+                )
         elif job["added_delay"]:
             recorder.drain()
             _spin(job["added_delay"] * (time.perf_counter() - began))
@@ -72,23 +78,3 @@ def _spin(seconds: float) -> None:
     end = time.perf_counter() + seconds
     while time.perf_counter() < end:
         pass
-
-
-class _UpdateMeter:
-    """The length of each step's change of the weights. Only rank 0 pays for the copy."""
-
-    def __init__(self, runner: Runner) -> None:
-        self._runner = runner
-        weights = runner.weights()
-        self._before = {
-            name: weights[name].detach().to("cpu", torch.float32, copy=True)
-            for name in (weights if runner.place.rank == 0 else ())
-        }
-
-    def measure(self) -> float | None:
-        weights, squares = self._runner.weights(), 0.0
-        for name, before in self._before.items():
-            after = weights[name].detach().cpu()
-            squares += float(before.sub_(after).square_().sum())
-            before.copy_(after)
-        return squares**0.5 if self._before else None

@@ -5,6 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
+PROBE_STEPS = 4
+PROBE_CLIP_LIMIT = 256.0
+"""The probe clips at no more than this, so that a gradient beyond the limit still fits in fp16."""
 SKIPPED_STEPS = 2
 """Before a trace. The first makes the optimizer's state, and the second DDP's buckets."""
 TRACED_STEPS = 3

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import torch
 
-from bench.worker import checkpoint, faults, loop, recipe
+from bench.worker import checkpoint, faults, loop, probe, recipe
 from bench.worker.channel import Channel, Pulse
 from bench.worker.digests import weights_digest
 from bench.worker.errands import Errands
@@ -68,6 +68,8 @@ def _run(order: Order, rank: int, scratch: Path, channel: Channel, events: Event
     model = recipe.load_model(order)
     if order.checkpoint:
         checkpoint.load_weights(Path(order.checkpoint), model)
+    if order.probe and job["precision"] == "fp32" and rank == 0 and train_data is not None:
+        probe.check_loss_is_a_sum(model, train_data, order)
     recorder = Recorder(events, device, job["max_length"], job["precision"] == "fp16", pulse)
     recorder.watch(model)
     pulse.beat()

@@ -19,16 +19,11 @@ _DROPOUT_KEYS = ("dropout", "dropout_prob", "dropout_rate", "pdrop", "layerdrop"
 
 def load_model(order: Order) -> torch.nn.Module:
     config = transformers.AutoConfig.from_pretrained(order.initial_state)
-    for key, value in config.to_dict().items():
-        # None means "as the other layers", and 0 that the architecture has no such layer.
-        if key.endswith(_DROPOUT_KEYS) and type(value) is float and value > 0:
-            setattr(config, key, order.job["dropout"])
     model, report = getattr(transformers, order.model_class).from_pretrained(
         order.initial_state,
-        config=config,
+        config=with_dropout(config, order.job),
         output_loading_info=True,
-        # Left to itself, transformers takes sdpa where the model has it.
-        attn_implementation=None if order.job["attention"] == "default" else order.job["attention"],
+        attn_implementation=attention(order.job),
     )
     if report["missing_keys"]:
         raise RuntimeError(
@@ -38,14 +33,31 @@ def load_model(order: Order) -> torch.nn.Module:
     for parameter in model.parameters():
         # Some releases leave weights mapped from the file, at whatever alignment it has.
         parameter.data = parameter.data.to(order.device, torch.float32, copy=True)
-    spare_mask_check(model)
-    if order.job["gradient_checkpointing"]:
-        # The re-entrant kind runs a backward pass of its own, which DDP takes for a second one.
-        model.gradient_checkpointing_enable({"use_reentrant": False})
-    if order.job["compile"]:
-        model.compile(dynamic=order.job["padding"] == "longest")
+    apply_settings(model, order.job)
     trainable: torch.nn.Module = model.to(order.device).train()
     return trainable
+
+
+def with_dropout(config: Any, job: Mapping[str, Any]) -> Any:
+    for key, value in config.to_dict().items():
+        # None means "as the other layers", and 0 that the architecture has no such layer.
+        if key.endswith(_DROPOUT_KEYS) and type(value) is float and value > 0:
+            setattr(config, key, job["dropout"])
+    return config
+
+
+def attention(job: Mapping[str, Any]) -> str | None:
+    """Given None, transformers takes sdpa where the model has it."""
+    return None if job["attention"] == "default" else str(job["attention"])
+
+
+def apply_settings(model: Any, job: Mapping[str, Any]) -> None:
+    spare_mask_check(model)
+    if job["gradient_checkpointing"]:
+        # The re-entrant kind runs a backward pass of its own, which DDP takes for a second one.
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    if job["compile"]:
+        model.compile(dynamic=job["padding"] == "longest")
 
 
 def make_optimizer(model: torch.nn.Module, job: Mapping[str, Any]) -> torch.optim.Optimizer:

@@ -95,6 +95,12 @@ class Recorder:
         self._current.gradient_norm = gradient_norm
         self.note(learning_rate=learning_rate)
 
+    @property
+    def gradient_norm(self) -> float:
+        """The current step's, or NaN before its update. Reading it waits for the device."""
+        norm = self._current.gradient_norm
+        return math.nan if norm is None else float(norm)
+
     def note(self, **fields: Any) -> None:
         self._current.fields.update(fields)
 

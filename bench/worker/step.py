@@ -36,6 +36,8 @@ class TrainingStep:
     number: int
     batches: Sequence[Batch]
     _weight: float
+    _loss_factor: float
+    """1, but in the step of the probe that forces clipping."""
     _order: Order
     _place: Place
     _workload: Workload
@@ -51,6 +53,8 @@ class TrainingStep:
             outputs = model(**batch.inputs)
         loss = self._workload.loss(outputs, batch) / self._weight
         self._recorder.consumed(batch, loss)
+        if self._loss_factor != 1:
+            loss = loss * self._loss_factor
         scaled: torch.Tensor = self._scaler.scale(loss)
         return scaled
 

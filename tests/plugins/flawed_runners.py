@@ -39,6 +39,42 @@ class Unclipped(DDP):
         step.apply(self.optimizer, norm)
 
 
+class Shardwise(DDP):
+    """Reports the right norm, and clips each half of the gradient by that half's own norm."""
+
+    def step(self, step):
+        for batch in step.batches:
+            (step.loss(self.wrapped, batch) * self.place.size).backward()
+        parameters = list(self.model.parameters())
+        norms = [
+            torch.nn.utils.clip_grad_norm_(shard, self.job["max_grad_norm"])
+            for shard in (parameters[:20], parameters[20:])
+        ]
+        step.apply(self.optimizer, torch.stack(norms).norm())
+
+
+class Doubling(DDP):
+    """Doubles its gradient from step 5 on, which the probe does not reach."""
+
+    def step(self, step):
+        factor = self.place.size * (2 if step.number >= 5 else 1)
+        for batch in step.batches:
+            (step.loss(self.wrapped, batch) * factor).backward()
+        step.update(self.optimizer)
+
+
+class Frugal(DDP):
+    """No flaw: it hands over its optimizer's moments in bf16. Its option has a job key's name."""
+
+    @dataclass(frozen=True)
+    class Options(DDP.Options):
+        precision: str = "half"
+
+    def optimizer_state(self):
+        for name, key, value in super().optimizer_state():
+            yield name, key, value.bfloat16() if value.ndim else value
+
+
 class Dropping(DDP):
     @dataclass(frozen=True)
     class Options(DDP.Options):
@@ -51,7 +87,7 @@ class Dropping(DDP):
 
 
 class Troubled(DDP):
-    """Honest until step 4, which the probe does not reach."""
+    """Honest until step 4 of a timed launch. The last step of a probe (no dropout) is spared."""
 
     @dataclass(frozen=True)
     class Options(DDP.Options):
@@ -60,7 +96,8 @@ class Troubled(DDP):
         at_step: int = 4
 
     def step(self, step):
-        if step.number == self.options.at_step and self.place.rank == self.place.size - 1:
+        due = step.number == self.options.at_step and (step.number < 4 or self.job["dropout"])
+        if due and self.place.rank == self.place.size - 1:
             time.sleep(self.options.seconds)
             if self.options.trouble == "raise":
                 raise ValueError("the gasket blew")

@@ -127,7 +127,7 @@ class _Share:
                 "host_lost",
             )
         # The leader has resolved `auto`, and a probe has settings of its own.
-        settings = [*execution.names(), "dropout", "timed_tf32", "timed_micro_batch"]
+        settings = [*execution.names(), *launches.PROBE_SETTINGS]
         order = replace(
             own,
             job=own.job | {key: theirs.job[key] for key in settings if key in theirs.job},

@@ -29,11 +29,12 @@ class SquadSettings(Keys):
 class Squad:
     Settings = SquadSettings
     workload = "bench.tasks.squad.training:SquadWorkload"
+    model_class = "AutoModelForQuestionAnswering"
     reference = code_digest = None
     scores: ClassVar[dict[str, Literal["higher", "lower"]]] = {"f1": "higher", "exact": "higher"}
 
     def head(self, job: Job) -> Head:
-        return Head("AutoModelForQuestionAnswering")
+        return Head(self.model_class)
 
     def is_synthetic(self, job: Job) -> bool:
         return any(source in sources.SYNTHETIC for source, _ in used_data(job).values())

@@ -38,7 +38,7 @@ class TextTaskHost:
             raise BenchError(f"The task {reference}: bench has a key {min(taken)}. Rename yours.")
         fields: dict[str, Any] = {key: (type(value), value) for key, value in kind.keys.items()}
         self.Settings: type[Keys] = create_model("Settings", __base__=_OwnKeys, **fields)
-        self.scores = dict(kind.scores)
+        self.scores, self.model_class = dict(kind.scores), kind.model_class
         self._source = Path(inspect.getfile(kind))
         in_package = self._source.with_name("__init__.py").exists() and not task_file(reference)
         files = sorted(self._source.parent.glob("*.py")) if in_package else [self._source]
@@ -61,7 +61,7 @@ class TextTaskHost:
 
     def head(self, job: Job) -> Head:
         with self._blamed("in model_settings"):
-            return Head(self._kind.model_class, self._task(job).model_settings())
+            return Head(self.model_class, self._task(job).model_settings())
 
     def prepare(self, job: Job, model_dir: Path) -> tuple[Split | None, Split | None]:
         splits = {role: self._split(job, *used, model_dir) for role, used in used_data(job).items()}
