@@ -119,7 +119,7 @@ def _command(words: Sequence[str]) -> tuple[int, dict[str, Any]]:
 
     Gives its exit code, and the fields that it told through `bench.outcome`.
     """
-    mark, told = secrets.token_hex(8), {}
+    mark, told = secrets.token_hex(8), dict[str, Any]()
     command = [sys.executable, "-P", "-m", "bench", *words]
     pipes: dict[str, Any] = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     with subprocess.Popen(command, env=os.environ | {outcome.VARIABLE: mark}, **pipes) as child:

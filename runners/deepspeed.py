@@ -36,6 +36,7 @@ class DeepSpeed(Runner):
         mixed_precision: bool = False
 
     model: Any
+    optimizer: Any
 
     @classmethod
     def versions(cls) -> dict[str, str]:

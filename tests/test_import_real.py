@@ -1,6 +1,7 @@
 """Logs as people posted them, against the values read from them, and logs of a real Trainer."""
 
 import json
+import shutil
 import sys
 
 import pytest
@@ -56,10 +57,11 @@ def test_the_report_of_the_2020_comparison_names_its_traps(data, tmp_path):
 
 
 def test_all_logs_share_a_report_and_are_imported_once(data, tmp_path):
-    results = tmp_path / "results"
-    invoke("import", data / "logs", "--out", results)
+    results, logs = tmp_path / "results", tmp_path / "logs"
+    shutil.copytree(data / "logs", logs, ignore=shutil.ignore_patterns("cases"))
+    invoke("import", logs, "--out", results)
     before = show(results)
-    assert "Imported 0 runs" in invoke("import", data / "logs", "--out", results).stdout
+    assert "Imported 0 runs" in invoke("import", logs, "--out", results).stdout
     assert show(results) == before
     assert sum(run["status"] == "completed" for run in before) == 10
     invoke("report", results, "--out", tmp_path)
@@ -137,7 +139,7 @@ def test_mlperf(read, name, samples):
 
 
 def test_several_logs_in_one_file_give_what_they_give_apart(data, tmp_path):
-    files = sorted(file for file in (data / "logs").glob("*/*"))
+    files = sorted(file for file in (data / "logs").glob("*/*") if file.parent.name != "cases")
     (tmp_path / "all").write_text("\n".join(file.read_text() for file in files))
 
     def facts(runs):

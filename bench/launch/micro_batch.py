@@ -60,7 +60,7 @@ def _measured(
     job, card = demand.job, min(gpu.memory_bytes for gpu in host.gpus)
     if job.execution.padding == "longest" and job.execution.sort_by_length:
         sizes = [size for size in sizes if size * job.recipe.max_length <= _MOST_SORTED_POSITIONS]
-    arguments = [read_config(job.recipe.model), load_task(job.recipe.task).model_class]
+    arguments: list[Any] = [read_config(job.recipe.model), load_task(job.recipe.task).model_class]
     arguments += [job.values(), sizes, int(_USABLE_SHARE * card) - GPU_CONTEXT_BYTES, "cuda"]
     try:
         peaks = demand.environment.ask("bench.worker.memory_trial:peak_bytes", arguments)

@@ -155,7 +155,7 @@ def outcome_cells(outcome: Outcome) -> list[str]:
 def comparison_title(comparison: Comparison) -> str | None:
     """The job and the models of its two arms."""
     example = comparison.example
-    return example and job_title(example, *filter(None, comparison.examples))
+    return job_title(example, *filter(None, comparison.examples)) if example else None
 
 
 def package_changes(comparison: Comparison) -> str:

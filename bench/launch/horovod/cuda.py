@@ -43,7 +43,7 @@ def find_toolkit(target: Target, *, use_wheels: bool, offline: bool) -> Path:
             toolkit = _wheel_toolkit(target.cuda_version, offline=offline)
             problem = _toolkit_problem(toolkit, major)
         except BenchError as error:
-            problem += f"\n{error}"
+            problem = f"{problem}\n{error}"
     if problem:
         raise NoCudaBuildError(f"torch has CUDA {target.cuda_version}, but {problem}")
     return toolkit
