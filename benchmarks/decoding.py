@@ -17,7 +17,7 @@ from side_by_side import DEV, DISTILROBERTA
 
 from bench.analysis import intervals
 from bench.jobs.load import read_job
-from bench.launch import assets
+from bench.planning import assets
 from bench.report.wording import with_interval
 from bench.tasks.protocol import load_task
 from bench.tasks.squad.training import SquadWorkload

@@ -18,11 +18,12 @@ from bench.analysis.steps import join_ranks
 from bench.errors import BenchError
 from bench.jobs.arms import parse_arms
 from bench.jobs.load import FULL_JOB, read_job
-from bench.launch import assets, launches, models
+from bench.launch import runner_arm
 from bench.launch.environment import Environment, Stack
-from bench.launch.launch import Launch
 from bench.launch.plan import ArmPlan, Plan, Request
-from bench.launch.planning import make_plan
+from bench.launch.spec import LaunchSpec
+from bench.planning import assets, models
+from bench.planning.planner import make_plan
 from bench.store.replay import read_events
 from bench.store.schema import Probe
 from bench.store.write import slug
@@ -91,12 +92,12 @@ class Setup:
         sizes = range(1, (job.execution.micro_batch or 1) // 2 + 1)
         return max((n for n in sizes if job.recipe.global_batch % n == 0), default=1)
 
-    def timed_launch(self, arm: ArmPlan) -> Launch:
+    def timed_launch(self, arm: ArmPlan) -> LaunchSpec:
         steps = self.untimed_steps + _MOST_TIMED_STEPS
-        launch = launches.timed_launch(arm.label, arm, self.plan, self.assets, steps)
+        launch = runner_arm.timed_launch(arm.label, arm, self.plan, self.assets, steps)
         return replace(launch, untimed_steps=self.untimed_steps)
 
-    def harnessed(self, part: str, launch: Launch) -> Harnessed:
+    def harnessed(self, part: str, launch: LaunchSpec) -> Harnessed:
         return Harnessed(launch, self.folder / part / slug(launch.title))
 
 
@@ -278,14 +279,14 @@ def probe_deviation(setup: Setup) -> Iterator[Figures]:
         # As the probe of an arm that trains in this precision, which on a CPU the job does not.
         execution = arm.job.execution.model_copy(update={"precision": precision})
         arm = replace(arm, job=replace(arm.job, execution=execution))
-        launch = launches.probe_launch(arm, setup.plan, setup.assets, precision)
+        launch = runner_arm.probe_launch(arm, setup.plan, setup.assets, precision)
         own[setup.harnessed("probe", replace(launch, title=arm.label))] = arm
     reference: list[Probe] = []
 
     def measure(each: Contestant) -> Figures:
         each.train(each.launch.steps)
         each.finish()
-        probe = launches.read_probe(each.folder, own[each], precision)
+        probe = runner_arm.read_probe(each.folder, own[each], precision)
         if own[each].label == _BASELINE:
             reference.append(probe)
         values = _quantities(probe)

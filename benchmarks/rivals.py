@@ -14,11 +14,11 @@ import transformers
 from transformers.trainer_pt_utils import get_length_grouped_indices
 
 from bench.tasks.squad.training import SquadWorkload
-from bench.worker.channel import Channel
+from bench.wire.channel import Channel
+from bench.wire.events import EventFile
+from bench.wire.rank_config import RankConfig
 from bench.worker.encoders import spare_mask_check
-from bench.worker.events import EventFile
-from bench.worker.order import Order
-from bench.worker.peak import matrix_product_peak
+from bench.worker.peak_flops import matrix_product_peak
 from bench.worker.peak_memory import PeakMemory
 from bench.worker.place import Place, join_torch
 from bench.worker.stream import Feed, SampleStream
@@ -27,23 +27,23 @@ from bench.worker.tensors import DTYPES
 
 def bare(scratch: str, rank: int, descriptor: int, _: str) -> None:
     """The least that trains on bench's batches. They are built beforehand; nothing is recorded."""
-    order, workload, model = _join(scratch, rank)
-    job, channel = order.job, Channel(descriptor)
-    assert (job["precision"], order.device) == ("fp32", "cpu") and order.workers > 1
+    config, workload, model = _join(scratch, rank)
+    job, channel = config.job, Channel(descriptor)
+    assert (job["precision"], config.device) == ("fp32", "cpu") and config.workers > 1
     spare_mask_check(model)
-    feed = Feed(workload, order, Place(rank, order.workers, rank, torch.device("cpu"), Path(), 0))
-    steps = [feed.take(number + 1)[0] for number in range(order.options["steps"])]
+    feed = Feed(workload, config, Place(rank, config.workers, rank, torch.device("cpu"), Path(), 0))
+    steps = [feed.take(number + 1)[0] for number in range(config.options["steps"])]
     wrapped = torch.nn.parallel.DistributedDataParallel(model.train(), broadcast_buffers=False)
     optimizer = torch.optim.AdamW(model.parameters(), job["learning_rate"], fused=True)
     schedule = transformers.get_linear_schedule_with_warmup(
-        optimizer, int(job["warmup_ratio"] * order.schedule_steps), order.schedule_steps
+        optimizer, int(job["warmup_ratio"] * config.schedule_steps), config.schedule_steps
     )
     for batches in steps:
         channel.wait()
         for batch in batches:
             with nullcontext() if batch is batches[-1] else wrapped.no_sync():
                 loss = workload.loss(wrapped(**batch.inputs), batch)
-                (loss * (order.workers / job["global_batch"])).backward()
+                (loss * (config.workers / job["global_batch"])).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), job["max_grad_norm"])
         optimizer.step()
         schedule.step()
@@ -57,10 +57,10 @@ def trainer(scratch: str, rank: int, descriptor: int, events_path: str) -> None:
     Its first epoch is cut short, as the warm-up. The second is timed, so that grouping by length
     has the same samples in another order.
     """
-    order, workload, model = _join(scratch, rank)
-    job, channel, untimed = order.job, Channel(descriptor), order.options["untimed"]
+    config, workload, model = _join(scratch, rank)
+    job, channel, untimed = config.job, Channel(descriptor), config.options["untimed"]
     stream = SampleStream(len(workload), job["global_batch"], job["seed"])
-    timed_steps = range(untimed + 1, order.options["steps"] + 1)
+    timed_steps = range(untimed + 1, config.options["steps"] + 1)
     rows: list[dict[str, Any]] = []
     for index in np.concatenate([stream.step(number) for number in timed_steps]):
         one = workload.collate(np.array([index]), int(workload.lengths(np.array([index]))[0]))
@@ -68,17 +68,20 @@ def trainer(scratch: str, rank: int, descriptor: int, events_path: str) -> None:
         rows.append(row | {f"{end}_positions": one.targets[end].item() for end in ("start", "end")})
     assert len(timed_steps) >= untimed, "the warm-up must fit in one epoch"
 
-    if order.options["grouped"]:
+    if config.options["grouped"]:
         # The Trainer's own grouping, over all of these rows. Left to itself it would group a set
         # this small in pieces of a quarter, and a real one in pieces of 50 batches.
-        lengths, own = [len(row["input_ids"]) for row in rows], job["global_batch"] // order.workers
+        lengths, own = (
+            [len(row["input_ids"]) for row in rows],
+            job["global_batch"] // config.workers,
+        )
         rows = [rows[n] for n in get_length_grouped_indices(lengths, own, mega_batch_mult=50)]
 
     events = EventFile(Path(events_path))
 
     class Paced(transformers.TrainerCallback):  # type: ignore[misc]
         def on_train_begin(self, args: Any, *_: Any, **__: Any) -> None:
-            assert args.world_size == order.workers and args.n_gpu <= 1
+            assert args.world_size == config.workers and args.n_gpu <= 1
             self.memory = PeakMemory(args.device)
             self.memory.reset()
             self.granted = channel.wait()
@@ -88,7 +91,7 @@ def trainer(scratch: str, rank: int, descriptor: int, events_path: str) -> None:
             self.granted -= 1
             if self.granted:
                 return
-            if order.device == "cuda":
+            if config.device == "cuda":
                 torch.cuda.synchronize()  # the turn's clock must cover the work that is queued
             while not (granted := channel.wait()):  # a turn of no steps asks for the peaks
                 events.write("peaks", **self.memory.read(), flops_per_second=None)
@@ -101,11 +104,11 @@ def trainer(scratch: str, rank: int, descriptor: int, events_path: str) -> None:
 
     arguments = transformers.TrainingArguments(
         scratch,
-        use_cpu=order.device == "cpu",
-        ddp_backend=dist.get_backend() if order.workers > 1 else None,
+        use_cpu=config.device == "cpu",
+        ddp_backend=dist.get_backend() if config.workers > 1 else None,
         num_train_epochs=100,
         per_device_train_batch_size=job["micro_batch"],
-        gradient_accumulation_steps=order.micro_batches,
+        gradient_accumulation_steps=config.micro_batches,
         learning_rate=job["learning_rate"],
         bf16=job["precision"] == "bf16",
         fp16=job["precision"] == "fp16",
@@ -113,7 +116,7 @@ def trainer(scratch: str, rank: int, descriptor: int, events_path: str) -> None:
         report_to="none",
         disable_tqdm=True,
     )
-    tokenizer = transformers.AutoTokenizer.from_pretrained(order.options["model"])
+    tokenizer = transformers.AutoTokenizer.from_pretrained(config.options["model"])
     padding = transformers.DataCollatorWithPadding(tokenizer)
     InOrder(model, arguments, padding, rows, callbacks=[Paced()]).train()
 
@@ -123,18 +126,18 @@ def peak_flops_per_second(device: str, precision: str) -> float:
     return matrix_product_peak(torch.device(device), DTYPES[precision])
 
 
-def _join(scratch: str, rank: int) -> tuple[Order, SquadWorkload, Any]:
-    order = Order(**json.loads(Path(scratch, "order.json").read_text()))
-    assert (order.job["dropout"], order.job["attention"]) == (0.1, "default"), "the model's own"
-    if order.job["scheduling"] == "batch":
+def _join(scratch: str, rank: int) -> tuple[RankConfig, SquadWorkload, Any]:
+    config = RankConfig(**json.loads(Path(scratch, "order.json").read_text()))
+    assert (config.job["dropout"], config.job["attention"]) == (0.1, "default"), "the model's own"
+    if config.job["scheduling"] == "batch":
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-    if order.workers > 1:  # a plain script on one device starts no process group
-        device, meeting = torch.device(order.device), Path(scratch, "meeting")
-        join_torch(Place(rank, order.workers, rank, device, meeting, order.timeout_seconds))
-    model = transformers.AutoModelForQuestionAnswering.from_pretrained(order.initial_state)
+    if config.workers > 1:  # a plain script on one device starts no process group
+        device, meeting = torch.device(config.device), Path(scratch, "meeting")
+        join_torch(Place(rank, config.workers, rank, device, meeting, config.timeout_seconds))
+    model = transformers.AutoModelForQuestionAnswering.from_pretrained(config.initial_state)
     for parameter in model.parameters():
         parameter.data = parameter.data.clone()  # aligned, as bench's are
     gc.freeze()
     gc.enable()
-    assert order.train_folder
-    return order, SquadWorkload(Path(order.train_folder), order.job), model
+    assert config.train_folder
+    return config, SquadWorkload(Path(config.train_folder), config.job), model

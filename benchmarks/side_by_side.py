@@ -20,14 +20,15 @@ from bench.analysis import intervals
 from bench.collect.nvml import Nvml
 from bench.jobs.arms import parse_arms
 from bench.jobs.load import read_job
-from bench.launch import assets, launches, models
-from bench.launch.crew import Crew
-from bench.launch.launch import Launch
-from bench.launch.live import LiveRun
+from bench.launch import runner_arm
+from bench.launch.live_run import LiveRun
+from bench.launch.local_ranks import RankFailed, Ranks
 from bench.launch.plan import Request
-from bench.launch.planning import make_plan
-from bench.launch.ranks import RankFailed, Ranks
+from bench.launch.rank_group import RankGroup
+from bench.launch.spec import LaunchSpec
 from bench.launch.turns import balanced
+from bench.planning import assets, models
+from bench.planning.planner import make_plan
 from bench.report.wording import with_interval
 
 DATA = Path(os.environ.get("BENCH_TEST_DATA", Path(__file__).parents[2] / "shared/data"))
@@ -40,9 +41,9 @@ SCRIPTS = ("bare", "trainer", "trainer-grouped")
 class Harnessed:
     """A real run, sampled and followed as on a terminal."""
 
-    def __init__(self, launch: Launch, folder: Path) -> None:
+    def __init__(self, launch: LaunchSpec, folder: Path) -> None:
         self.launch, self.folder = launch, folder
-        nvml = Nvml.open() if launch.order.device == "cuda" else None
+        nvml = Nvml.open() if launch.config.device == "cuda" else None
         self._run = LiveRun(launch, folder, nvml, lockstep=True)
         self._shown_at = 0.0
 
@@ -75,16 +76,16 @@ class Harnessed:
 class Script:
     """One of rivals.py. Its ranks are only told when to take steps."""
 
-    def __init__(self, name: str, launch: Launch, folder: Path) -> None:
+    def __init__(self, name: str, launch: LaunchSpec, folder: Path) -> None:
         self.launch, self.folder = launch, folder
-        job = launch.order.job
+        job = launch.config.job
         options = {
             "steps": launch.steps,
             "untimed": launch.untimed_steps,
             "grouped": name.endswith("grouped"),
             "model": str(models.fetch(job["model"], job["pretrained"])),
         }
-        self._order = replace(launch.order, options=options)
+        self._config = replace(launch.config, options=options)
         self._function = f"rivals:{name.split('-')[0]}"
         folder.mkdir(parents=True)
         self._ranks = Ranks(folder)
@@ -94,8 +95,8 @@ class Script:
         """As in a real run, a failure here is raised by the first turn."""
         launch = self.launch
         try:
-            self._ranks.start(self._order, launch.environment, launch.controls, self._function)
-            Crew(self._ranks).wait(lambda: None, math.inf)
+            self._ranks.start(self._config, launch.environment, launch.controls, self._function)
+            RankGroup(self._ranks).wait(lambda: None, math.inf)
             self._ranks.stop()
         except RankFailed as failure:
             self._error = str(failure)
@@ -105,7 +106,7 @@ class Script:
             raise click.ClickException(self._error)
         try:
             self._ranks.resume()
-            Crew(self._ranks).ask(steps, lambda: None, math.inf)
+            RankGroup(self._ranks).ask(steps, lambda: None, math.inf)
             self._ranks.stop()
         except RankFailed as failure:
             raise click.ClickException(str(failure)) from None
@@ -125,7 +126,7 @@ Contestant = Harnessed | Script
 def started(contestants: Sequence[Contestant]) -> Iterator[None]:
     """Start them all at once, since start-up is slow and is not timed. Each then stands still."""
     # Forked ranks share one parent, which serves one request at a time.
-    forked = any(each.launch.order.forkable for each in contestants)
+    forked = any(each.launch.config.forkable for each in contestants)
     # A rank dies with the thread that started it, so the pool lives as long as the ranks do.
     with ThreadPoolExecutor(1 if forked else len(contestants)) as pool:
         try:
@@ -161,11 +162,11 @@ def race(
     for repeat in range(repeats):
         entries = []
         for kind, arm in zip(kinds, plan.arms, strict=True):
-            launch = launches.timed_launch(
+            launch = runner_arm.timed_launch(
                 arm.label, arm, plan, assets.prepare(arm.job), untimed + steps
             )
-            order = replace(launch.order, job=launch.order.job | {"seed": repeat})
-            entries.append((kind, replace(launch, order=order, untimed_steps=untimed)))
+            config = replace(launch.config, job=launch.config.job | {"seed": repeat})
+            entries.append((kind, replace(launch, config=config, untimed_steps=untimed)))
         seconds = _one_repeat(balanced(entries, repeat))
         rounds.append([seconds[name] / steps for name in names])
         click.echo(f"{repeat + 1}: seconds a step: {', '.join(f'{s:.4f}' for s in rounds[-1])}")
@@ -174,7 +175,7 @@ def race(
         click.echo(f"speed of {names[0]} over {name}: {with_interval(ratio, '{:.4f}'.format)}")
 
 
-def _one_repeat(entries: Sequence[tuple[str, Launch]]) -> dict[str, float]:
+def _one_repeat(entries: Sequence[tuple[str, LaunchSpec]]) -> dict[str, float]:
     steps, untimed = entries[0][1].steps, entries[0][1].untimed_steps
     with tempfile.TemporaryDirectory() as scratch:
         contestants: list[Contestant] = [

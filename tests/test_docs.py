@@ -77,7 +77,9 @@ def test_a_command_runs_or_if_it_trains_is_planned(project, words):
 
 @pytest.mark.slow
 def test_the_python_example_runs(project, monkeypatch, capsys):
-    signature = inspect.signature(bench.api.run)  # tests/test_workloads.py trains through it
+    signature = inspect.signature(
+        bench.api.run
+    )  # tests/experiment/test_workloads.py trains through it
     monkeypatch.setattr(
         bench.api, "run", lambda *a, **k: signature.bind(*a, **k) and "results/first"
     )

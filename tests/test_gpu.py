@@ -12,8 +12,8 @@ import torch
 
 from bench.errors import BenchError
 from bench.jobs.load import read_job
-from bench.launch import models
 from bench.launch.environment import Environment
+from bench.planning import models
 from bench.plugins import references
 from bench.tasks.squad.synthetic import generate
 from bench.worker.clock import CudaClock

@@ -18,7 +18,7 @@ _SERVER.set_forkserver_preload(
         *(f"bench_runners.{name}" for name in ("ddp", "deepspeed", "fsdp", "horovod", "trainer")),
         "transformers.trainer",
         "bench.cli",
-        "bench.launch.resume",
+        "bench.experiment.resume",
         "bench.report.document",
         "pytest",
         __name__,

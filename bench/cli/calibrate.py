@@ -60,7 +60,7 @@ def calibrate(
     from bench.jobs.arms import parse_arm
     from bench.jobs.load import parse_assignments, read_job
     from bench.launch.plan import Request
-    from bench.launch.planning import make_plan
+    from bench.planning.planner import make_plan
     from bench.report import plain, verdict_files, wording
 
     rules = Rules(metrics_with([f"speed={threshold}"]))

@@ -15,7 +15,7 @@ from bench.errors import BenchError
 if TYPE_CHECKING:
     from bench.analysis.explanation import Factor
     from bench.launch.plan import Plan
-    from bench.launch.walk import Hop
+    from bench.planning.ablation import Hop
 
 
 @click.command()
@@ -69,10 +69,10 @@ def explain(
     from bench.analysis.explanation import Explanation
     from bench.jobs.arms import parse_arms
     from bench.jobs.load import parse_assignments, read_job
-    from bench.launch import assets
     from bench.launch.plan import Request
-    from bench.launch.planning import make_plan
-    from bench.launch.walk import Hop, walk
+    from bench.planning import assets
+    from bench.planning.ablation import Hop, walk
+    from bench.planning.planner import make_plan
     from bench.report import explanation as answer
     from bench.report import plain
     from bench.store.write import new_experiment_folder
@@ -127,7 +127,7 @@ def _measure(hops: list["Hop"], plan: "Plan", steps: int, folder: Path) -> list[
     from bench.analysis.arms import experiments
     from bench.analysis.explanation import Factor
     from bench.collect.progress import Display
-    from bench.launch.experiment import Experiment
+    from bench.experiment.repeats import Experiment
 
     share = plan.budget_seconds and plan.budget_seconds / len(hops)
     factors, done = [], list[Experiment]()

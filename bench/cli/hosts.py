@@ -15,8 +15,8 @@ from bench.cli import output
 from bench.errors import BenchError
 
 if TYPE_CHECKING:
-    from bench.launch.hosts.member import Member
-    from bench.launch.hosts.team import Team
+    from bench.cluster.coordinator import Coordinator
+    from bench.cluster.node import Node
     from bench.launch.plan import Plan
 
 _OPTIONS = [
@@ -78,10 +78,10 @@ class Cluster:
     def submits(self) -> bool:
         return self.launcher == "slurm"
 
-    def member(self, dry_run: bool = False) -> "Member | None":
+    def member(self, dry_run: bool = False) -> "Node | None":
         """This bench's place among several. Where a launcher has to start it first, this calls
         the launcher, and exits when that does."""
-        from bench.launch.hosts import slurm, torchrun
+        from bench.cluster import slurm, torchrun
 
         seconds = units.parse_duration(self.join_timeout)
         if self.launcher == "local":
@@ -99,8 +99,8 @@ class Cluster:
         )
 
     def submit(self, name: str, out: Path, dry_run: bool = False) -> None:
+        from bench.cluster import slurm
         from bench.jobs.arms import without_secrets
-        from bench.launch.hosts import slurm
 
         command = [*words("dry_run", "offline"), "--offline"]
         arguments = [*([f"--nodes={self.nnodes}"] if self.nnodes else []), *self.sbatch_args]
@@ -117,9 +117,9 @@ class Cluster:
         output.say(f"Submitted batch job {job}. Its output goes to {out / f'slurm-{job}.log'}")
         sys.exit(code)
 
-    def _wanted(self, seconds: float) -> "Member":
-        from bench.launch.hosts.member import Member
-        from bench.launch.hosts.torchrun import DEFAULT_PORT
+    def _wanted(self, seconds: float) -> "Node":
+        from bench.cluster.node import Node
+        from bench.cluster.torchrun import DEFAULT_PORT
 
         nodes = self.nnodes or 1
         if nodes > 1 and (self.node_rank is None or not self.master_addr):
@@ -131,7 +131,7 @@ class Cluster:
                 f"--node-rank {node} counts from 0, and --nnodes is {nodes}. Lower it."
             )
         address, port = self.master_addr or "127.0.0.1", self.master_port or DEFAULT_PORT
-        return Member(node, nodes, address, port, self.interface, seconds)
+        return Node(node, nodes, address, port, self.interface, seconds)
 
 
 def options(command: Callable[..., None]) -> Callable[..., None]:
@@ -146,13 +146,13 @@ def options(command: Callable[..., None]) -> Callable[..., None]:
 
 
 @contextmanager
-def leading(member: "Member | None", make_plan: Callable[[], "Plan"]) -> Iterator["Team"]:
+def leading(member: "Node | None", make_plan: Callable[[], "Plan"]) -> Iterator["Coordinator"]:
     """Only the first host gets inside. The others serve it, and exit when it does."""
-    from bench.launch.hosts import agent, team
+    from bench.cluster import agent, coordinator
 
     if member and member.node:
         sys.exit(agent.serve(member, make_plan, output.note))
-    with team.led(member) as found:
+    with coordinator.led(member) as found:
         yield found
 
 
@@ -178,7 +178,7 @@ def words(*without: str) -> list[str]:
 def under_torchrun(command: Sequence[str], note: str) -> None:
     """The exit code goes round torchrun, which would turn any other than 0 into a traceback."""
     from bench.cli import main
-    from bench.launch.hosts.torchrun import report_to
+    from bench.cluster.torchrun import report_to
 
     report_to(note)
     try:

@@ -81,8 +81,8 @@ def stacks(python: str | None, checked: tuple[str, ...]) -> None:
 
 
 def _check(texts: tuple[str, ...], python: str | None) -> None:
+    from bench.experiment.stack_check import check
     from bench.jobs.arms import parse_arms
-    from bench.launch.conformance import check
 
     failed = False
     for found in check([replace(arm, python=arm.python or python) for arm in parse_arms(texts)]):
@@ -116,9 +116,9 @@ def fetch(job: str, overrides: tuple[str, ...]) -> None:
     Copy the cache to a machine without a network, point BENCH_CACHE at it, and use --offline.
     """
     from bench.cache import cache_dir
+    from bench.install.source import fetch_source
     from bench.jobs.load import parse_assignments, read_job
-    from bench.launch import assets
-    from bench.launch.horovod.source import fetch_source
+    from bench.planning import assets
     from bench.tasks.protocol import load_task
 
     checked = read_job(job).updated(parse_assignments(overrides), "--set").checked()

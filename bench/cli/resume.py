@@ -11,8 +11,8 @@ from bench.cli.run import conclude, interruptible
 from bench.errors import BenchError, ExperimentError
 
 if TYPE_CHECKING:
-    from bench.launch.hosts.team import Team
-    from bench.launch.resume import Wish
+    from bench.cluster.coordinator import Coordinator
+    from bench.experiment.resume import ResumeOptions
 
 
 @click.command()
@@ -34,13 +34,13 @@ def resume(
     PATH is a results folder, an experiment, or one of its runs. Across hosts, or with
     --add-repeats, only its latest experiment is taken.
     """
-    from bench.launch.resume import Wish, find_experiments, replan
+    from bench.experiment.resume import ResumeOptions, find_experiments, replan
 
     folders = find_experiments(path, output.note)
     if cluster.submits:
         return cluster.submit("resume", folders[-1].parent)
     member = cluster.member()
-    wish = Wish(add_repeats, retry_failed, offline, member.nodes if member else 1)
+    wish = ResumeOptions(add_repeats, retry_failed, offline, member.nodes if member else 1)
     if add_repeats or wish.hosts > 1:
         folders = folders[-1:]
     with hosts.leading(member, lambda: replan(folders[-1], wish)) as team:
@@ -64,10 +64,10 @@ def resume(
             sys.exit(1)
 
 
-def _resume(folder: Path, wish: "Wish", team: "Team") -> bool | None:
+def _resume(folder: Path, wish: "ResumeOptions", team: "Coordinator") -> bool | None:
     """Whether every run has completed, or None if there was nothing to do."""
     from bench.collect.progress import Display
-    from bench.launch import resume as resuming
+    from bench.experiment import resume as resuming
 
     with interruptible(folder), Display() as display:
         worked = resuming.resume(folder, wish, display, team)

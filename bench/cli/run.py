@@ -14,7 +14,7 @@ from bench.cli import hosts, options, output
 from bench.errors import BenchError
 
 if TYPE_CHECKING:
-    from bench.launch.hosts.team import Team
+    from bench.cluster.coordinator import Coordinator
     from bench.launch.plan import Plan, Request
 
 INTERRUPTED = 130
@@ -75,7 +75,7 @@ def run(
     from bench.jobs.arms import parse_arms, swept
     from bench.jobs.load import parse_assignments, read_job
     from bench.launch.plan import Request
-    from bench.launch.planning import make_plan
+    from bench.planning.planner import make_plan
 
     counts = _numbers("--workers", workers, least=1)
     request = Request(
@@ -105,10 +105,14 @@ def run(
 
 
 def run_plan(
-    plan: "Plan", out: Path, name: str | None, profile: bool = False, team: "Team | None" = None
+    plan: "Plan",
+    out: Path,
+    name: str | None,
+    profile: bool = False,
+    team: "Coordinator | None" = None,
 ) -> Path:
     from bench.collect.progress import Display
-    from bench.launch.experiment import Experiment
+    from bench.experiment.repeats import Experiment
 
     with Display() as display:
         for line in [*plan.notes, f"Preparing {_describe(plan)}."]:
@@ -140,8 +144,8 @@ def interruptible(folder: Path) -> Iterator[None]:
 def _submit(
     request: "Request", cluster: hosts.Cluster, name: str | None, out: Path, dry_run: bool
 ) -> None:
-    from bench.launch import assets
-    from bench.launch.planning import unresolved_jobs
+    from bench.planning import assets
+    from bench.planning.planner import unresolved_jobs
     from bench.store.write import slug
     from bench.tasks.protocol import load_task
 
@@ -205,7 +209,7 @@ def _describe(plan: "Plan") -> str:
 
 
 def _print_plan(plan: "Plan") -> None:
-    from bench.launch.assets import missing
+    from bench.planning.assets import missing
 
     for line in [*plan.notes, f"Job: {_describe(plan)}", f"Machine: {plan.host.hardware}", ""]:
         output.say(line)

@@ -37,7 +37,7 @@ def horovod(python: str | None, offline: bool, force: bool, cuda_archs: list[int
     that of CUDA 13 or later is downloaded if need be. Otherwise the build is for the CPU.
     A Horovod that already passes the proof is left as it is.
     """
-    from bench.launch.horovod.install import set_up_horovod
+    from bench.install.horovod import set_up_horovod
 
     found = set_up_horovod(
         python or sys.executable, offline=offline, force=force, cuda_archs=cuda_archs

@@ -8,7 +8,7 @@ from typing import Any
 import psutil
 
 from bench.collect.nvml import Nvml
-from bench.worker.events import EventFile
+from bench.wire.events import EventFile
 
 SAMPLE_SECONDS = 0.5
 

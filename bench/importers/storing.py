@@ -15,7 +15,7 @@ from bench.store import write
 from bench.store.events import Totals
 from bench.store.read import read_record
 from bench.store.schema import RUN_FILE, Origin, RunRecord
-from bench.worker.events import EventFile
+from bench.wire.events import EventFile
 
 UNNAMED_JOB = "imported logs"
 _TEXTS = ("label", "stack", "job", "machine", "precision", "padding")

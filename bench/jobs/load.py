@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 
 from bench.errors import BenchError, suggest
-from bench.jobs.model import Course, Execution, Job, Keys, Measurement, Recipe
+from bench.jobs.model import Execution, Job, Keys, Measurement, Monitoring, Recipe
 from bench.tasks.own import task_file
 from bench.tasks.protocol import load_task
 from bench.textfile import read_text
@@ -62,15 +62,15 @@ class JobDraft:
             self._group(Recipe),
             self._group(self._groups()[1]),
             self._group(Execution),
-            self._group(Course),
+            self._group(Monitoring),
             self._group(Measurement),
         )
-        _check_course(job)
+        _check_monitoring(job)
         return job
 
     def _groups(self) -> list[type[Keys]]:
         task = load_task(str(self.settings["task"].value))
-        return [Recipe, task.Settings, Execution, Course, Measurement]
+        return [Recipe, task.Settings, Execution, Monitoring, Measurement]
 
     def _group(self, group: type[K]) -> K:
         try:
@@ -91,18 +91,21 @@ class JobDraft:
             ) from None
 
 
-def _check_course(job: Job) -> None:
-    course, scores = job.course, load_task(job.recipe.task).scores
-    if course.target_metric not in ("auto", *scores):
-        name = course.target_metric
+def _check_monitoring(job: Job) -> None:
+    monitoring, scores = job.monitoring, load_task(job.recipe.task).scores
+    if monitoring.target_metric not in ("auto", *scores):
+        name = monitoring.target_metric
         raise BenchError(f"target_metric: the task has no score {name!r}. {suggest(name, scores)}")
-    if course.stop_at_target and course.target_score == "none":
+    if monitoring.stop_at_target and monitoring.target_score == "none":
         raise BenchError("stop_at_target needs a target. Set target_score.")
     for key in ("stop_at_target", "patience"):
-        if getattr(course, key) and not course.eval_every:
+        if getattr(monitoring, key) and not monitoring.eval_every:
             raise BenchError(f"{key} needs scores during training. Set eval_every.")
     for key in ("eval_every", "target_score", "keep_best"):
-        if getattr(course, key) != Course.defaults()[key] and job.recipe.max_eval_examples == 0:
+        if (
+            getattr(monitoring, key) != Monitoring.defaults()[key]
+            and job.recipe.max_eval_examples == 0
+        ):
             raise BenchError(f"{key} needs an evaluation, and max_eval_examples is 0. Change one.")
 
 

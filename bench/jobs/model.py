@@ -139,7 +139,7 @@ class Execution(Keys):
     added_delay: Annotated[Number, Field(ge=0, le=10)]
 
 
-class Course(Keys):
+class Monitoring(Keys):
     """What happens between steps, off the training clock."""
 
     checkpoint_every: Annotated[int | str, BeforeValidator(_steps_or_duration)] = 0
@@ -160,7 +160,7 @@ class Measurement(Keys):
     hang_seconds: Annotated[Number, Field(ge=1, le=1e6)] = 900.0
 
 
-GROUPS: tuple[type[Keys], ...] = (Recipe, Execution, Course, Measurement)
+GROUPS: tuple[type[Keys], ...] = (Recipe, Execution, Monitoring, Measurement)
 
 
 @dataclass(frozen=True)
@@ -170,12 +170,18 @@ class Job:
     task_settings: Keys
     """The task's own part of the recipe."""
     execution: Execution
-    course: Course
+    monitoring: Monitoring
     measurement: Measurement
 
     def values(self) -> dict[str, Any]:
         """Every key of the job, those at their default included."""
-        groups = (self.recipe, self.task_settings, self.execution, self.course, self.measurement)
+        groups = (
+            self.recipe,
+            self.task_settings,
+            self.execution,
+            self.monitoring,
+            self.measurement,
+        )
         return {k: v for group in groups for k, v in group.model_dump(by_alias=True).items()}
 
     def values_for_runners(self) -> dict[str, Any]:

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from bench.launch.launch import Launch
-from bench.launch.restarts import Restart
+from bench.experiment.unfinished import Restart
+from bench.launch.spec import LaunchSpec
 from bench.store import checkpoints, write
 from bench.store.restarts import next_launch_folder
 from bench.store.schema import RUN_FILE, RunRecord
@@ -30,9 +30,9 @@ def reopened(restart: Restart, now: RunRecord) -> tuple[Path, RunRecord]:
     return next_launch_folder(run.path), record
 
 
-def from_checkpoint(launch: Launch, restart: Restart) -> Launch:
+def from_checkpoint(launch: LaunchSpec, restart: Restart) -> LaunchSpec:
     if not restart.step:
         return launch
     folder = checkpoints.folder_of(restart.run.path, restart.step)
-    order = replace(launch.order, checkpoint=str(folder), steps_done=restart.step)
-    return replace(launch, order=order, title=f"{launch.title} from step {restart.step}")
+    config = replace(launch.config, checkpoint=str(folder), steps_done=restart.step)
+    return replace(launch, config=config, title=f"{launch.title} from step {restart.step}")

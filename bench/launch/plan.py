@@ -8,9 +8,10 @@ from typing import Any
 from bench.jobs.arms import Arm, redacted
 from bench.jobs.load import JobDraft
 from bench.jobs.model import Job
-from bench.launch import auto, command_arm
+from bench.launch import command_arm
 from bench.launch.command_arm import CommandArm
 from bench.launch.environment import Environment
+from bench.planning import auto
 from bench.store.schema import Host, JobFile, Mode
 
 NO_LOCKSTEP = "Lockstep cannot span hosts, so the repeats are sequential, in balanced order."

@@ -65,7 +65,7 @@ class Call:
     """`module:name` references, whose packages are supplied along with bench."""
     cores: Sequence[int] = ()
 
-    def order(self) -> dict[str, Any]:
+    def as_json(self) -> dict[str, Any]:
         modules = (plugin.split(":")[0] for plugin in self.plugins if "/" not in plugin)
         names = {"bench", *(module.split(".")[0] for module in modules)}
         specs = {name: importlib.util.find_spec(name) for name in sorted(names)}
@@ -78,7 +78,7 @@ class Call:
         }
 
     def command(self) -> list[str]:
-        return [self.python, str(_WORKER / "boot.py"), json.dumps(self.order())]
+        return [self.python, str(_WORKER / "boot.py"), json.dumps(self.as_json())]
 
 
 def start_call(

@@ -7,8 +7,8 @@ from typing import TypeVar
 
 from bench.collect.progress import Display
 from bench.launch import interrupts
-from bench.launch.live import LiveRun
-from bench.launch.upkeep import Upkeep
+from bench.launch.live_run import LiveRun
+from bench.launch.timed_run import TimedRun
 
 T = TypeVar("T")
 
@@ -28,7 +28,7 @@ def drive(
     runs: Sequence[LiveRun],
     turn_steps: int,
     display: Display,
-    upkeeps: Sequence[Upkeep] = (),
+    upkeeps: Sequence[TimedRun] = (),
     deadline: float | None = None,
 ) -> None:
     """Take `runs` from launch to exit. Past `deadline` they all stop at the same step.

@@ -9,7 +9,7 @@ from pathlib import Path
 from bench.cache import content_key
 from bench.errors import BenchError
 from bench.store.schema import RunRecord
-from bench.worker.order import CHECKPOINT_FILES
+from bench.wire.rank_config import CHECKPOINT_FILES
 
 FORMAT_VERSION = 1
 _KEPT = 2

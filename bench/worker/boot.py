@@ -41,15 +41,15 @@ def die_with(parent: int) -> None:
     os.kill(parent, 0)  # raises if it ended before the request was made
 
 
-def obey(order: dict[str, Any]) -> None:
-    die_with(order["parent"])
+def obey(call: dict[str, Any]) -> None:
+    die_with(call["parent"])
     faulthandler.register(signal.SIGUSR2)  # how the launcher asks a hung rank where it is
-    if order["cores"]:
+    if call["cores"]:
         # Before any import starts a thread: threads inherit the mask.
-        os.sched_setaffinity(0, order["cores"])
-    sys.meta_path.insert(0, SuppliedPackages(order["packages"]))
-    module, function = order["function"].split(":")
-    getattr(importlib.import_module(module), function)(*order["arguments"])
+        os.sched_setaffinity(0, call["cores"])
+    sys.meta_path.insert(0, SuppliedPackages(call["packages"]))
+    module, function = call["function"].split(":")
+    getattr(importlib.import_module(module), function)(*call["arguments"])
 
 
 def main() -> None:

@@ -16,8 +16,8 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
+from bench.wire.rank_config import CHECKPOINT_FILES
 from bench.worker.digests import weights_digest
-from bench.worker.order import CHECKPOINT_FILES
 from bench.worker.protocol import Runner
 
 WEIGHTS, OPTIMIZER, STATE = CHECKPOINT_FILES

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bench.errors import is_disk_full
-from bench.worker.order import Order
+from bench.wire.rank_config import RankConfig
 
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "cublas_status_alloc_failed")
 
@@ -12,13 +12,13 @@ class TaskError(Exception):
     """The job's task breaks its contract, which is no fault of the stack that noticed."""
 
 
-def describe(error: Exception, order: Order | None) -> tuple[str, str]:
+def describe(error: Exception, config: RankConfig | None) -> tuple[str, str]:
     """The message, and the cause as bench.store.events.Cause names it."""
     if isinstance(error, TaskError):
         return str(error), "task"
     message = f"{type(error).__name__}: {error}"
     if is_out_of_memory(error):
-        return f"{message.splitlines()[0]} {_less_memory(order)}", "out_of_memory"
+        return f"{message.splitlines()[0]} {_less_memory(config)}", "out_of_memory"
     if is_disk_full(error):
         return f"the disk is full ({error}). Free some room, then run `bench resume`", "disk_full"
     return message, "error"
@@ -29,11 +29,11 @@ def is_out_of_memory(error: Exception) -> bool:
     return isinstance(error, MemoryError) or any(word in text for word in _OUT_OF_MEMORY)
 
 
-def _less_memory(order: Order | None) -> str:
-    if not order:
+def _less_memory(config: RankConfig | None) -> str:
+    if not config:
         return "It is out of memory."
-    size = order.job.get("timed_micro_batch", order.job["micro_batch"])  # a probe may halve it
-    share = order.job["global_batch"] // order.workers
+    size = config.job.get("timed_micro_batch", config.job["micro_batch"])  # a probe may halve it
+    share = config.job["global_batch"] // config.workers
     if size == 1:
         return (
             "It is out of memory at micro_batch=1. Set gradient_checkpointing=true or a smaller "

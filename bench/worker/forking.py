@@ -1,4 +1,4 @@
-"""Import the libraries once, then fork a rank for each request. See bench.launch.warm."""
+"""Import the libraries once, then fork a rank for each request. See bench.launch.fork_server."""
 
 from __future__ import annotations
 
@@ -27,13 +27,13 @@ def serve(descriptor: int) -> None:
             os.close(each)
 
 
-def _fork_twice(line: socket.socket, order: dict[str, Any], descriptors: list[int]) -> bytes:
+def _fork_twice(line: socket.socket, call: dict[str, Any], descriptors: list[int]) -> bytes:
     """The middle process ends at once, and so bench becomes the rank's parent."""
     reading, writing = os.pipe()
     if not (middle := os.fork()):
         if not os.fork():
             line.close()
-            _become_rank(order, writing, *descriptors)
+            _become_rank(call, writing, *descriptors)
         os._exit(0)
     os.close(writing)
     os.waitpid(middle, 0)
@@ -41,20 +41,20 @@ def _fork_twice(line: socket.socket, order: dict[str, Any], descriptors: list[in
         return pipe.read() or b"none"
 
 
-def _become_rank(order: dict[str, Any], answer: int, log: int, channel: int) -> None:
+def _become_rank(call: dict[str, Any], answer: int, log: int, channel: int) -> None:
     try:
         os.setsid()
         os.dup2(log, 1)
         os.dup2(log, 2)
         deadline = time.monotonic() + 10
-        while os.getppid() != order["parent"]:
+        while os.getppid() != call["parent"]:
             if time.monotonic() > deadline:
                 raise RuntimeError("bench did not adopt this rank")
             time.sleep(0.001)
         os.write(answer, b"%d" % os.getpid())
         os.close(answer)
-        order["arguments"][2] = channel
-        boot.obey(order)
+        call["arguments"][2] = channel
+        boot.obey(call)
     except BaseException:
         traceback.print_exc()
     finally:

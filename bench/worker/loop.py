@@ -6,32 +6,36 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from bench.wire.rank_config import RankConfig
 from bench.worker import checkpoint
-from bench.worker.errands import Errands
-from bench.worker.order import Order
 from bench.worker.probe import Probe
 from bench.worker.protocol import Runner, Step, Workload
 from bench.worker.recipe import make_schedule
 from bench.worker.recorder import Recorder
+from bench.worker.requests import RequestHandler
 from bench.worker.step import TrainingStep
 from bench.worker.stream import Feed
 
 
 def steps(
-    order: Order, runner: Runner, workload: Workload, recorder: Recorder, errands: Errands
+    config: RankConfig,
+    runner: Runner,
+    workload: Workload,
+    recorder: Recorder,
+    requests: RequestHandler,
 ) -> Iterator[Step]:
     """Yield steps for the runner to perform, for as long as the launcher grants them."""
-    job, place, scaler = order.job, runner.place, errands.scaler
-    feed = Feed(workload, order, place)
-    schedule = make_schedule(order)
+    job, place, scaler = config.job, runner.place, requests.scaler
+    feed = Feed(workload, config, place)
+    schedule = make_schedule(config)
     rates = [group["lr"] for group in runner.optimizer.param_groups]
-    if order.checkpoint:
-        with errands.memory.excluding():
-            checkpoint.load_state(Path(order.checkpoint), runner, scaler)
-    probe = Probe(runner, job["max_grad_norm"]) if order.probe else None
+    if config.checkpoint:
+        with requests.memory.excluding():
+            checkpoint.load_state(Path(config.checkpoint), runner, scaler)
+    probe = Probe(runner, job["max_grad_norm"]) if config.probe else None
     recorder.begin()
 
-    for number, turn in _granted(order.steps_done, recorder, errands):
+    for number, turn in _granted(config.steps_done, recorder, requests):
         began = time.perf_counter()
         batches, weight = feed.take(number)
         recorder.mark("data")
@@ -40,7 +44,7 @@ def steps(
 
         factor = probe.loss_factor(number) if probe else 1.0
         yield TrainingStep(
-            number, batches, weight, factor, order, place, workload, scaler, recorder
+            number, batches, weight, factor, config, place, workload, scaler, recorder
         )
 
         if job["prefetch"]:
@@ -51,7 +55,7 @@ def steps(
             with recorder.paused():
                 recorder.note(update_norm=probe.update_norm())
                 received = probe.received_norms(recorder.gradient_norm)
-                errands.events.write(
+                requests.events.write(
                     "probed", step=number, loss_factor=factor, received_norms=received
                 )
         elif job["added_delay"]:
@@ -60,12 +64,12 @@ def steps(
         recorder.end_step(number, turn)
 
 
-def _granted(done: int, recorder: Recorder, errands: Errands) -> Iterator[tuple[int, int]]:
+def _granted(done: int, recorder: Recorder, requests: RequestHandler) -> Iterator[tuple[int, int]]:
     """Step and turn numbers. Between turns the clock is stopped, and so may this process be."""
     turn = 0
     while True:
         with recorder.paused():
-            count = errands.until_granted()
+            count = requests.until_granted()
         if not count:
             return
         turn += 1

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from bench.wire.rank_config import PROBE_CLIP_LIMIT, PROBE_STEPS, RankConfig
 from bench.worker import stream
 from bench.worker.faults import TaskError
-from bench.worker.order import PROBE_CLIP_LIMIT, PROBE_STEPS, Order
 from bench.worker.protocol import Runner, Workload
 
 _TIMES_THE_LIMIT = 8
@@ -18,7 +18,7 @@ _TIMES_THE_LIMIT = 8
 _SUM_TOLERANCE = 1e-3
 
 
-def check_loss_is_a_sum(model: Any, workload: Workload, order: Order) -> None:
+def check_loss_is_a_sum(model: Any, workload: Workload, config: RankConfig) -> None:
     """Hold the task's loss for two samples against the sum of its losses for each alone.
 
     A loss that is a mean would weigh samples by the size of their micro-batch, on every stack
@@ -28,7 +28,7 @@ def check_loss_is_a_sum(model: Any, workload: Workload, order: Order) -> None:
     width = int(workload.lengths(indices).max())
 
     def loss(part: Any) -> float:
-        batch = stream.to_device(workload.collate(part, width), torch.device(order.device))
+        batch = stream.to_device(workload.collate(part, width), torch.device(config.device))
         # Calling `forward` directly keeps a compiled model from compiling these shapes.
         return float(workload.loss(model.forward(**batch.inputs), batch))
 
@@ -38,7 +38,7 @@ def check_loss_is_a_sum(model: Any, workload: Workload, order: Order) -> None:
     model.train()
     if abs(together - apart) > _SUM_TOLERANCE * max(abs(together), abs(apart)):
         raise TaskError(
-            f"The loss of the task {order.job['task']} is not a sum over its batch: two samples "
+            f"The loss of the task {config.job['task']} is not a sum over its batch: two samples "
             f"give {together:.4g} together and {apart:.4g} one at a time. bench divides by the "
             'whole step\'s weight itself, so make `loss` return the sum, as reduction="sum" does.'
         )

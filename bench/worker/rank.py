@@ -14,32 +14,32 @@ from pathlib import Path
 
 import torch
 
+from bench.wire.channel import Channel, Heartbeat
+from bench.wire.events import EventFile
+from bench.wire.rank_config import RankConfig
 from bench.worker import checkpoint, faults, loop, probe, recipe
-from bench.worker.channel import Channel, Pulse
 from bench.worker.digests import weights_digest
-from bench.worker.errands import Errands
-from bench.worker.events import EventFile
-from bench.worker.order import Order
-from bench.worker.peak import matrix_product_peak
+from bench.worker.peak_flops import matrix_product_peak
 from bench.worker.peak_memory import PeakMemory
 from bench.worker.place import Place
 from bench.worker.protocol import Runner
 from bench.worker.recorder import Recorder
+from bench.worker.requests import RequestHandler
 from bench.worker.step import make_scaler
 from bench.worker.tensors import DTYPES
 from bench.worker.tracing import traced
 
 
 def main(scratch: str, rank: int, descriptor: int, events_path: str) -> None:
-    channel, order = Channel(descriptor), None
+    channel, config = Channel(descriptor), None
     try:
-        order = Order(**json.loads(Path(scratch, "order.json").read_text()))
-        _run(order, rank, Path(scratch), channel, EventFile(Path(events_path)))
+        config = RankConfig(**json.loads(Path(scratch, "order.json").read_text()))
+        _run(config, rank, Path(scratch), channel, EventFile(Path(events_path)))
     except Exception as error:
         with suppress(OSError):  # the log may be on the disk that is full
             traceback.print_exc()
             sys.stderr.flush()
-        channel.fail(*faults.describe(error, order))
+        channel.fail(*faults.describe(error, config))
         os._exit(1)
     sys.stdout.flush()
     sys.stderr.flush()
@@ -47,33 +47,39 @@ def main(scratch: str, rank: int, descriptor: int, events_path: str) -> None:
     os._exit(0)
 
 
-def _run(order: Order, rank: int, scratch: Path, channel: Channel, events: EventFile) -> None:
-    job, pulse = order.job, Pulse(scratch / f"pulse-{rank}")
-    pulse.beat()
-    local_rank = rank % order.ranks_per_host
-    device = _configure(order, local_rank)
+def _run(config: RankConfig, rank: int, scratch: Path, channel: Channel, events: EventFile) -> None:
+    job, heartbeat = config.job, Heartbeat(scratch / f"heartbeat-{rank}")
+    heartbeat.beat()
+    local_rank = rank % config.ranks_per_host
+    device = _configure(config, local_rank)
     meeting_dir = (scratch / "meeting").resolve()
     place = Place(
-        rank, order.workers, local_rank, device, meeting_dir, order.timeout_seconds, **order.meeting
+        rank,
+        config.workers,
+        local_rank,
+        device,
+        meeting_dir,
+        config.timeout_seconds,
+        **config.meeting,
     )
-    workload_class = pkgutil.resolve_name(order.workload)
+    workload_class = pkgutil.resolve_name(config.workload)
     train_data, eval_data = (
         workload_class(Path(folder), job) if folder else None
-        for folder in (order.train_folder, order.eval_folder)
+        for folder in (config.train_folder, config.eval_folder)
     )
-    runner_class = pkgutil.resolve_name(order.runner)
-    runner: Runner = runner_class(place, runner_class.Options(**order.options))
+    runner_class = pkgutil.resolve_name(config.runner)
+    runner: Runner = runner_class(place, runner_class.Options(**config.options))
     vars(runner).setdefault("job", job)
 
-    model = recipe.load_model(order)
-    if order.checkpoint:
-        checkpoint.load_weights(Path(order.checkpoint), model)
-    if order.probe and job["precision"] == "fp32" and rank == 0 and train_data is not None:
-        probe.check_loss_is_a_sum(model, train_data, order)
-    recorder = Recorder(events, device, job["max_length"], job["precision"] == "fp16", pulse)
+    model = recipe.load_model(config)
+    if config.checkpoint:
+        checkpoint.load_weights(Path(config.checkpoint), model)
+    if config.probe and job["precision"] == "fp32" and rank == 0 and train_data is not None:
+        probe.check_loss_is_a_sum(model, train_data, config)
+    recorder = Recorder(events, device, job["max_length"], job["precision"] == "fp16", heartbeat)
     recorder.watch(model)
-    pulse.beat()
-    runner.prepare(model, lambda model: recipe.make_optimizer(model, job), order.micro_batches)
+    heartbeat.beat()
+    runner.prepare(model, lambda model: recipe.make_optimizer(model, job), config.micro_batches)
     events.write(
         "start",
         rank=rank,
@@ -90,42 +96,42 @@ def _run(order: Order, rank: int, scratch: Path, channel: Channel, events: Event
     gc.freeze()
     gc.enable()
 
-    scaler = make_scaler(order)
-    errands = Errands(
-        order, runner, model, scaler, eval_data, scratch, channel, events, pulse, memory
+    scaler = make_scaler(config)
+    requests = RequestHandler(
+        config, runner, model, scaler, eval_data, scratch, channel, events, heartbeat, memory
     )
     if train_data is not None:
-        steps = loop.steps(order, runner, train_data, recorder, errands)
-        if order.trace_folder:
-            steps = traced(steps, f"{order.trace_folder}/rank-{rank}.trace.json.gz")
+        steps = loop.steps(config, runner, train_data, recorder, requests)
+        if config.trace_folder:
+            steps = traced(steps, f"{config.trace_folder}/rank-{rank}.trace.json.gz")
         runner.train(steps)
     else:
-        errands.until_granted()
-    errands.until_granted()  # the final evaluation, for which a runner may gather its model
+        requests.until_granted()
+    requests.until_granted()  # the final evaluation, for which a runner may gather its model
     peaks = memory.read()  # before the weights are gathered
     digest = weights_digest(runner.weights())
     events.write("trained", weights_digest=digest, conduct=runner.conduct())
-    events.write("peaks", **peaks, flops_per_second=_peak_speed(order, device))
+    events.write("peaks", **peaks, flops_per_second=_peak_speed(config, device))
     channel.wait()
     runner.close()
 
 
-def _configure(order: Order, local_rank: int) -> torch.device:
+def _configure(config: RankConfig, local_rank: int) -> torch.device:
     """Stacks and launchers differ in these defaults, so they are always set."""
     if "SLURM_JOB_ID" in os.environ:
         # Slurm warns every process of a job that is to end, and a checkpoint needs the ranks.
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
             signal.signal(number, signal.SIG_IGN)
-    if order.job["scheduling"] == "batch":
+    if config.job["scheduling"] == "batch":
         # Threads that start from here on inherit it. Where training fills every core, a waking
         # network thread would otherwise evict the very thread that it has to wait for.
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-    torch.set_num_threads(order.job["threads"])
-    torch.manual_seed(order.job["seed"])
-    if order.device == "cpu":
+    torch.set_num_threads(config.job["threads"])
+    torch.manual_seed(config.job["seed"])
+    if config.device == "cpu":
         return torch.device("cpu")
-    torch.backends.cuda.matmul.allow_tf32 = order.job["tf32"]
-    torch.backends.cudnn.allow_tf32 = order.job["tf32"]
+    torch.backends.cuda.matmul.allow_tf32 = config.job["tf32"]
+    torch.backends.cudnn.allow_tf32 = config.job["tf32"]
     if "TORCH_CUDNN_SDPA_DEPRIORITIZED" not in os.environ:
         # It builds a plan for each new shape of batch, long after any warm-up.
         torch.backends.cuda.enable_cudnn_sdp(False)
@@ -140,10 +146,10 @@ def _gpu_uuid(device: torch.device) -> str | None:
     return None if uuid is None else str(uuid)
 
 
-def _peak_speed(order: Order, device: torch.device) -> float | None:
+def _peak_speed(config: RankConfig, device: torch.device) -> float | None:
     """Only in a probe, so that no timed run pays for it. All ranks measure at once."""
-    if not order.probe:
+    if not config.probe:
         return None
     if device.type == "cuda":
-        torch.backends.cuda.matmul.allow_tf32 = order.job["timed_tf32"]
-    return matrix_product_peak(device, DTYPES[order.job["precision"]])
+        torch.backends.cuda.matmul.allow_tf32 = config.job["timed_tf32"]
+    return matrix_product_peak(device, DTYPES[config.job["precision"]])

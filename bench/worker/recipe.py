@@ -11,19 +11,19 @@ from typing import Any
 import torch
 import transformers
 
+from bench.wire.rank_config import RankConfig
 from bench.worker.encoders import spare_mask_check
-from bench.worker.order import Order
 
 _DROPOUT_KEYS = ("dropout", "dropout_prob", "dropout_rate", "pdrop", "layerdrop")
 
 
-def load_model(order: Order) -> torch.nn.Module:
-    config = transformers.AutoConfig.from_pretrained(order.initial_state)
-    model, report = getattr(transformers, order.model_class).from_pretrained(
-        order.initial_state,
-        config=with_dropout(config, order.job),
+def load_model(config: RankConfig) -> torch.nn.Module:
+    model_config = transformers.AutoConfig.from_pretrained(config.initial_state)
+    model, report = getattr(transformers, config.model_class).from_pretrained(
+        config.initial_state,
+        config=with_dropout(model_config, config.job),
         output_loading_info=True,
-        attn_implementation=attention(order.job),
+        attn_implementation=attention(config.job),
     )
     if report["missing_keys"]:
         raise RuntimeError(
@@ -32,9 +32,9 @@ def load_model(order: Order) -> torch.nn.Module:
         )
     for parameter in model.parameters():
         # Some releases leave weights mapped from the file, at whatever alignment it has.
-        parameter.data = parameter.data.to(order.device, torch.float32, copy=True)
-    apply_settings(model, order.job)
-    trainable: torch.nn.Module = model.to(order.device).train()
+        parameter.data = parameter.data.to(config.device, torch.float32, copy=True)
+    apply_settings(model, config.job)
+    trainable: torch.nn.Module = model.to(config.device).train()
     return trainable
 
 
@@ -95,10 +95,10 @@ def _parameter_groups(model: torch.nn.Module, job: Mapping[str, Any]) -> list[di
     return groups
 
 
-def make_schedule(order: Order) -> Callable[[int], float]:
+def make_schedule(config: RankConfig) -> Callable[[int], float]:
     """The share of the learning rate after so many steps. It has no state to save or to wrap."""
-    job, total = order.job, order.schedule_steps
-    if order.probe:
+    job, total = config.job, config.schedule_steps
+    if config.probe:
         # Warm-up starts at zero, and a step that changes nothing proves nothing.
         return lambda _: 1.0
     warmup = job["warmup_steps"]

@@ -11,11 +11,11 @@ from typing import Any
 
 import torch
 
-from bench.worker.channel import Pulse
+from bench.wire.channel import Heartbeat
+from bench.wire.events import EventFile
 from bench.worker.clock import Clock, CudaClock, HostClock
 from bench.worker.digests import SampleHasher, sample_digest
 from bench.worker.encoders import Arithmetic, arithmetic
-from bench.worker.events import EventFile
 from bench.worker.protocol import Batch
 
 PARTS = ("data", "forward_backward", "optimizer", "other")
@@ -43,9 +43,9 @@ class Recorder:
         device: torch.device,
         max_length: int,
         scales_loss: bool,
-        pulse: Pulse | None = None,
+        heartbeat: Heartbeat | None = None,
     ) -> None:
-        self.pulse = pulse or Pulse()
+        self.heartbeat = heartbeat or Heartbeat()
         self._events, self._device, self._scales_loss = events, device, scales_loss
         self._clock: Clock = CudaClock() if device.type == "cuda" else HostClock()
         self._hasher = SampleHasher(max_length, device)
@@ -82,11 +82,11 @@ class Recorder:
         self.note(reduced_bytes=earlier + value_bytes * self._gradient_values)
 
     def mark(self, part: str) -> None:
-        self.pulse.beat()
+        self.heartbeat.beat()
         self._current.stamps.append((part, self._clock.stamp()))
 
     def consumed(self, batch: Batch, loss: torch.Tensor) -> None:
-        self.pulse.beat()
+        self.heartbeat.beat()
         self._current.rows.append(self._hasher.rows(batch.inputs))
         self._current.losses.append(loss.detach())
         self._current.fields["padded_tokens"] += batch.inputs["input_ids"].numel()

@@ -10,22 +10,24 @@ from typing import Any
 
 import torch
 
-from bench.worker.order import Order
+from bench.wire.rank_config import RankConfig
 from bench.worker.place import Place
 from bench.worker.protocol import Batch, Workload
 from bench.worker.recorder import Recorder
 from bench.worker.tensors import DTYPES, gathered
 
 
-def autocast(order: Order) -> torch.autocast:
-    low = order.job["precision"] != "fp32"
-    return torch.autocast(order.device, DTYPES[order.job["precision"]] if low else None, low)
+def autocast(config: RankConfig) -> torch.autocast:
+    low = config.job["precision"] != "fp32"
+    return torch.autocast(config.device, DTYPES[config.job["precision"]] if low else None, low)
 
 
-def make_scaler(order: Order) -> Any:
+def make_scaler(config: RankConfig) -> Any:
     # Training skips its first steps while the usual scale settles; the probe has none to spare.
     return torch.amp.GradScaler(  # type: ignore[attr-defined, unused-ignore]
-        order.device, 2.0**7 if order.probe else 2.0**16, enabled=order.job["precision"] == "fp16"
+        config.device,
+        2.0**7 if config.probe else 2.0**16,
+        enabled=config.job["precision"] == "fp16",
     )
 
 
@@ -38,7 +40,7 @@ class TrainingStep:
     _weight: float
     _loss_factor: float
     """1, but in the step of the probe that forces clipping."""
-    _order: Order
+    _config: RankConfig
     _place: Place
     _workload: Workload
     _scaler: Any
@@ -47,9 +49,9 @@ class TrainingStep:
     _updating: bool = False
 
     def loss(self, model: torch.nn.Module, batch: Batch) -> torch.Tensor:
-        self._recorder.pulse.beat()
+        self._recorder.heartbeat.beat()
         self._seed_dropout()
-        with autocast(self._order):
+        with autocast(self._config):
             outputs = model(**batch.inputs)
         loss = self._workload.loss(outputs, batch) / self._weight
         self._recorder.consumed(batch, loss)
@@ -65,7 +67,7 @@ class TrainingStep:
         self.begin_update()
         self._scaler.unscale_(optimizer)
         parameters = [p for group in optimizer.param_groups for p in group["params"]]
-        norm = torch.nn.utils.clip_grad_norm_(parameters, self._order.job["max_grad_norm"])
+        norm = torch.nn.utils.clip_grad_norm_(parameters, self._config.job["max_grad_norm"])
         return gathered(norm)
 
     def apply(self, optimizer: torch.optim.Optimizer, gradient_norm: torch.Tensor) -> None:
@@ -98,10 +100,10 @@ class TrainingStep:
 
     def _seed_dropout(self) -> None:
         """The masks then depend on nothing that a stack, or an earlier step, has drawn."""
-        where = (self._order.job["seed"], self.number, self._place.rank, self._passes)
+        where = (self._config.job["seed"], self.number, self._place.rank, self._passes)
         seed = int.from_bytes(hashlib.sha256(repr(where).encode()).digest()[:7], "big")
         self._passes += 1
-        if self._order.device == "cuda":
+        if self._config.device == "cuda":
             torch.cuda.manual_seed(seed)
         else:
             torch.default_generator.manual_seed(seed)

@@ -7,8 +7,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import numpy as np
 import torch
 
+from bench.wire.rank_config import RankConfig
 from bench.worker import sharing
-from bench.worker.order import Order
 from bench.worker.place import Place
 from bench.worker.protocol import Batch, Workload
 from bench.worker.sharing import Indices
@@ -41,10 +41,10 @@ class SampleStream:
 class Feed:
     """This rank's micro-batches of each step, and the weight of the whole step."""
 
-    def __init__(self, workload: Workload, order: Order, place: Place) -> None:
-        self._workload, self._order, self._place = workload, order, place
-        self._samples = SampleStream(len(workload), order.job["global_batch"], order.job["seed"])
-        self._thread = ThreadPoolExecutor(1) if order.job["prefetch"] else None
+    def __init__(self, workload: Workload, config: RankConfig, place: Place) -> None:
+        self._workload, self._config, self._place = workload, config, place
+        self._samples = SampleStream(len(workload), config.job["global_batch"], config.job["seed"])
+        self._thread = ThreadPoolExecutor(1) if config.job["prefetch"] else None
         self._next: Future[tuple[list[Batch], float]] | None = None
 
     def take(self, number: int) -> tuple[list[Batch], float]:
@@ -61,19 +61,19 @@ class Feed:
             self._next.result()
 
     def _build(self, number: int) -> tuple[list[Batch], float]:
-        order, place, indices = self._order, self._place, self._samples.step(number)
-        if order.job["sort_by_length"] and order.job["padding"] == "longest":
+        config, place, indices = self._config, self._place, self._samples.step(number)
+        if config.job["sort_by_length"] and config.job["padding"] == "longest":
             lengths = self._workload.lengths(indices)
-            shares = sharing.by_length(lengths, place.size, order.micro_batches)
+            shares = sharing.by_length(lengths, place.size, config.micro_batches)
         else:
-            shares = sharing.in_order(len(indices), place.size, order.micro_batches)
-        batches = [collate(self._workload, indices[part], order) for part in shares[place.rank]]
+            shares = sharing.in_order(len(indices), place.size, config.micro_batches)
+        batches = [collate(self._workload, indices[part], config) for part in shares[place.rank]]
         return batches, self._workload.weight(indices)
 
 
-def collate(workload: Workload, indices: Indices, order: Order) -> Batch:
-    fixed = order.job["padding"] == "max_length"
-    width = order.job["max_length"] if fixed else int(workload.lengths(indices).max())
+def collate(workload: Workload, indices: Indices, config: RankConfig) -> Batch:
+    fixed = config.job["padding"] == "max_length"
+    width = config.job["max_length"] if fixed else int(workload.lengths(indices).max())
     return workload.collate(indices, width)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 
 from torch import profiler
 
-from bench.worker.order import SKIPPED_STEPS, TRACED_STEPS
+from bench.wire.rank_config import SKIPPED_STEPS, TRACED_STEPS
 from bench.worker.protocol import Step
 
 

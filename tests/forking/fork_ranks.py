@@ -14,7 +14,7 @@ import signal
 import sys
 import traceback
 
-from bench.launch import process, warm
+from bench.launch import fork_server, process
 from bench.worker import boot
 
 LIBRARIES = [
@@ -37,11 +37,11 @@ def install():
 
     process.start = start
     # Probes have a fork server of their own, which would save nothing here.
-    warm.start, warm.warm_up = process.start_call, lambda *_: 0.0
+    fork_server.start, fork_server.warm_up = process.start_call, lambda *_: 0.0
 
 
-class _Child(warm.Forked):
-    returncode = property(warm.Forked.poll)
+class _Child(fork_server.Forked):
+    returncode = property(fork_server.Forked.poll)
 
 
 def _fork(order, output, env, pass_fds):

@@ -1,0 +1,118 @@
+"""Submit an experiment as a batch job, and start one bench per node of an allocation."""
+
+import os
+import re
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from bench.cache import cache_dir
+from bench.cluster.node import Node
+from bench.errors import BenchError
+from bench.launch import interrupts, process
+
+_BENCH = [sys.executable, "-P", "-m", "bench"]
+_WARNING_SECONDS = 120
+_FIRST_SPECIAL_STEP = 0xFFFFFFF0
+"""The numbers of salloc's shell and of the batch script, which are no steps of ours."""
+_PER_TASK = ("SLURM_GPUS_PER_TASK", "SLURM_TRES_PER_TASK", "SLURM_NTASKS_PER_GPU")
+_BINDINGS = ("SLURM_GPU_BIND", "SLURM_TRES_BIND")
+_IN_A_SHELL = "SLURM_PTY_PORT"
+"""Of `srun --pty`, whose other tasks are idle shells."""
+
+
+def in_allocation() -> bool:
+    """A container inherits the variables without the programs."""
+    return "SLURM_JOB_ID" in os.environ and bool(shutil.which("srun"))
+
+
+def member(port: int | None, interface: str | None, join_seconds: float) -> Node | None:
+    """Where srun has started this process, and one on each of the job's other nodes."""
+    env = os.environ
+    step = int(env.get("SLURM_STEP_ID", -1))
+    if (
+        not 0 <= step < _FIRST_SPECIAL_STEP
+        or "SLURM_STEP_NUM_NODES" not in env
+        or _IN_A_SHELL in env
+    ):
+        return None
+    nodes = int(env["SLURM_STEP_NUM_NODES"])
+    if int(env["SLURM_STEP_NUM_TASKS"]) != nodes:
+        raise BenchError("Start one bench per node, or leave srun out: bench calls it by itself.")
+    if nodes == 1:
+        alone = _allocated_nodes() == 1
+        return Node(0, 1, "localhost", 0, interface, join_seconds) if alone else None
+    first = _scontrol("hostnames", env["SLURM_STEP_NODELIST"]).split()[0]
+    address = re.search(r"NodeAddr=(\S+)", _scontrol("node", first))
+    port = port or 20000 + (10 * int(env["SLURM_JOB_ID"]) + step) % 10000
+    node = int(env["SLURM_NODEID"])
+    return Node(node, nodes, address[1] if address else first, port, interface, join_seconds)
+
+
+def run(words: Sequence[str]) -> int:
+    nodes = _allocated_nodes()
+    command = ["srun", f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1"]
+    if cpus := re.findall(r"(?:^|,)(\d+)", os.environ.get("SLURM_JOB_CPUS_PER_NODE", "")):
+        command.append(f"--cpus-per-task={min(map(int, cpus))}")
+    # The benches end each other, after the checkpoint or the last event.
+    command += ["--overlap", "--kill-on-bad-exit=0", "--wait=0", "--export=ALL", "--input=none"]
+    # That one task needs all of the node's GPUs.
+    for name in (*_PER_TASK, *_BINDINGS, _IN_A_SHELL):
+        os.environ.pop(name, None)
+    child = process.start_launcher([*command, *_BENCH, *words])
+    pressed = False
+
+    def relay(number: int, _: object) -> None:
+        nonlocal pressed
+        # srun passes this one on. For SIGTERM it would kill the step at once.
+        child.send_signal(signal.SIGTERM if pressed and number == signal.SIGINT else signal.SIGUSR1)
+        pressed |= number == signal.SIGINT
+
+    for number in interrupts.heeded():
+        signal.signal(number, relay)
+    code = child.wait()
+    return code if code in (0, 1, 2, 130) else 1
+
+
+def script(words: Sequence[str], name: str, log_folder: Path, arguments: Sequence[str]) -> str:
+    for argument in arguments:
+        if not argument.startswith("-") or not argument.isprintable():
+            raise BenchError(
+                f"--sbatch-arg {argument!r} is no option. Write --sbatch-arg=--partition=NAME."
+            )
+    directives = [
+        f"--job-name={name}",
+        f"--output={shlex.quote(str(log_folder).replace('%', '%%') + '/slurm-%j.log')}",
+        f"--signal=USR1@{_WARNING_SECONDS}",
+        "--no-requeue",  # it would start a new experiment
+        *arguments,
+    ]
+    lines = ["#!/bin/sh", *(f"#SBATCH {directive}" for directive in directives)]
+    lines.append(f"cd {shlex.quote(str(Path.cwd()))} || exit 2")
+    lines.append(f"export BENCH_CACHE={shlex.quote(str(cache_dir()))}")
+    return "\n".join([*lines, f"exec {shlex.join([*_BENCH, *words])}", ""])
+
+
+def submit(text: str) -> tuple[str, int]:
+    """The job's number, and sbatch's exit code, which under --wait is the job's."""
+    if not shutil.which("sbatch"):
+        raise BenchError("sbatch is not on PATH. Submit from a Slurm login node.")
+    done = subprocess.run(["sbatch"], input=text, capture_output=True, text=True)
+    if not (job := re.search(r"^(?:Submitted batch job )?(\d+)", done.stdout, re.MULTILINE)):
+        raise BenchError(f"Slurm took no job: {done.stderr.strip()}\nCheck each --sbatch-arg.")
+    return job[1], done.returncode
+
+
+def _allocated_nodes() -> int:
+    return int(os.environ.get("SLURM_JOB_NUM_NODES") or os.environ.get("SLURM_NNODES") or 1)
+
+
+def _scontrol(*what: str) -> str:
+    try:
+        return subprocess.check_output(["scontrol", "show", *what], text=True)
+    except (OSError, subprocess.CalledProcessError) as error:
+        raise BenchError(f"Cannot ask Slurm for the job's first node: {error}") from None

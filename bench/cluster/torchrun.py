@@ -1,0 +1,84 @@
+"""Start this host's bench under torchrun, or find that it has been."""
+
+import gc
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from bench.cluster.node import Node
+from bench.errors import BenchError, ExperimentError
+from bench.launch import interrupts, process
+
+DEFAULT_PORT = 29500
+
+
+def member(interface: str | None, join_seconds: float) -> Node | None:
+    env = os.environ
+    if "TORCHELASTIC_RUN_ID" not in env:
+        return None
+    if env["LOCAL_WORLD_SIZE"] != "1":
+        raise BenchError("Give torchrun --nproc-per-node 1: each host's bench starts its ranks.")
+    node, nodes, port = (int(env[name]) for name in ("RANK", "WORLD_SIZE", "MASTER_PORT"))
+    found = Node(node, nodes, env["MASTER_ADDR"], port + 1, interface, join_seconds)
+    for name in [name for name in env if name.startswith("TORCHELASTIC_")]:
+        del env[name]  # the ranks are not torchrun's
+    return found
+
+
+def run(wanted: Node, words: Sequence[str], entry: str) -> int:
+    """`entry` is called under torchrun with `words` and a file for `report_to`."""
+    with tempfile.TemporaryDirectory(prefix="bench-") as scratch:
+        note = Path(scratch, "note")
+        command = [sys.executable, "-P", "-m", "torch.distributed.run", "--nproc-per-node=1"]
+        command += [f"--nnodes={wanted.nodes}", f"--node-rank={wanted.node}"]
+        command += [f"--master-addr={wanted.address}", f"--master-port={wanted.port}"]
+        command += [f"--rdzv-conf=timeout={int(wanted.join_seconds) + 60}", f"--log-dir={scratch}"]
+        inner = process.Call(sys.executable, entry, [words, str(note)])
+        child = process.start_launcher([*command, "--no-python", *inner.command()])
+        try:
+            return _wait(child, note, wanted)
+        finally:
+            process.send_signal(child, signal.SIGKILL)  # or it would wait for hosts that are gone
+            child.wait()
+
+
+def report_to(note: str, code: int | None = None) -> None:
+    """From under torchrun: this process, and in the end its exit code."""
+    gc.enable()
+    draft = Path(f"{note}.draft")
+    draft.write_text(f"{os.getpid()} {'' if code is None else code}")
+    draft.replace(note)
+
+
+def _wait(child: subprocess.Popen[bytes], note: Path, wanted: Node) -> int:
+    def relay(number: int, _: object) -> None:
+        # Past torchrun, which would allow the checkpoint only 30 s.
+        if not note.exists():
+            raise KeyboardInterrupt
+        with suppress(ProcessLookupError):
+            os.kill(int(note.read_text().split()[0]), number)
+
+    for number in interrupts.heeded():
+        signal.signal(number, relay)
+    deadline = time.monotonic() + wanted.join_seconds
+    while True:
+        ended = child.poll() is not None
+        if len(said := note.read_text().split() if note.exists() else []) == 2:
+            return int(said[1])
+        if ended and said:
+            raise ExperimentError(
+                "This host's bench was killed. `bench resume` goes on from there."
+            )
+        if ended:
+            raise ExperimentError(
+                "torchrun could not join the hosts. Check --master-addr and --master-port."
+            )
+        if not said and time.monotonic() > deadline:
+            raise wanted.absence("the other hosts")
+        time.sleep(0.1)

@@ -1,0 +1,1 @@
+"""The workflows, one in each file, and the probes and repeats that they share."""

@@ -1,0 +1,116 @@
+"""`bench stacks --check`: hold a runner against plain PyTorch in one process."""
+
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+from safetensors.numpy import load_file
+
+from bench.analysis.probes import clipping_problem, compare_probes
+from bench.errors import BenchError
+from bench.jobs.arms import Arm
+from bench.jobs.load import SMOKE_JOB, read_job
+from bench.launch import runner_arm
+from bench.launch.live_run import LiveRun
+from bench.launch.plan import ArmPlan, Plan, Request
+from bench.planning import assets
+from bench.planning.planner import make_plan
+from bench.store.schema import Probe
+from bench.wire.rank_config import CHECKPOINT_FILES
+
+_REFERENCE = "bench.worker.reference:Reference"
+_SETTINGS = {"global_batch": 12, "micro_batch": 2, "precision": "fp32", "max_eval_examples": 0}
+_SETTINGS |= {"max_grad_norm": 0.5}
+_STATE_TOLERANCE = 0.01
+"""Wider than the probe's: Adam makes whole steps of the rounding in gradients that are nearly 0."""
+
+
+@dataclass(frozen=True)
+class Finding:
+    label: str
+    passed: bool
+    text: str
+
+
+def check(arms: Sequence[Arm]) -> Iterator[Finding]:
+    """Runs the parity probe on each arm, with accumulation, and saves a checkpoint at its end."""
+    plan = make_plan(Request(arms, read_job(SMOKE_JOB), _SETTINGS, mode="sequential"))
+    if plan.commands:
+        raise BenchError("A command is no runner, so it cannot be checked. Name a stack.")
+    references: dict[str, tuple[Probe, Path]] = {}
+    with tempfile.TemporaryDirectory(prefix="bench-") as scratch:
+        for number, arm in enumerate(plan.arms):
+            if (recipe := arm.job.recipe.model_dump_json()) not in references:
+                folder = Path(scratch, f"reference-{number}")
+                references[recipe] = _run(_reference(arm), plan, folder)[0], folder
+            folder = Path(scratch, str(number))
+            try:
+                probe, problem = _run(arm, plan, folder)
+            except BenchError as error:
+                yield Finding(arm.label, False, str(error).split(" (see ")[0])
+            else:
+                yield _judge(arm, (probe, folder), references[recipe], problem)
+
+
+def _reference(arm: ArmPlan) -> ArmPlan:
+    whole = arm.job.execution.model_copy(update={"micro_batch": arm.job.recipe.global_batch})
+    return replace(
+        arm, runner=_REFERENCE, options={}, workers=1, job=replace(arm.job, execution=whole)
+    )
+
+
+def _run(arm: ArmPlan, plan: Plan, folder: Path) -> tuple[Probe, str | None]:
+    """Also gives why there is no checkpoint, if there is none."""
+    launch = runner_arm.probe_launch(arm, plan, assets.prepare(arm.job), "fp32")
+    run, problem = LiveRun(launch, folder, None, lockstep=False), None
+    try:
+        run.start(_nothing)
+        run.train(launch.steps, _nothing)
+        if run.status == "running":
+            with run.turn(_nothing):
+                problem = run.ask(["save", str(folder), launch.steps], _nothing)
+        run.finish(_nothing, [])
+    finally:
+        run.end("interrupted")
+    if run.error:
+        raise BenchError(run.error)
+    return runner_arm.read_probe(folder, arm, "fp32"), problem
+
+
+def _judge(
+    arm: ArmPlan, ours: tuple[Probe, Path], reference: tuple[Probe, Path], problem: str | None
+) -> Finding:
+    agreement = compare_probes(reference[0], ours[0])
+    faults = [f"against the reference, {text}" for text in agreement.problems]
+    if text := clipping_problem(ours[0], arm.label):
+        faults.append(text)
+    if not ours[0].replicas_agree:
+        faults.append("the ranks ended with different weights")
+    saved = all((ours[1] / name).exists() for name in CHECKPOINT_FILES)
+    for name in CHECKPOINT_FILES[:2] if saved and not faults else ():
+        faults += _state_faults(ours[1] / name, reference[1] / name)
+    if faults:
+        return Finding(arm.label, False, faults[0])
+    state = f"it cannot write checkpoints: {problem}" if problem else "its checkpoint is right"
+    text = f"{arm.workers} ranks agree with one process within {agreement.deviation:.1e}"
+    return Finding(arm.label, True, f"{text}, and {state}")
+
+
+def _state_faults(path: Path, reference: Path) -> list[str]:
+    ours, theirs = load_file(path), load_file(reference)
+    if odd := sorted(
+        {(k, v.shape) for k, v in ours.items()} ^ {(k, v.shape) for k, v in theirs.items()}
+    ):
+        return [f"{path.name} of its checkpoint differs from the reference's in {odd[0][0]}"]
+    for kind in dict.fromkeys(key.partition("/")[2] for key in theirs):
+        keys = [key for key in theirs if key.partition("/")[2] == kind]
+        a, b = (np.concatenate([side[key].ravel() for key in keys]) for side in (ours, theirs))
+        if not (gap := np.linalg.norm(a - b) / (np.linalg.norm(b) or 1)) <= _STATE_TOLERANCE:
+            return [f"{kind or 'the weights'} of its checkpoint: {gap:.1%} from the reference's"]
+    return []
+
+
+def _nothing() -> None:
+    pass

@@ -1,0 +1,45 @@
+"""At which steps a run is evaluated or saved."""
+
+from dataclasses import dataclass
+
+from bench import units
+from bench.jobs.model import Monitoring
+
+
+@dataclass(frozen=True)
+class Calendar:
+    keys: Monitoring
+    epoch_samples: int
+    global_batch: int
+    evaluates: bool
+
+    def next_evaluation(self, done: int) -> int | None:
+        """The first step after `done` that is followed by one."""
+        every = self.keys.eval_every
+        if not self.evaluates or not every or not self.epoch_samples:
+            return None
+        if every != "epoch":
+            return (done // every + 1) * every
+        epoch = done * self.global_batch // self.epoch_samples + 1
+        return -(-epoch * self.epoch_samples // self.global_batch)
+
+    def evaluations(self, steps: int) -> int:
+        """In a run of that length, the final one included."""
+        count, date = 1, self.next_evaluation(0)
+        while date and date < steps:
+            count, date = count + 1, self.next_evaluation(date)
+        return count
+
+    def next_checkpoint(self, done: int) -> int | None:
+        every = self.keys.checkpoint_every
+        return (done // every + 1) * every if every and isinstance(every, int) else None
+
+    @property
+    def checkpoint_seconds(self) -> float | None:
+        """The time between checkpoints, where the job paces them by time and not by steps."""
+        every = self.keys.checkpoint_every
+        return units.parse_duration(every) if isinstance(every, str) else None
+
+    def steps_until_due(self, done: int, most: int) -> int:
+        dates = (self.next_evaluation(done), self.next_checkpoint(done))
+        return min([most, *(date - done for date in dates if date)])

@@ -1,0 +1,80 @@
+"""The model and data that a job needs: list, download and prepare them."""
+
+import math
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from bench.cache import cache_dir
+from bench.errors import BenchError
+from bench.jobs.model import Job
+from bench.planning import models
+from bench.tasks.protocol import Split, load_task
+
+
+@dataclass(frozen=True)
+class Assets:
+    state: models.InitialState
+    train: Split | None
+    eval: Split | None
+    job_steps: int
+    task_digest: str | None
+
+    @property
+    def contents(self) -> dict[str, str | None]:
+        return {
+            "model": self.state.model_digest,
+            "data.train": self.train.digest if self.train else None,
+            "data.eval": self.eval.digest if self.eval else None,
+        } | ({"task": self.task_digest} if self.task_digest else {})
+
+
+def missing(jobs: Iterable[Job]) -> list[str]:
+    needed = (
+        item
+        for job in jobs
+        for item in models.missing(job.recipe.model, job.recipe.pretrained)
+        + load_task(job.recipe.task).missing(job)
+    )
+    return list(dict.fromkeys(needed))
+
+
+def require_cached(jobs: Iterable[Job], why: str = "--offline") -> None:
+    if absent := missing(jobs):
+        raise BenchError(
+            f"{why}, but the cache at {cache_dir()} lacks:\n"
+            + "".join(f"  - {item}\n" for item in absent)
+            + "Run `bench fetch` with the same --job and --set where there is a network, copy "
+            "the cache here, and point BENCH_CACHE at it."
+        )
+
+
+def prepare(job: Job) -> Assets:
+    recipe, task = job.recipe, load_task(job.recipe.task)
+    task.fetch(job)
+    state = models.initial_state(recipe.model, task.head(job), recipe.seed, recipe.pretrained)
+    if state.max_length is not None and recipe.max_length > state.max_length:
+        raise BenchError(
+            f"max_length is {recipe.max_length}, but {recipe.model} has only {state.max_length} "
+            f"positions. Set max_length={state.max_length} or less."
+        )
+    _check_groups(job, state.parameters)
+    train, evaluation = task.prepare(job, state.folder)
+    steps = recipe.max_steps
+    if steps is None:
+        assert train
+        steps = math.ceil(round(recipe.epochs * train.samples / recipe.global_batch, 9)) or 1
+    return Assets(state, train, evaluation, steps, task.code_digest)
+
+
+def _check_groups(job: Job, names: list[str]) -> None:
+    """A group that takes no parameter is a mistake that would otherwise never show."""
+    left = names
+    for group in job.recipe.parameter_groups:
+        others = [name for name in left if not re.search(group.pattern, name)]
+        if others == left:
+            raise BenchError(
+                f"parameter_groups: {group.pattern!r} matches no parameter that an earlier group "
+                f"has left. Names are like {names[0]}, {names[len(names) // 2]} and {names[-1]}."
+            )
+        left = others

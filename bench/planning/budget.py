@@ -1,0 +1,77 @@
+"""Choose steps and repeats that fit a time budget."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from bench import units
+from bench.analysis.steps import join_ranks
+from bench.analysis.verdicts import GATING_REPEATS
+from bench.errors import BenchError
+from bench.launch.live_run import LiveRun
+from bench.store.replay import read_events
+
+_FEWEST_STEPS = 4
+_ENOUGH_STEPS = 20
+_MARGIN = 0.95
+
+
+@dataclass(frozen=True)
+class Cost:
+    """Of one repeat, summed over its arms."""
+
+    overhead_seconds: float
+    step_seconds: float
+    evaluation_seconds: float
+
+    def whole(self, job_steps: int) -> float:
+        return self.overhead_seconds + job_steps * self.step_seconds + self.evaluation_seconds
+
+    def steps_within(self, seconds: float) -> int:
+        return int((_MARGIN * seconds - self.overhead_seconds) / self.step_seconds)
+
+
+def measured_cost(runs: Sequence[LiveRun]) -> Cost | None:
+    """Evaluation, where there was one, is part of the overhead here."""
+    overhead = step = 0.0
+    for run in runs:
+        ranks = read_events(run.folder, run.launch.config.workers).ranks
+        steps = join_ranks(ranks, run.launch.untimed_steps)
+        if not steps.mean_seconds:
+            return None
+        step += steps.mean_seconds
+        overhead += max(0, run.seconds - len(steps) * steps.mean_seconds)
+    return Cost(overhead, step, 0)
+
+
+def first_fit(
+    seconds: float, cost: Cost, job_steps: int, repeats: int | None
+) -> tuple[int, int | None]:
+    """Repeats, and the step at which to stop; None if the whole job fits.
+
+    Repeats come before steps: the interval rests on launches, not on the steps inside them.
+    """
+    whole_repeats = int(_MARGIN * seconds / cost.whole(job_steps))
+    if whole_repeats >= (repeats or 3):
+        return repeats or min(whole_repeats, GATING_REPEATS), None
+    choices = [(count, _ENOUGH_STEPS) for count in range(GATING_REPEATS, 3, -1)]
+    choices += [(3, _FEWEST_STEPS), (2, _FEWEST_STEPS)]
+    for count, fewest in [(repeats, _FEWEST_STEPS)] if repeats else choices:
+        steps = min(cost.steps_within(seconds / count), job_steps - 1)
+        if steps >= fewest:
+            return count, steps
+    if whole_repeats >= 2 and not repeats:
+        return whole_repeats, None
+    least = min(cost.whole(job_steps), cost.overhead_seconds + _FEWEST_STEPS * cost.step_seconds)
+    short = (repeats or 2) * least / _MARGIN - seconds
+    raise BenchError(
+        f"The budget is too small for {units.count(repeats or 2, 'repeat')} after the parity "
+        f"probes. Raise --budget by at least {units.duration(1.2 * short + 1)}."
+    )
+
+
+def next_steps(seconds: float, cost: Cost, job_steps: int, repeats_left: int) -> int | None:
+    """The steps of the next shortened repeat, or None when no more fits."""
+    for count in range(repeats_left, 0, -1):
+        if (steps := cost.steps_within(seconds / count)) >= _FEWEST_STEPS:
+            return min(steps, job_steps - 1)
+    return None

@@ -1,0 +1,40 @@
+"""What the user should know about a plan before any training."""
+
+from collections.abc import Iterator, Sequence
+
+from bench.analysis.cautions import same_packages
+from bench.analysis.switches import slowing_switches
+from bench.launch.controls import inherited_variables
+from bench.launch.plan import ArmPlan
+from bench.planning import auto
+from bench.store.schema import Host
+
+
+def stored_warnings(arms: Sequence[ArmPlan], host: Host, hosts: int) -> Iterator[str]:
+    """These are kept with every run, so that the verdict and the report repeat them."""
+    for arm in arms:
+        threads = auto.per_host(arm.workers, hosts) * (arm.job.execution.threads or 1)
+        if threads > host.cores:
+            yield (
+                f"{arm.label} has more threads ({threads}) than there are cores ({host.cores}), "
+                "which slows it down. Lower its threads or workers."
+            )
+        for key in sorted(arm.options.keys() & arm.job.values().keys()):
+            yield (
+                f"The stack {arm.stack} has an option with the name of the job key {key}. On the "
+                f"arm {arm.label} the option is {arm.options[key]} and the job key is "
+                f"{arm.job.values()[key]}. Write {key}= for the option, and job.{key}= for the key."
+            )
+
+
+def early_warnings(arms: Sequence[ArmPlan], host: Host) -> Iterator[str]:
+    """Analysis finds these in the stored runs too. Here they come before the hours are spent."""
+    if all(arm.versions["python"] == arms[0].versions["python"] for arm in arms[1:]):
+        yield from same_packages({arm.environment.python: arm.packages for arm in arms})
+    for arm in arms:
+        if host.gpus and arm.versions.get("horovod_nccl") == "none":
+            yield (
+                f"The Horovod of {arm.label} has no NCCL, so its gradients go through the CPU. "
+                "That is an unfair race: see `bench doctor` for the fix."
+            )
+        yield from slowing_switches(inherited_variables() | dict(arm.environment.variables))

@@ -1,0 +1,292 @@
+"""From what the user asked for to a resolved plan. Whatever can be refused is refused here."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from bench import plugins
+from bench.collect.machine import describe_host, physical_cores
+from bench.errors import BenchError, suggest
+from bench.jobs.arms import JOB_PREFIX, Arm
+from bench.jobs.load import FULL_JOB, SMOKE_JOB, JobDraft, read_job
+from bench.jobs.model import Execution, Job, Measurement, Monitoring
+from bench.launch import command_arm
+from bench.launch.environment import Environment, Stack, Survey
+from bench.launch.plan import NO_LOCKSTEP, ArmPlan, Plan, Request
+from bench.planning import assets, auto, cautions, micro_batch
+from bench.store.schema import Host, JobFile
+from bench.tasks.protocol import load_task
+
+_CPU_WORKERS = 2
+
+
+def make_plan(request: Request) -> Plan:
+    commands = {
+        position: command_arm.plan_command(arm)
+        for position, arm in enumerate(request.arms)
+        if arm.stack == command_arm.STACK
+    }
+    if not commands:
+        return _plan_ranks(request)
+    if request.hosts > 1:
+        raise BenchError(
+            "A command starts its own processes, so bench cannot spread it over hosts. "
+            "Drop the command arm, or add --launcher local."
+        )
+    if request.mode == "lockstep" or request.budget_seconds or request.seeds:
+        raise BenchError(
+            "bench cannot pace, shorten or seed a command. Drop --mode lockstep, --budget and "
+            "--seeds, or the command arm."
+        )
+    if arms := [arm for arm in request.arms if arm.stack != command_arm.STACK]:
+        plan = _plan_ranks(dataclasses.replace(request, arms=arms, mode="sequential"))
+        return dataclasses.replace(plan, commands=commands)
+    if request.job or request.overrides or request.workers:
+        raise BenchError(
+            "A command brings its own job, so --job, --set and --workers would change nothing. "
+            "Drop them; say what it does with the arm's workers= and global_batch=."
+        )
+    host = describe_host(Environment().survey({}).gpus)
+    return Plan([], host, "sequential", request.repeats or 1, (), None, [], commands)
+
+
+def _plan_ranks(request: Request) -> Plan:
+    if request.job:  # before the seconds that a survey takes
+        request.job.updated(request.overrides, "--set").checked()
+    environments = [Environment.of(arm.python, arm.env) for arm in request.arms]
+    surveys = _survey(request.arms, environments)
+    host = describe_host(_common_gpus(request.arms, surveys).gpus)
+    draft = request.job or read_job(FULL_JOB if host.gpus else SMOKE_JOB)
+    draft = draft.updated(request.overrides, "--set")
+    measurement = draft.checked().measurement
+
+    default_workers = request.workers or len(host.gpus) * request.hosts
+    default_workers = default_workers or (request.hosts if request.hosts > 1 else _CPU_WORKERS)
+    arms = [
+        _plan_arm(arm, environment, survey, draft, default_workers)
+        for arm, environment, survey in zip(request.arms, environments, surveys, strict=True)
+    ]
+    jobs = [arm.job for arm in arms]
+    if request.offline:
+        assets.require_cached(jobs)
+    for job in jobs:
+        load_task(job.recipe.task).check(job)
+    jobs = auto.resolve(
+        jobs, [arm.workers for arm in arms], host, len(physical_cores()), request.hosts
+    )
+    arms = [dataclasses.replace(arm, job=job) for arm, job in zip(arms, jobs, strict=True)]
+    for arm, survey in zip(arms, surveys, strict=True):
+        _check_hardware(arm, survey, request.hosts)
+    warnings = list(cautions.stored_warnings(arms, host, request.hosts))
+    arms = _with_micro_batches(arms, request, host, warnings.append)
+    _ask_runners(arms, surveys)
+
+    trains = any(job.recipe.max_steps != 0 for job in jobs)
+    if request.budget_seconds and any(job.recipe.max_steps == 0 for job in jobs):
+        raise BenchError("--budget shortens training, and max_steps=0 has none. Drop one of them.")
+    typed = {key.removeprefix(JOB_PREFIX) for arm in request.arms for key in arm.settings}
+    if request.seeds and "seed" in typed:
+        raise BenchError("--seeds sets the seed of every arm. Drop it, or the arms' own seed=.")
+    repeats = request.repeats or len(request.seeds) or None
+    if not repeats and not request.budget_seconds:
+        repeats = measurement.repeat if trains else 1
+    mode = request.mode or (measurement.cpu_mode if trains and not host.gpus else "sequential")
+    if mode == "lockstep" and request.hosts > 1:
+        mode = "sequential"
+        warnings.append(NO_LOCKSTEP)
+    notes = list(dict.fromkeys([*warnings, *cautions.early_warnings(arms, host)]))
+    if not request.job and not host.gpus:
+        notes.insert(
+            0, f"There is no GPU, so the job is {SMOKE_JOB}. The full job is --job {FULL_JOB}."
+        )
+    return Plan(
+        arms,
+        host,
+        mode,
+        repeats,
+        request.seeds,
+        request.budget_seconds,
+        notes,
+        hosts=request.hosts,
+        job_file=job_file(request.job),
+        warnings=list(dict.fromkeys(warnings)),
+    )
+
+
+def _with_micro_batches(
+    arms: list[ArmPlan], request: Request, host: Host, warn: Callable[[str], None]
+) -> list[ArmPlan]:
+    demands = {
+        arm.label: micro_batch.Demand(
+            arm.job,
+            arm.environment,
+            arm.job.recipe.global_batch // arm.workers,
+            auto.per_host(arm.workers, request.hosts),
+        )
+        for arm in arms
+        if not arm.job.execution.micro_batch
+    }
+    if not demands:
+        return arms
+    at_once = len(arms) if request.mode == "lockstep" and request.hosts == 1 else 1
+    sizes = micro_batch.choose(list(demands.values()), host, at_once, warn)
+    chosen = dict(zip(demands, sizes, strict=True))
+    return [
+        dataclasses.replace(arm, job=auto.filled(arm.job, {"micro_batch": chosen.get(arm.label)}))
+        for arm in arms
+    ]
+
+
+def job_file(draft: JobDraft | None) -> JobFile | None:
+    if not draft or not draft.file:
+        return None
+    shared = {*Execution.names(), *Monitoring.names(), *Measurement.names()}
+    recipe = {key: each.value for key, each in draft.settings.items() if key not in shared}
+    return JobFile(path=str(draft.file), recipe=recipe)
+
+
+def unresolved_jobs(request: Request) -> list[Job]:
+    """Checked as far as they can be away from the machine that will run them."""
+    assert request.job
+    arms = [arm for arm in request.arms if arm.stack != command_arm.STACK]
+    environments = [Environment.of(arm.python, arm.env) for arm in arms]
+    draft = request.job.updated(request.overrides, "--set")
+    return [
+        _plan_arm(arm, environment, survey, draft, request.workers or 1).job
+        for arm, environment, survey in zip(
+            arms, environments, _survey(arms, environments), strict=True
+        )
+    ]
+
+
+def _survey(arms: Sequence[Arm], environments: Sequence[Environment]) -> list[Survey]:
+    runners: dict[Environment, dict[str, str]] = {environment: {} for environment in environments}
+    for arm, environment in zip(arms, environments, strict=True):
+        runners[environment][arm.stack] = plugins.reference("stack", arm.stack)
+    surveys = {environment: environment.survey(used) for environment, used in runners.items()}
+    for arm, environment in zip(arms, environments, strict=True):
+        if problem := surveys[environment].stacks[arm.stack].problem:
+            raise BenchError(f"The stack {arm.stack} cannot run in {environment.python}: {problem}")
+    return [surveys[environment] for environment in environments]
+
+
+def _common_gpus(arms: Sequence[Arm], surveys: Sequence[Survey]) -> Survey:
+    for arm, survey in zip(arms, surveys, strict=True):
+        if set(survey.gpus) != set(surveys[0].gpus):
+            raise BenchError(
+                f"The arms {arms[0].label} and {arm.label} do not see the same kind of device. "
+                "Install a CUDA build of torch for both, or hide the GPUs from both with "
+                "CUDA_VISIBLE_DEVICES=."
+            )
+    return min(surveys, key=lambda survey: len(survey.gpus))
+
+
+def _plan_arm(
+    arm: Arm, environment: Environment, survey: Survey, draft: JobDraft, workers: int
+) -> ArmPlan:
+    where, stack = f"--stack {arm.label}", survey.stacks[arm.stack]
+    settings = dict(arm.settings)
+    workers = _typed(where, "workers", settings.pop("workers", workers), int)
+    options = _take_options(where, settings, stack)
+    settings = {key.removeprefix(JOB_PREFIX): value for key, value in settings.items()}
+    known = [*draft.key_names(), *stack.options, "label", "python", "workers"]
+    for key in settings:
+        if key in Measurement.names():
+            raise BenchError(f"{where}: {key} holds for all arms. Give it with --set.")
+        if key not in known:
+            raise BenchError(f"{where}: unknown key {key!r}. {suggest(key, known)}")
+    if "OMP_NUM_THREADS" in arm.env:
+        raise BenchError(f"{where}: bench sets the thread count itself. Write threads=N instead.")
+    job = draft.updated(settings, where).checked()
+    for key in options:  # a runner would overwrite the variable, and the arm would be mislabelled
+        if (variable := stack.variables.get(key)) in arm.env:
+            raise BenchError(f"{where}: the option {key} sets {variable}. Write {key}=N instead.")
+    check_batch(where, job, workers)
+    runner, versions = plugins.reference("stack", arm.stack), survey.versions | stack.versions
+    return ArmPlan(
+        label=arm.label,
+        stack=arm.stack,
+        runner=runner,
+        environment=environment,
+        workers=workers,
+        options=options,
+        job=job,
+        versions=versions,
+        packages=survey.packages,
+        default_options=stack.options,
+    )
+
+
+def _take_options(where: str, settings: dict[str, object], stack: Stack) -> dict[str, Any]:
+    options = {}
+    for key, default in stack.options.items():
+        value = settings.pop(key, default)
+        if default is not None:
+            value = _typed(where, key, value, type(default))
+        if value not in stack.choices.get(key, [value]):
+            choices = map(str, stack.choices[key])
+            raise BenchError(f"{where}: {key} cannot be {value!r}. {suggest(str(value), choices)}")
+        if isinstance(value, int | float) and not 0 <= value < 2**31:
+            raise BenchError(f"{where}: {key} cannot be {value!r}. Give 0 or more, up to 2e9.")
+        options[key] = value
+    return options
+
+
+def _typed(where: str, key: str, value: object, kind: type) -> Any:
+    try:
+        return TypeAdapter(kind).validate_python(value)
+    except ValidationError as error:
+        reason = error.errors()[0]["msg"].replace("Input", "It")
+        raise BenchError(f"{where}: {key} cannot be {value!r}. {reason}.") from None
+
+
+def check_batch(where: str, job: Job, workers: int) -> None:
+    def divisors(number: int) -> str:
+        return ", ".join(str(n) for n in range(1, min(number, 1024) + 1) if number % n == 0)
+
+    batch, micro_batch = job.recipe.global_batch, job.execution.micro_batch
+    if workers < 1 or batch % workers:
+        raise BenchError(
+            f"{where}: global_batch {batch} does not divide among {workers} workers. "
+            f"Change global_batch, or set workers to one of {divisors(batch)}."
+        )
+    if micro_batch and (batch // workers) % micro_batch:
+        raise BenchError(
+            f"{where}: micro_batch {micro_batch} does not divide each worker's {batch // workers} "
+            f"samples (global_batch {batch}, {workers} workers). Set micro_batch to auto or one of "
+            f"{divisors(batch // workers)}."
+        )
+    if job.recipe.max_steps == 0 and job.recipe.max_eval_examples == 0:
+        raise BenchError(f"{where}: max_steps and max_eval_examples are both 0. Raise one.")
+
+
+def _check_hardware(arm: ArmPlan, survey: Survey, hosts: int) -> None:
+    where, gpus = f"--stack {arm.label}", len(survey.gpus)
+    if gpus and auto.per_host(arm.workers, hosts) > gpus:
+        each = f" on each of {hosts} hosts, which take equal shares" if hosts > 1 else ""
+        raise BenchError(
+            f"{where}: {arm.workers} workers need a GPU each, and there are {gpus}{each}. "
+            f"Set workers={gpus * hosts}; the global batch stays the same."
+        )
+    if arm.job.execution.precision == "bf16" and not all(gpu.bf16 for gpu in survey.gpus):
+        raise BenchError(f"{where}: {survey.gpus[0].name} has no bf16. Set precision=fp16.")
+
+
+def _ask_runners(arms: Sequence[ArmPlan], surveys: Sequence[Survey]) -> None:
+    """Whether they refuse, in one process per environment."""
+    choosy: dict[Environment, list[ArmPlan]] = {}
+    for arm, survey in zip(arms, surveys, strict=True):
+        if survey.stacks[arm.stack].may_refuse:
+            choosy.setdefault(arm.environment, []).append(arm)
+    device = {"device": "cuda" if surveys[0].gpus else "cpu"}
+    for environment, own in choosy.items():
+        cases = [
+            (a.runner, a.job.values_for_runners() | a.options | {"workers": a.workers} | device)
+            for a in own
+        ]
+        reasons = environment.ask("bench.worker.survey:refusals", [cases], [a.runner for a in own])
+        for arm, reason in zip(own, reasons, strict=True):
+            if reason:
+                raise BenchError(f"--stack {arm.label}: {arm.stack} cannot run this job. {reason}")

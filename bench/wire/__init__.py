@@ -1,0 +1,1 @@
+"""The typed messages and events between the launcher and its ranks. Standard library only."""

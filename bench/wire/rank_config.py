@@ -1,0 +1,57 @@
+"""Everything that the launcher tells a rank."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+PROBE_STEPS = 4
+PROBE_CLIP_LIMIT = 256.0
+"""The probe clips at no more than this, so that a gradient beyond the limit still fits in fp16."""
+SKIPPED_STEPS = 2
+"""Before a trace. The first makes the optimizer's state, and the second DDP's buckets."""
+TRACED_STEPS = 3
+CHECKPOINT_FILES = ("model.safetensors", "optimizer.safetensors", "state.json")
+
+
+@dataclass(frozen=True)
+class RankConfig:
+    runner: str
+    options: dict[str, Any]
+    workload: str
+    job: dict[str, Any]
+    """Every job key, resolved."""
+    workers: int
+    device: str
+    initial_state: str
+    train_folder: str | None
+    eval_folder: str | None
+    schedule_steps: int
+    """The length of the learning-rate schedule, however many steps are granted."""
+    probe: bool
+    timeout_seconds: int
+    trace_folder: str | None = None
+    """Where a profiler trace goes, in a launch that is made for one."""
+    model_class: str = "AutoModelForQuestionAnswering"
+    checkpoint: str | None = None
+    """The folder to go on from, which was written after step `steps_done`."""
+    steps_done: int = 0
+    meeting: dict[str, Any] = field(default_factory=dict)
+    """Across hosts: the fields of Place that say how to reach the others."""
+
+    @property
+    def forkable(self) -> bool:
+        """Only what is not timed. CUDA may not survive a fork."""
+        return self.probe and self.device == "cpu"
+
+    @property
+    def ranks_per_host(self) -> int:
+        return int(self.workers // self.meeting.get("hosts", 1))
+
+    def ranks_of(self, host: int) -> range:
+        return range(host * self.ranks_per_host, (host + 1) * self.ranks_per_host)
+
+    @property
+    def micro_batches(self) -> int:
+        """Per rank and step, rounded up: the last one may be smaller."""
+        return int(-(-self.job["global_batch"] // (self.workers * self.job["micro_batch"])))

@@ -1,0 +1,75 @@
+"""What a rank does between turns, off the training clock, when the launcher asks for it."""
+
+from __future__ import annotations
+
+import shutil
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from bench.wire.channel import Channel, Heartbeat
+from bench.wire.events import EventFile
+from bench.wire.rank_config import RankConfig
+from bench.worker import checkpoint
+from bench.worker.evaluation import evaluate
+from bench.worker.peak_memory import PeakMemory
+from bench.worker.protocol import Runner, Workload
+
+
+@dataclass
+class RequestHandler:
+    config: RankConfig
+    runner: Runner
+    model: Any
+    """As it was before the stack wrapped it."""
+    scaler: Any
+    eval_data: Workload | None
+    scratch: Path
+    channel: Channel
+    events: EventFile
+    heartbeat: Heartbeat
+    memory: PeakMemory
+
+    def until_granted(self) -> int:
+        """The number of steps to take next; 0 when training is over."""
+        requests: dict[str, Callable[..., str | None]] = {
+            "evaluate": self._evaluate,
+            "save": self._save,
+            "export": self._export,
+        }
+        problem = None
+        while isinstance(request := self.channel.wait(problem), list):
+            name, *arguments = request
+            with nullcontext() if name == "evaluate" else self.memory.excluding():
+                problem = requests[name](*arguments)
+        return int(request)
+
+    def _evaluate(self) -> None:
+        assert self.eval_data is not None
+        output = self.scratch / f"evaluation-{self.runner.place.rank}.npy"
+        evaluate(self.config, self.runner, self.eval_data, self.events, self.heartbeat, output)
+
+    def _save(self, folder: str, step: int) -> str | None:
+        self.events.write("peaks_so_far", **self.memory.read())
+        self.events.sync()  # a checkpoint is of no use without the steps that led to it
+        problem = None if self.runner.resumable else "the runner does not set resumable"
+        if problem and not self.config.probe:  # `bench stacks --check` reads the state all the same
+            return problem
+        unsaved = checkpoint.save(
+            Path(folder), step, self.runner, self.model, self.scaler, for_numpy=self.config.probe
+        )
+        return unsaved or problem
+
+    def _export(self, folder: str) -> str | None:
+        weights = self.runner.weights()
+        if self.runner.place.rank:
+            return None
+        try:
+            tensors = checkpoint.model_tensors(weights, self.model)
+            checkpoint.write_tensors(Path(folder, "model.safetensors"), tensors)
+            shutil.copy(Path(self.config.initial_state, "config.json"), folder)
+        except (OSError, NotImplementedError) as error:
+            return checkpoint.reason(error)
+        return None
