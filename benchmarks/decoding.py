@@ -19,7 +19,7 @@ from bench.analysis import intervals
 from bench.jobs.load import read_job
 from bench.planning import assets
 from bench.report.wording import with_interval
-from bench.tasks.protocol import load_task
+from bench.tasks.load import load_task
 from bench.tasks.squad.training import SquadWorkload
 from bench.worker.protocol import Batch
 

@@ -27,7 +27,7 @@ from bench.planning.planner import make_plan
 from bench.store.replay import read_events
 from bench.store.schema import Probe
 from bench.store.write import slug
-from bench.tasks.protocol import load_task
+from bench.tasks.load import load_task
 
 Figures = dict[str, Any]
 

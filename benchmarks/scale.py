@@ -16,14 +16,14 @@ from bench.cache import cache_dir
 from bench.jobs.load import read_job
 from bench.planning import models
 from bench.store.replay import pack
-from bench.tasks.protocol import load_task
+from bench.tasks.load import load_task
 
 BENCH = [sys.executable, "-m", "bench"]
 PREPARE = """
 import sys
 from bench.jobs.load import read_job
 from bench.planning import assets
-from bench.tasks.protocol import load_task
+from bench.tasks.load import load_task
 settings = {"model": sys.argv[1], "data.train": sys.argv[2], "max_eval_examples": 0}
 job = read_job("squad2-roberta-large").updated(settings, "").checked()
 load_task("squad").check(job)

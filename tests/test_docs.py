@@ -13,7 +13,7 @@ import bench.api
 from bench import plugins
 from bench.analysis.summary import Summary
 from bench.cli import main
-from bench.jobs.model import GROUPS
+from bench.job_keys import GROUPS
 from bench.launch.environment import Environment
 from tests.commands import ROOT, invoke
 from tests.made_up import write_experiment, write_run

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bench.analysis.curves import Curves
-from bench.jobs.model import Recipe
+from bench.job_keys import Recipe
 from bench.store.schema import RunRecord
 
 _DEFAULTS = Recipe.defaults()

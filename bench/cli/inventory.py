@@ -119,7 +119,7 @@ def fetch(job: str, overrides: tuple[str, ...]) -> None:
     from bench.install.source import fetch_source
     from bench.jobs.load import parse_assignments, read_job
     from bench.planning import assets
-    from bench.tasks.protocol import load_task
+    from bench.tasks.load import load_task
 
     checked = read_job(job).updated(parse_assignments(overrides), "--set").checked()
     load_task(checked.recipe.task).check(checked)

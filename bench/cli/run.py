@@ -147,7 +147,7 @@ def _submit(
     from bench.planning import assets
     from bench.planning.planner import unresolved_jobs
     from bench.store.write import slug
-    from bench.tasks.protocol import load_task
+    from bench.tasks.load import load_task
 
     if not request.job:
         raise BenchError(
@@ -199,7 +199,7 @@ def _numbers(flag: str, text: str | None, least: int) -> list[int]:
 
 
 def _describe(plan: "Plan") -> str:
-    from bench.tasks.protocol import load_task
+    from bench.tasks.load import load_task
 
     made_up = any(load_task(arm.job.recipe.task).is_synthetic(arm.job) for arm in plan.arms[:1])
     synthetic = " (synthetic data)" if made_up else ""

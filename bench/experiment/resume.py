@@ -12,9 +12,9 @@ from bench.errors import BenchError
 from bench.experiment.locking import exclusive
 from bench.experiment.repeats import Experiment
 from bench.experiment.unfinished import unfinished_work
+from bench.job_keys import Measurement, Recipe
 from bench.jobs.arms import JOB_PREFIX, REDACTED, Arm, resupply_name
 from bench.jobs.load import JobDraft, read_job
-from bench.jobs.model import Measurement, Recipe
 from bench.launch import command_arm
 from bench.launch.plan import Plan, Request
 from bench.planning import assets

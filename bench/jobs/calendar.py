@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from bench import units
-from bench.jobs.model import Monitoring
+from bench.job_keys import Monitoring
 
 
 @dataclass(frozen=True)

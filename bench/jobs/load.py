@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 
 from bench.errors import BenchError, suggest
-from bench.jobs.model import Execution, Job, Keys, Measurement, Monitoring, Recipe
+from bench.job_keys import Execution, Job, Keys, Measurement, Monitoring, Recipe
+from bench.tasks.load import load_task
 from bench.tasks.own import task_file
-from bench.tasks.protocol import load_task
 from bench.textfile import read_text
 
 FULL_JOB = "squad2-roberta-large"

@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from bench.job_keys import Job
 from bench.jobs.arms import Arm, redacted
 from bench.jobs.load import JobDraft
-from bench.jobs.model import Job
 from bench.launch import command_arm
 from bench.launch.command_arm import CommandArm
 from bench.launch.environment import Environment

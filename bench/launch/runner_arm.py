@@ -29,7 +29,7 @@ from bench.store.schema import (
     StoredCommand,
 )
 from bench.store.write import now, slug
-from bench.tasks.protocol import load_task
+from bench.tasks.load import load_task
 from bench.wire.rank_config import (
     PROBE_CLIP_LIMIT,
     PROBE_STEPS,

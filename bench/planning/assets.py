@@ -7,9 +7,10 @@ from dataclasses import dataclass
 
 from bench.cache import cache_dir
 from bench.errors import BenchError
-from bench.jobs.model import Job
+from bench.job_keys import Job
 from bench.planning import models
-from bench.tasks.protocol import Split, load_task
+from bench.tasks.load import load_task
+from bench.tasks.protocol import Split
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from bench.collect.machine import allows_batch_scheduling
-from bench.jobs.model import Job
+from bench.job_keys import Job
 from bench.store.schema import Host
 
 _GPU_THREADS = 4

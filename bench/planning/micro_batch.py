@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from bench.errors import BenchError
-from bench.jobs.model import Job
+from bench.job_keys import Job
 from bench.launch.environment import Environment
 from bench.planning.memory import GPU_CONTEXT_BYTES, LOCKSTEP_MARGIN
 from bench.planning.models import read_config
 from bench.store.schema import Host
-from bench.tasks.protocol import load_task
+from bench.tasks.load import load_task
 
 _USABLE_SHARE = 0.85
 """The rest is left for fragmentation, which batches of changing length cause."""

@@ -9,15 +9,15 @@ from pydantic import TypeAdapter, ValidationError
 from bench import plugins
 from bench.collect.machine import describe_host, physical_cores
 from bench.errors import BenchError, suggest
+from bench.job_keys import Execution, Job, Measurement, Monitoring
 from bench.jobs.arms import JOB_PREFIX, Arm
 from bench.jobs.load import FULL_JOB, SMOKE_JOB, JobDraft, read_job
-from bench.jobs.model import Execution, Job, Measurement, Monitoring
 from bench.launch import command_arm
 from bench.launch.environment import Environment, Stack, Survey
 from bench.launch.plan import NO_LOCKSTEP, ArmPlan, Plan, Request
 from bench.planning import assets, auto, cautions, micro_batch
 from bench.store.schema import Host, JobFile
-from bench.tasks.protocol import load_task
+from bench.tasks.load import load_task
 
 _CPU_WORKERS = 2
 

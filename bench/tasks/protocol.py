@@ -5,10 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
-from bench import plugins
-from bench.errors import BenchError
-from bench.jobs.model import Job, Keys
-from bench.tasks import own
+from bench.job_keys import Job, Keys
 
 
 @dataclass(frozen=True)
@@ -73,27 +70,6 @@ class Task(Protocol):
         self, job: Job, split: Split, outputs: Sequence[Path], run_dir: Path
     ) -> dict[str, float]:
         """Join the ranks' evaluation outputs, save predictions in `run_dir` and score them."""
-
-
-def load_task(name: str) -> Task:
-    """By the name of its entry point, or as `file.py:Class`."""
-    if name.endswith(".py"):
-        raise BenchError(f"task={name} names no class. Write it as {name}:ClassName.")
-    reference = name if own.task_file(name) else plugins.reference("task", name)
-    try:
-        kind = own.load_class(reference)
-    except Exception as error:
-        raise BenchError(
-            f"The task {name} cannot be loaded: {type(error).__name__}: {error}. Correct it."
-        ) from None
-    if isinstance(kind, type) and issubclass(kind, own.TextTask):
-        from bench.tasks.text.task import TextTaskHost
-
-        return TextTaskHost(kind, reference)
-    if not hasattr(kind, "workload"):
-        raise BenchError(f"The task {name} must be a subclass of bench.tasks.own.TextTask.")
-    task: Task = kind()
-    return task
 
 
 def used_data(job: Job) -> dict[str, tuple[str, int | None]]:

@@ -16,8 +16,9 @@ from bench.errors import BenchError
 from bench.jobs.load import read_job
 from bench.planning import models
 from bench.tasks.classification import rows, scoring
+from bench.tasks.load import load_task
 from bench.tasks.own import IGNORED, Example
-from bench.tasks.protocol import Head, load_task
+from bench.tasks.protocol import Head
 from bench.tasks.text import packed, sources
 from bench.worker import initial_state
 from tests.made_up import JOB

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 from bench.analysis.goal import Goal
 from bench.errors import BenchError
+from bench.job_keys import Monitoring
 from bench.jobs.calendar import Calendar
 from bench.jobs.load import read_job
-from bench.jobs.model import Monitoring
 from bench.planning import assets
 from bench.store.events import Evaluation
 from bench.wire.rank_config import RankConfig

@@ -11,7 +11,7 @@ from typing import ClassVar, Literal
 import numpy as np
 
 from bench.cache import cache_dir, content_key, ensure, file_sha256
-from bench.jobs.model import Job, Keys, Number, Positive
+from bench.job_keys import Job, Keys, Number, Positive
 from bench.tasks.protocol import Head, Split, used_data
 from bench.tasks.squad import decoding, features, scoring, sources
 from bench.tasks.squad.data import Question, check_answer_offsets

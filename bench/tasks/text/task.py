@@ -16,7 +16,7 @@ from tokenizers import Tokenizer
 
 from bench.cache import cache_dir, content_key, ensure, file_sha256
 from bench.errors import BenchError
-from bench.jobs.model import GROUPS, Job, Keys
+from bench.job_keys import GROUPS, Job, Keys
 from bench.tasks.own import TextTask, task_file
 from bench.tasks.protocol import Head, Split, used_data
 from bench.tasks.text import packed, sources
