@@ -18,7 +18,7 @@ import click
 
 from bench import units
 from bench.analysis.verdicts import GATING_REPEATS, repeats_to_add
-from bench.cache import file_sha256
+from bench.checksums import file_sha256
 from bench.errors import BenchError
 from bench.jobs.arms import parse_arm, resupply_name
 

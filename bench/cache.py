@@ -1,7 +1,5 @@
 """The movable cache: nothing in it holds an absolute path, and no entry is ever half written."""
 
-import hashlib
-import json
 import os
 import shutil
 from collections.abc import Callable
@@ -39,16 +37,6 @@ def ensure(entry: Path, make: Callable[[Path], object]) -> Path:
             "Set BENCH_CACHE to a writable folder with free space."
         ) from error
     return entry
-
-
-def file_sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def content_key(*values: object) -> str:
-    """A short, stable name for JSON-like values."""
-    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def _remove(path: Path) -> None:

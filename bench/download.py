@@ -8,7 +8,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from bench.cache import ensure, file_sha256
+from bench.cache import ensure
+from bench.checksums import file_sha256
 from bench.errors import BenchError, is_disk_full
 
 RETRY_SECONDS = (1.0, 4.0)

@@ -14,7 +14,7 @@ import psutil
 
 import bench
 from bench.analysis.results import load_results
-from bench.cache import file_sha256
+from bench.checksums import file_sha256
 
 BENCH = [sys.executable, "-m", "bench"]
 STACKS = ("ddp", "horovod", "fsdp", "deepspeed", "accelerate", "trainer")

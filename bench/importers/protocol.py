@@ -1,6 +1,5 @@
 """What an importer is given, and what it finds. Importers are found by entry point."""
 
-import hashlib
 import json
 import math
 from abc import ABC, abstractmethod
@@ -10,7 +9,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar, Literal
 
+from bench.checksums import text_digest
 from bench.errors import BenchError
+from bench.store.events import LoggedFigures
 
 MOST_LAUNCHES = 1000
 MOST_SCORES = 100
@@ -49,37 +50,20 @@ class Series:
 
 
 @dataclass
-class LoggedRun:
-    """One launch. What the log does not say stays None."""
-
+class _Identity:
     stack: str
     job: str | None = None
-    """Runs of one job are charted together: the model's name, if the log has it."""
+    """The model's name, if the log has it. Runs of one job are charted together."""
     status: Literal["completed", "interrupted", "failed"] = "interrupted"
-    workers: int | None = None
-    global_batch: int | None = None
-    samples_per_step: float | None = None
-    """The whole job's, where that is not the global batch or the log gives only this."""
-    samples_per_rank_step: float | None = None
-    """Where the log gives only this, so that the user's `workers` can complete it."""
 
-    steps: int | None = None
-    """Optimizer steps done, those before a resume included."""
-    planned_steps: int | None = None
-    timed_from_step: int = 0
-    """Where `timed_seconds` begins: after a resume, not at 0."""
-    timed_seconds: float | None = None
-    """The training time from `timed_from_step` to `steps`."""
-    wall_seconds: float | None = None
-    resumed: bool = False
-    shows_launches: bool = True
-    """Whether earlier, abandoned launches would be in the same log."""
 
-    logged_rate: float | None = None
-    logged_rate_unit: str = "samples/s"
-    final_loss: float | None = None
-    """The last logged one."""
-    peak_gpu_allocated_bytes: int | None = None
+@dataclass
+class LoggedRun(LoggedFigures, _Identity):
+    """Holds what a log says about one launch. A field that the log does not give stays None.
+
+    The fields come in the order `_Identity`, `LoggedFigures`, then those below. Positional
+    arguments and the digests of stored runs depend on that order.
+    """
 
     seconds: Series = field(default_factory=Series)
     """Training time so far, by step."""
@@ -118,8 +102,7 @@ class LoggedRun:
 
     def digest(self) -> str:
         """Of what was read, so that one log saved in two ways is one run."""
-        text = json.dumps(vars(self), default=lambda s: [s.x.tolist(), s.y.tolist()])
-        return hashlib.sha256(text.encode()).hexdigest()[:16]
+        return text_digest([json.dumps(vars(self), default=lambda s: [s.x.tolist(), s.y.tolist()])])
 
 
 class Importer(ABC):

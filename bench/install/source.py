@@ -5,7 +5,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from bench.cache import cache_dir, ensure, file_sha256
+from bench.cache import cache_dir, ensure
+from bench.checksums import file_sha256
 from bench.errors import BenchError
 from bench.install.steps import pip, run_step
 

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import psutil
 
-from bench.cache import cache_dir, content_key
+from bench.cache import cache_dir
+from bench.checksums import content_key
 from bench.install.cuda import cuda_environment
 from bench.install.patches import PATCHES, apply_patches
 from bench.install.source import SHA256, VERSION

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from bench.cache import cache_dir, content_key, ensure, file_sha256
+from bench.cache import cache_dir, ensure
+from bench.checksums import content_key, file_sha256
 from bench.download import with_retries
 from bench.errors import BenchError
 from bench.launch.environment import Environment

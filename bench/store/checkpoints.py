@@ -3,10 +3,9 @@
 import json
 import os
 import shutil
-import zlib
 from pathlib import Path
 
-from bench.cache import content_key
+from bench.checksums import content_key, file_crc32
 from bench.errors import BenchError
 from bench.store.schema import RunRecord
 from bench.wire.rank_config import CHECKPOINT_FILES
@@ -32,7 +31,7 @@ def new_draft(run: Path) -> Path:
 
 
 def seal(draft: Path, step: int, job: str) -> None:
-    files = {name: _checksum(draft / name) for name in CHECKPOINT_FILES}
+    files = _checksums(draft)
     manifest = {"format_version": FORMAT_VERSION, "step": step, "job": job, "crc32": files}
     (draft / "manifest.json").write_text(json.dumps(manifest, indent=1))
     for path in (*draft.iterdir(), draft):
@@ -69,7 +68,7 @@ def is_whole(run: Path, step: int, record: RunRecord) -> bool:
                 f"{folder} was written for another job than that of run.json. Restore run.json, "
                 "or start a new experiment."
             )
-        files = {name: _checksum(folder / name) for name in CHECKPOINT_FILES}
+        files = _checksums(folder)
         return bool((manifest["step"], manifest["crc32"]) == (step, files))
     except (FileNotFoundError, ValueError, KeyError, TypeError):
         return False
@@ -83,12 +82,8 @@ def discard(folder: Path) -> None:
     shutil.rmtree(folder, ignore_errors=True)
 
 
-def _checksum(path: Path) -> int:
-    value = 0
-    with path.open("rb") as file:
-        while block := file.read(2**22):
-            value = zlib.crc32(block, value)
-    return value
+def _checksums(folder: Path) -> dict[str, int]:
+    return {name: file_crc32(folder / name) for name in CHECKPOINT_FILES}
 
 
 def _sync(path: Path) -> None:

@@ -138,24 +138,36 @@ class Restart:
     """Whether any of the run's steps come from it."""
 
 
-class Totals(Stored):
-    """What another tool's log says of a run: bench.importers.protocol.LoggedRun's figures."""
+@dataclass
+class LoggedFigures:
+    """The figures that another tool's log gives for a run. One that it does not give is None."""
 
     workers: int | None = None
     global_batch: int | None = None
     samples_per_step: float | None = None
+    """Counts all ranks. Set it if it is not the global batch, or if the log gives only this."""
     samples_per_rank_step: float | None = None
+    """Set this if the log gives nothing better. It is multiplied by the user's `workers`."""
     steps: int | None = None
+    """The optimizer steps done, including those before a resume."""
     planned_steps: int | None = None
     timed_from_step: int = 0
     timed_seconds: float | None = None
+    """The training time from `timed_from_step`, which is above 0 after a resume, to `steps`."""
     wall_seconds: float | None = None
     resumed: bool = False
     shows_launches: bool = True
+    """Whether earlier, abandoned launches would be in the same log."""
     logged_rate: float | None = None
     logged_rate_unit: str = "samples/s"
     final_loss: float | None = None
+    """The last loss that was logged."""
     peak_gpu_allocated_bytes: int | None = None
+
+
+class Totals(Stored, LoggedFigures):
+    """The event that stores an importer's `LoggedRun`, apart from its series and scores."""
+
     scores_by: str = "step"
     warnings: list[str] = Field(default_factory=list)
 

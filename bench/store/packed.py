@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from bench.checksums import file_crc32
 from bench.store.lines import Parsed
 
 
@@ -37,7 +38,7 @@ def load(path: Path) -> Parsed | None:
                 return None
             # A copy has another time, and the same content.
             touched = about["modified"] != now.st_mtime_ns
-            if touched and about["crc32"] != zlib.crc32(path.read_bytes()):
+            if touched and about["crc32"] != file_crc32(path):
                 return None
             tables = {name: arrays[name] for name in ("steps", "samples", "gpus")}
         if any(table.dtype != getattr(Parsed(), name).dtype for name, table in tables.items()):

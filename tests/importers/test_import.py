@@ -267,3 +267,11 @@ def test_the_last_of_all_checkpoints_is_scored():
 def test_a_state_that_another_tool_has_rewritten():
     (run,) = from_text('{"log_history": [{"step": 5}], "global_step": 8.0, "max_steps": "8"}')
     assert (run["status"], run["steps"]) == ("completed", 8)
+
+
+def test_a_logged_run_keeps_its_positional_order_and_its_digest():
+    run = protocol.LoggedRun("stack", "job", "completed", 2, 16, None, None, 30)
+    assert (run.status, run.workers, run.global_batch, run.steps) == ("completed", 2, 16, 30)
+    run.log_loss(30, 0.5)
+    run.score(30, {"f1": 80.0})
+    assert run.digest() == "b409eb19baa6645a"  # it names the run's folder

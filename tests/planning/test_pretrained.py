@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from bench.cache import content_key
+from bench.checksums import content_key
 from bench.errors import BenchError
 from bench.jobs.load import read_job
 from bench.launch.environment import Environment

@@ -3,7 +3,8 @@
 import functools
 from pathlib import Path
 
-from bench.cache import cache_dir, file_sha256
+from bench.cache import cache_dir
+from bench.checksums import file_sha256
 from bench.download import Download
 from bench.errors import BenchError
 from bench.tasks.squad import synthetic

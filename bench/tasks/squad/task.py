@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import hashlib
 import json
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,7 +9,8 @@ from typing import ClassVar, Literal
 
 import numpy as np
 
-from bench.cache import cache_dir, content_key, ensure, file_sha256
+from bench.cache import cache_dir, ensure
+from bench.checksums import content_key, file_sha256, text_digest
 from bench.job_keys import Job, Keys, Number, Positive
 from bench.tasks.protocol import Head, Split, used_data
 from bench.tasks.squad import decoding, features, scoring, sources
@@ -101,11 +101,10 @@ def _digest(job: Job, role: str) -> str:
     """Of the questions used. A training file that has been checked before is not read again."""
 
     def digest() -> str:
-        content = hashlib.sha256()
-        for q in _questions(job, role):
-            answers = [(answer.text, answer.start) for answer in q.answers]
-            content.update(json.dumps([q.id, q.text, q.context, answers]).encode())
-        return content.hexdigest()[:16]
+        return text_digest(
+            json.dumps([q.id, q.text, q.context, [(a.text, a.start) for a in q.answers]])
+            for q in _questions(job, role)
+        )
 
     source, limit = used_data(job)[role]
     if role != "train" or source in sources.SYNTHETIC:

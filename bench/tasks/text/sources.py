@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from bench.cache import cache_dir, ensure, file_sha256
+from bench.cache import cache_dir, ensure
+from bench.checksums import file_sha256
 from bench.download import Download
 from bench.errors import BenchError
 

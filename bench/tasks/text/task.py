@@ -14,7 +14,8 @@ import numpy as np
 from pydantic import create_model
 from tokenizers import Tokenizer
 
-from bench.cache import cache_dir, content_key, ensure, file_sha256
+from bench.cache import cache_dir, ensure
+from bench.checksums import content_key, file_sha256
 from bench.errors import BenchError
 from bench.job_keys import GROUPS, Job, Keys
 from bench.tasks.own import TextTask, task_file
