@@ -5,20 +5,17 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from statistics import fmean
 
-from bench import units
 from bench.analysis import intervals
 from bench.analysis.arms import scores_by_seed
-from bench.analysis.cautions import POWER_CAP_COUNTED, counts_power_cap, same_packages
+from bench.analysis.cautions import counts_power_cap, same_packages
 from bench.analysis.intervals import Interval
 from bench.analysis.memory import Memory
+from bench.analysis.notes import Note
 from bench.analysis.parity import Parity
 from bench.analysis.summary import Result, lacks_nccl
 from bench.analysis.verdicts import METRICS, MOST_REPEATS, Metric, Verdict, own_metric, worst
 
 _THROTTLING_GAP = 0.1
-WITHOUT_EARLY_STOPS = (
-    "the arms stopped at different steps, so judge it from runs without stop_at_target and patience"
-)
 
 
 @dataclass(frozen=True)
@@ -35,7 +32,7 @@ class Outcome:
     metric: Metric
     interval: Interval | None
     verdict: Verdict
-    reason: str | None = None
+    advice: Note | None = None
     repeats_needed: int | None = None
     """In all, to settle an inconclusive verdict or to confirm a narrow regression."""
     gates: bool = True
@@ -52,18 +49,21 @@ class Comparison:
     verdict: Verdict
     parity: Parity
     outcomes: list[Outcome]
-    reasons: list[str]
+    reasons: list[Note]
     """Why the verdict is not a pass, and whatever else the reader must know."""
     repeats: int
     changed_packages: dict[str, tuple[str | None, str | None]]
-    disturbances: list[str]
+    disturbances: list[Note]
     """What made the race unfair, so that the speed ratio is unsafe."""
     examples: tuple[Result | None, Result | None]
     """A run of the baseline and one of the candidate, where they have any."""
-    warnings: list[str]
-    """Those of the reasons that cast doubt on the measurement without changing the verdict."""
-    left_out: str | None = None
-    """Says which repeats are not in the speed ratio."""
+    cautions: tuple[list[Note], list[Note]]
+    """The cautions of the baseline's runs and of the candidate's. They change no verdict."""
+    same_packages: list[Note]
+    left_out: Note | None = None
+    """The repeats that are not in the speed ratio."""
+    matching_notes: Sequence[Note] = ()
+    """What was found while old runs were matched with new ones."""
     scope: str | None = None
     """The job and settings that tell it from other comparisons of the same label."""
 
@@ -103,20 +103,19 @@ def paired_outcome(metric: Metric, pairs: Sequence[tuple[float, float]]) -> Outc
     verdict = metric.judge(interval)
     outcome = Outcome(metric, interval, verdict, differences=differences)
     if verdict == "regression" and ratio and not intervals.is_beyond_doubt(differences):
-        advice = f"noise gives this now and then; {len(pairs)} more repeats would confirm it"
-        return replace(outcome, reason=advice, repeats_needed=2 * len(pairs))
+        advice = Note.of("narrow_regression", added=len(pairs))
+        return replace(outcome, advice=advice, repeats_needed=2 * len(pairs))
     if verdict != "inconclusive":
         return outcome
     needed = metric.repeats_to_settle(differences)
     if not ratio:
-        return replace(outcome, reason=f"about {needed} seeds in all would settle it")
-    command = f"`bench resume PATH --add-repeats {needed - len(pairs)}`"
-    advice = f"about {needed} repeats in all would settle it: {command}"
+        return replace(outcome, advice=Note.of("more_seeds", needed=needed))
+    advice = Note.of("more_repeats", needed=needed, added=needed - len(pairs))
     if len(pairs) == 1:
-        advice = f"one repeat gives no interval, and gating takes {needed}: {command}"
+        advice = replace(advice, kind="one_repeat")
     elif needed >= MOST_REPEATS:
-        advice = f"it lies so near the limit that settling it may take over {MOST_REPEATS} repeats"
-    return replace(outcome, reason=advice, repeats_needed=needed)
+        advice = Note.of("near_limit", most=MOST_REPEATS)
+    return replace(outcome, advice=advice, repeats_needed=needed)
 
 
 def quality_outcomes(old: Sequence[Result], new: Sequence[Result], rules: Rules) -> list[Outcome]:
@@ -129,10 +128,10 @@ def quality_outcomes(old: Sequence[Result], new: Sequence[Result], rules: Rules)
             continue
         scores = [*before.values(), *(quality.get(metric.name, math.nan) for quality in scored)]
         if not all(map(math.isfinite, scores)):
-            outcomes.append(Outcome(metric, None, "invalid", "a score is missing or NaN"))
+            outcomes.append(Outcome(metric, None, "invalid", Note.of("missing_score")))
             continue
         if stopped_apart:  # the slower learner may overshoot a target further
-            outcomes.append(Outcome(metric, None, "inconclusive", WITHOUT_EARLY_STOPS))
+            outcomes.append(Outcome(metric, None, "inconclusive", Note.of("early_stops")))
             continue
         pairs = [(score, after[seed]) for seed, score in before.items() if seed in after]
         if len(pairs) > 1:
@@ -143,9 +142,8 @@ def quality_outcomes(old: Sequence[Result], new: Sequence[Result], rules: Rules)
         # One seed proves nothing either way. It holds the gate only if its score fell too far.
         lost = interval.estimate * (-1 if metric.direction == "higher" else 1)
         gates = interval.low is not None or lost > metric.threshold
-        advice = "it takes more seeds to judge a score: run with --seeds 1,2,3"
-        reason = advice if verdict == "inconclusive" else None
-        outcomes.append(Outcome(metric, interval, verdict, reason, gates=gates))
+        advice = Note.of("few_seeds") if verdict == "inconclusive" else None
+        outcomes.append(Outcome(metric, interval, verdict, advice, gates=gates))
     return outcomes
 
 
@@ -171,79 +169,70 @@ def conclude(
     new: Sequence[Result],
     parity: Parity,
     outcomes: Sequence[Outcome],
-    faults: Sequence[str],
+    faults: Sequence[Note],
     rules: Rules,
     examples: tuple[Result | None, Result | None],
 ) -> Comparison:
     """`old` and `new` are the completed runs; `faults` say which ones failed or are missing."""
     faults = [*faults]
     if any(len(run.evidence) and run.summary.final_loss is None for run in new):
-        faults.append(f"The loss of {labels[1]} is not finite.")
-    refused = [d for d in parity.differences if d.level == "different"]
-    refused = [d for d in refused if d.key not in rules.allowed]
-    if refused:
-        keys = [f"--allow {d.key}" for d in refused if d.key != "evidence"]
-        fix = f" If that is meant, pass {' '.join(keys)}." if len(keys) == len(refused) else ""
-        faults.append(f"The arms did different work.{fix}")
+        faults.append(Note.of("loss_not_finite", label=labels[1]))
+    different = [d.key for d in parity.differences if d.level == "different"]
+    if refused := [key for key in different if key not in rules.allowed]:
+        faults.append(Note.of("different_work", keys=[] if "evidence" in refused else refused))
     disturbances = _disturbances(old, new)
     doubts = [*disturbances]
     if any(d.level == "unknown" for d in parity.differences) and "unknown" not in rules.allowed:
-        doubts.append("Parity is unknown. To judge without it, pass --allow unknown.")
+        doubts.append(Note.of("unknown_parity"))
 
     def overruled(outcome: Outcome) -> Outcome:
         if faults:
-            return replace(outcome, verdict="invalid", reason=None, repeats_needed=None, gates=True)
+            return replace(outcome, verdict="invalid", advice=None, repeats_needed=None, gates=True)
         # A busy card changes speed alone; without parity no figure can be judged.
         affected = doubts if outcome.metric.name == "speed" else doubts[len(disturbances) :]
         if affected and outcome.verdict != "invalid":
-            return replace(outcome, verdict="inconclusive", repeats_needed=None, reason=None)
+            return replace(outcome, verdict="inconclusive", repeats_needed=None, advice=None)
         return outcome
 
     unjudged = [
-        f"{o.metric.name} is not judged: {o.reason}."
+        Note.of("not_judged", metric=o.metric.name, advice=o.advice)
         for o in outcomes
         if not (o.gates or o.interval or faults)
     ]
     outcomes = [overruled(outcome) for outcome in outcomes]
     verdicts = [outcome.verdict for outcome in outcomes if outcome.gates]
     reasons = faults or doubts
-    reasons += [f"{o.metric.name}: {o.reason}." for o in outcomes if o.reason and o.gates]
+    advised = [outcome for outcome in outcomes if outcome.advice and outcome.gates]
+    reasons += [Note.of("advice", metric=o.metric.name, advice=o.advice) for o in advised]
     reasons += unjudged
     if len({run.peaks_include_startup for run in (*old, *new) if not run.record.origin}) > 1:
-        reasons.append(
-            "peak_memory: the runs of an earlier bench count start-up in it, and later ones do "
-            "not, so a rise may be hidden. Run the baseline again."
-        )
-    warnings = _warnings(labels, old, new)
+        reasons.append(Note.of("startup_in_peak"))
     return Comparison(
         *labels,
         verdict=worst(verdicts) if verdicts else "invalid",
         parity=parity,
         outcomes=outcomes,
-        reasons=reasons + warnings,
+        reasons=reasons,
         repeats=min(len(old), len(new)),
         changed_packages=changed_packages(old[-1], new[-1]) if old and new else {},
         disturbances=disturbances,
         examples=examples,
-        warnings=warnings,
+        cautions=([c for r in old for c in r.cautions], [c for r in new for c in r.cautions]),
+        same_packages=unchanged_environments(old[-1], new[-1]) if old and new else [],
     )
 
 
-def unfinished(runs: Sequence[Result]) -> list[str]:
-    def sentence(run: Result) -> str:
-        what = f"Repeat {run.record.repeat} of {run.record.label}"
-        if run.summary.status == "failed":
-            return (
-                f"{what} failed: {(run.summary.error or 'no cause was recorded').splitlines()[0]}"
-            )
-        if run.summary.status == "completed":
-            return f"{what} is damaged: {run.damage[0]}."
-        fix = "Wait for it." if run.summary.status == "running" else "Run `bench resume`."
-        if run.record.source == "imported":
-            fix = "Import its whole log."
-        return f"{what} is {run.summary.status}. {fix}"
+def unfinished(runs: Sequence[Result]) -> list[Note]:
+    def fault(run: Result) -> Note:
+        status, which = run.summary.status, {"repeat": run.record.repeat, "label": run.record.label}
+        if status == "failed":
+            return Note.of("run_failed", **which, error=run.summary.error)
+        if status == "completed":
+            return Note.of("run_damaged", **which, damage=run.damage[0])
+        imported = run.record.source == "imported"
+        return Note.of("run_unfinished", **which, status=status, imported=imported)
 
-    return [sentence(run) for run in runs if not run.completed]
+    return [fault(run) for run in runs if not run.completed]
 
 
 def changed_packages(old: Result, new: Result) -> dict[str, tuple[str | None, str | None]]:
@@ -253,7 +242,7 @@ def changed_packages(old: Result, new: Result) -> dict[str, tuple[str | None, st
     return {name: (before[name], after[name]) for name in names if before[name] != after[name]}
 
 
-def unchanged_environments(old: Result, new: Result) -> list[str]:
+def unchanged_environments(old: Result, new: Result) -> list[Note]:
     """The warning of `same_packages`, for two stored runs."""
     records = [run.record for run in (old, new)]
     if changed_packages(old, new):  # Python or a stack's build can differ where no package does
@@ -261,36 +250,17 @@ def unchanged_environments(old: Result, new: Result) -> list[str]:
     return same_packages({each.python: each.packages for each in records if each.python})
 
 
-def _warnings(labels: tuple[str, str], old: Sequence[Result], new: Sequence[Result]) -> list[str]:
-    """Each once, with the name of its side unless it concerns both."""
-    names = labels if labels[0] != labels[1] else ("OLD", "NEW")
-    sides = [dict.fromkeys(text for run in side for text in run.cautions) for side in (old, new)]
-    warnings = [
-        text if all(text in side for side in sides) else f"{name}: {text}"
-        for name, own in zip(names, sides, strict=True)
-        for text in own
-    ]
-    if old and new:
-        warnings += unchanged_environments(old[-1], new[-1])
-    return list(dict.fromkeys(warnings))
-
-
-def _disturbances(old: Sequence[Result], new: Sequence[Result]) -> list[str]:
+def _disturbances(old: Sequence[Result], new: Sequence[Result]) -> list[Note]:
     found = []
     if any(run.summary.nvml_foreign_processes for run in (*old, *new)):
-        found.append("Another process used the GPU. Run again on an idle card.")
+        found.append(Note.of("shared_gpu"))
     if any(lacks_nccl(run.record) for run in (*old, *new)):
-        found.append("Horovod had no NCCL on the GPU. Run `bench setup horovod --force`.")
+        found.append(Note.of("gpu_without_nccl"))
     shares = [
         [share for run in side if (share := run.summary.nvml_throttled_share) is not None]
         for side in (old, new)
     ]
-    if all(shares) and abs(fmean(shares[0]) - fmean(shares[1])) > _THROTTLING_GAP:
-        advice = "Check its cooling or lock its clocks, and run again."
-        if any(counts_power_cap(run.summary) for run in (*old, *new)):
-            advice = f"{POWER_CAP_COUNTED} Run those arms again."
-        found.append(
-            f"The GPU was throttled unequally: {units.percent(fmean(shares[0]), 0)} against "
-            f"{units.percent(fmean(shares[1]), 0)} of the time. {advice}"
-        )
+    if all(shares) and abs((a := fmean(shares[0])) - (b := fmean(shares[1]))) > _THROTTLING_GAP:
+        capped = any(counts_power_cap(run.summary) for run in (*old, *new))
+        found.append(Note.of("unequal_throttling", a=a, b=b, counts_power_cap=capped))
     return found

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from bench.analysis import intervals
 from bench.analysis.arms import ExperimentRuns
-from bench.analysis.compare import compare_arms
 from bench.analysis.comparison import Comparison, Rules
 from bench.analysis.intervals import Interval
+from bench.analysis.pairing import compare_arms
 
 
 @dataclass(frozen=True)

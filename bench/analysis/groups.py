@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from bench.analysis.arms import ArmRuns, ExperimentRuns, experiments
-from bench.analysis.compare import compare_arms, compare_unpaired
 from bench.analysis.comparison import Comparison, Rules
+from bench.analysis.pairing import compare_arms, compare_unpaired
 from bench.analysis.summary import Result
 from bench.errors import BenchError, suggest
 

@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from bench.analysis.arms import latest_experiment
-from bench.analysis.compare import compare_experiment
 from bench.analysis.comparison import Comparison, Rules
 from bench.analysis.matching import compare_sets
+from bench.analysis.pairing import compare_experiment
 from bench.analysis.results import load_results
 from bench.analysis.summary import work
 from bench.analysis.verdicts import metrics_with, own_thresholds

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from bench import units
 from bench.analysis import curves
 from bench.analysis.cautions import cautions
 from bench.analysis.curves import Curve, Curves
-from bench.analysis.load import load
+from bench.analysis.notes import Note
+from bench.analysis.resources import load
 from bench.analysis.summary import EVIDENCE, Result, Summary
 from bench.store.events import Totals
 from bench.store.read import Run
@@ -61,7 +61,7 @@ def analyse(run: Run) -> Result:
         "log_file": record.origin.file,
         "log_format": record.origin.format,
         "given": dict(given),
-        "warnings": warnings,
+        "warnings": [],
         "workers": workers,
     }
     figures |= {key: value for key, value in given.items() if key in figures and key != "label"}
@@ -97,45 +97,27 @@ def _curves(run: Run, totals: Totals, per_step: float | None) -> Curves:
     )
 
 
-def _warnings(run: Run, totals: Totals, rate: float | None, has_batch: bool) -> list[str]:
+def _warnings(run: Run, totals: Totals, rate: float | None, has_batch: bool) -> list[Note]:
     record = run.record
     assert record.origin
-    warnings = [*totals.warnings]
-    warnings += [f"{damage}. Restore it from a copy." for damage in run.events.damage]
-    if run.status == "interrupted" and record.source == "imported":
-        warnings.append(
-            "The log ends before training does, so this run is left out of comparisons."
-        )
-    if record.attempt > 1 and record.source == "imported":
-        warnings.append(
-            f"The log also holds {record.attempt - 1} abandoned "
-            f"{'launch' if record.attempt == 2 else 'launches'} before this one. They are "
-            "listed as interrupted runs, and are no part of its time."
-        )
-    if totals.timed_from_step and totals.timed_seconds:
-        cause = "The run was resumed" if totals.resumed else "The log does not time the first steps"
-        warnings.append(
-            f"{cause}, so its speed is that of the {units.duration(totals.timed_seconds)} after "
-            f"step {totals.timed_from_step:,}, and the whole training time is unknown."
-        )
+    imported, seconds = record.source == "imported", totals.timed_seconds
+    found = [Note.of("stored_text", text=text) for text in totals.warnings]
+    found += [Note.of("log_damaged", damage=damage) for damage in run.events.damage]
+    if run.status == "interrupted" and imported:
+        found.append(Note.of("log_cut_off"))
+    if record.attempt > 1 and imported:
+        found.append(Note.of("abandoned_launches", count=record.attempt - 1))
+    if (step := totals.timed_from_step) and seconds:
+        found.append(Note.of("partly_timed", resumed=totals.resumed, seconds=seconds, step=step))
     logged, unit = totals.logged_rate, totals.logged_rate_unit
     if logged and rate and abs(logged / rate - 1) > _DISAGREEMENT:
-        warnings.append(
-            f"The logged rate is {units.number(logged)} {unit}, but the whole job did "
-            f"{units.number(rate)} samples/s, from the work done over the time taken. Quote that."
-        )
-    if not has_batch and totals.steps and totals.timed_seconds:
+        found.append(Note.of("logged_rate_off", logged=logged, unit=unit, rate=rate))
+    if not has_batch and totals.steps and seconds:
         missing = "workers" if totals.samples_per_rank_step else "global_batch"
-        fix = f"Import it again with --set {missing}=N"
-        warnings.append(
-            "The log does not say how many samples a step had, so there is no speed. "
-            f"{fix if record.source == 'imported' else f'Give the arm {missing}=N'}."
-        )
+        found.append(Note.of("no_batch", key=missing, imported=imported))
     if totals.peak_gpu_allocated_bytes:
-        warnings.append("The log's GPU memory is what tensors held; the allocator reserved more.")
+        found.append(Note.of("tensor_memory"))
     for key, value in record.origin.given.items():
         if key not in ("label", "stack", "job"):
-            own = getattr(totals, key, None)
-            conflict = f" The log says {own}." if own not in (None, value) else ""
-            warnings.append(f"{key}={value} is the user's word, not the log's.{conflict}")
-    return warnings
+            found.append(Note.of("given", key=key, value=value, logged=getattr(totals, key, None)))
+    return found

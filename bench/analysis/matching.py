@@ -7,10 +7,10 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from bench import units
 from bench.analysis.arms import ArmRuns, experiments
-from bench.analysis.compare import compare_unpaired
 from bench.analysis.comparison import Comparison, Rules
+from bench.analysis.notes import Note
+from bench.analysis.pairing import compare_unpaired
 from bench.analysis.summary import Result, work
 from bench.errors import BenchError
 
@@ -84,7 +84,7 @@ def compare_sets(old: Sequence[Result], new: Sequence[Result], rules: Rules) -> 
         unmatched[len(comparisons) if judged else 0].extend(notes)
         comparisons += judged
     return [
-        replace(comparison, reasons=[*comparison.reasons, *unmatched[number]])
+        replace(comparison, matching_notes=[*comparison.matching_notes, *unmatched[number]])
         for number, comparison in enumerate(comparisons)
     ]
 
@@ -107,8 +107,8 @@ def _arms_by_label(results: Sequence[Result]) -> dict[str, _Arm]:
 
 def _compare_label(
     label: str, old: _Arm, new: _Arm, shared_jobs: Collection[str], rules: Rules
-) -> tuple[list[Comparison], list[str]]:
-    """The comparisons of one label, and sentences that name the experiments that are in none."""
+) -> tuple[list[Comparison], list[Note]]:
+    """The comparisons of one label, and notes that name the experiments that are in none."""
     pools = [*old.pools, *new.pools]
     matches = _match(old.pools, new.pools, bool(shared_jobs), rules.allowed)
     comparisons = [
@@ -129,9 +129,9 @@ def _compare_label(
     notes = []
     for side, arm in (("OLD", old), ("NEW", new)):
         if rest := [pool for pool in arm.pools if pool not in used]:
-            count = units.count(sum(len(pool.arms) for pool in rest), "experiment")
-            names = "; ".join(_name(pool, pools) for pool in rest)
-            notes.append(f"Left out {count} of {label} that only {side} has: {names}.")
+            count, names = sum(len(pool.arms) for pool in rest), [_name(p, pools) for p in rest]
+            figures = {"count": count, "label": label, "side": side, "names": names}
+            notes.append(Note.of("experiments_left_out", **figures))
     return comparisons, notes
 
 
@@ -217,9 +217,12 @@ def _compare_pools(label: str, old: _Pool, new: _Pool, arm: _Arm, rules: Rules) 
         )
     notes = []
     if old_machine != new_machine:
-        notes.append(f"The machines differ: {old_machine}; against {new_machine}.")
         if "machine" not in rules.allowed:
-            raise BenchError(f"{notes[0]} To compare them all the same, pass --allow machine.")
+            raise BenchError(
+                f"The machines differ: {old_machine}; against {new_machine}. To compare them all "
+                "the same, pass --allow machine."
+            )
+        notes.append(Note.of("other_machine", old=old_machine, new=new_machine))
     missing = [arm.never_ran[new.job]] if new.job in arm.never_ran else []
     comparison = compare_unpaired((label, label), old.arms, [*new.arms, *missing], rules)
-    return replace(comparison, reasons=[*comparison.reasons, *notes])
+    return replace(comparison, matching_notes=notes)

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from bench import units
 from bench.analysis.cautions import cautions
 from bench.analysis.curves import measured_curves
 from bench.analysis.efficiency import efficiency
 from bench.analysis.goal import Goal
-from bench.analysis.load import Load, load
+from bench.analysis.notes import Note
+from bench.analysis.resources import Load, load
 from bench.analysis.steps import PARTS, Steps, join_ranks, replicas_agree
 from bench.analysis.summary import EVIDENCE, Result, Summary, fingerprint, lacks_nccl, work
 from bench.store.events import Events
@@ -31,7 +31,7 @@ def analyse(run: Run) -> Result:
     steps = steps_of(run)
     used = load(events)
     doubts = _cautions(run, steps, used)
-    summary = _summarise(run, steps, used, [*doubts, *_other_warnings(run, steps)])
+    summary = _summarise(run, steps, used, _warnings(run, steps))
     evidence = np.empty(len(steps), EVIDENCE)
     for name in EVIDENCE.names or ():
         evidence[name] = steps.table[name]
@@ -46,7 +46,7 @@ def analyse(run: Run) -> Result:
     )
 
 
-def _summarise(run: Run, steps: Steps, used: Load, warnings: list[str]) -> Summary:
+def _summarise(run: Run, steps: Steps, used: Load, warnings: list[Note]) -> Summary:
     record, events, table = run.record, run.events, steps.table
     phases = events.seconds_by_phase
     peak_flops = record.probes[-1].peak_flops_per_second if record.probes else None
@@ -155,63 +155,36 @@ def _phase_seconds(events: Events, steps: Steps) -> dict[str, float]:
     return seconds | {"other": max(0.0, events.end.t - sum(seconds.values()))}
 
 
-def _cautions(run: Run, steps: Steps, used: Load) -> list[str]:
+def _cautions(run: Run, steps: Steps, used: Load) -> list[Note]:
     found = cautions(run, used)
     if run.status == "completed" and 0 < (timed := int(steps.timed.sum())) < _FEW_TIMED_STEPS:
-        found.append(
-            f"Speed rests on {units.count(timed, 'step')} after warm-up. Run more before "
-            "relying on it."
-        )
+        found.append(Note.of("few_timed_steps", steps=timed))
     return found
 
 
-def _other_warnings(run: Run, steps: Steps) -> list[str]:
-    """A verdict does without these, since it either has its own word for them or needs none."""
-    record, table = run.record, steps.table
-    warnings = _restart_warnings(run.events)
-    warnings += [f"{damage}. Restore it from a copy, or run again." for damage in run.events.damage]
-    if run.status == "interrupted":
-        warnings.append("The run was interrupted. `bench resume` finishes it.")
-    if record.synthetic:
-        warnings.append(
-            "The data is synthetic, so the scores only show that training works. For real "
-            "questions use --job squad2-quick or squad2-roberta-large."
-        )
-    if (record.planned_steps or 0) < (record.job_steps or 0):
-        warnings.append(
-            f"The run stopped short of the job's {record.job_steps:,} steps, so there is no score. "
-            "`bench run` without --budget gives one."
-        )
-    if (wrong := table["samples"] != record.recipe.get("global_batch")).any():
-        warnings.append(
-            f"Step {table['step'][wrong][0]} consumed {table['samples'][wrong][0]} samples, not "
-            "the global batch. Correct the runner."
-        )
-    if replicas_agree(run.events.ranks) is False:
-        warnings.append("The ranks ended with different weights. Check the runner's all-reduce.")
-    if skipped := int(table["skipped"].sum()):
-        warnings.append(
-            f"Loss scaling skipped the update of {units.count(skipped, 'step')}. A few at the "
-            "start are normal; if there are many, use bf16."
-        )
-    if lacks_nccl(record):
-        warnings.append(
-            "This Horovod has no NCCL, so gradients went through the CPU: an unfair race. "
-            "Rebuild it with `bench setup horovod --force`."
-        )
-    return warnings
-
-
-def _restart_warnings(events: Events) -> list[str]:
-    warnings = [
-        f"It was resumed from step {each.resumed.step:,} after a failure: "
-        f"{each.after.error.splitlines()[0]}"
+def _warnings(run: Run, steps: Steps) -> list[Note]:
+    """A verdict does not repeat these: it has its own reason for each one that matters to it."""
+    record, events, table = run.record, run.events, steps.table
+    found = [
+        Note.of("resumed_after_failure", step=each.resumed.step, error=error.splitlines()[0])
         for each in events.restarts
-        if each.after and each.after.error
+        if each.after and (error := each.after.error)
     ]
     if _resumed_alone(events):
-        warnings.append(
-            "A repeat was resumed without the other arms to take turns with, so ratios between the "
-            "arms leave it out. Add one with `bench resume --add-repeats 1`."
-        )
-    return warnings
+        found.append(Note.of("resumed_alone"))
+    found += [Note.of("damaged", damage=damage) for damage in events.damage]
+    if run.status == "interrupted":
+        found.append(Note.of("interrupted"))
+    if record.synthetic:
+        found.append(Note.of("synthetic"))
+    if (record.planned_steps or 0) < (record.job_steps or 0):
+        found.append(Note.of("shortened", steps=record.job_steps))
+    for row in table[table["samples"] != record.recipe.get("global_batch")][:1]:
+        found.append(Note.of("wrong_batch", step=int(row["step"]), samples=int(row["samples"])))
+    if replicas_agree(events.ranks) is False:
+        found.append(Note.of("replicas_ended_apart"))
+    if skipped := int(table["skipped"].sum()):
+        found.append(Note.of("skipped_steps", steps=skipped))
+    if lacks_nccl(record):
+        found.append(Note.of("no_nccl"))
+    return found

@@ -9,6 +9,7 @@ import numpy as np
 
 from bench.analysis import probes
 from bench.analysis.drift import Drift, find_drift
+from bench.analysis.notes import Note
 from bench.analysis.summary import Result, work
 
 Level = Literal["identical", "equivalent", "unknown", "different"]
@@ -33,7 +34,7 @@ class Difference:
     level: Level
     key: str
     """A setting's name, or `evidence` for what was measured."""
-    text: str
+    note: Note
 
 
 @dataclass(frozen=True)
@@ -54,17 +55,12 @@ class Parity:
     def level(self) -> Level:
         return max((d.level for d in self.differences), key=LEVELS.index, default="identical")
 
-    @property
-    def texts(self) -> list[str]:
-        worst_first = sorted(self.differences, key=lambda d: -LEVELS.index(d.level))
-        return [difference.text for difference in worst_first]
-
 
 def parity_of_pairs(pairs: Iterable[tuple[Result, Result]]) -> Parity:
     """The worst over several pairs of runs."""
     each = [parity(baseline, candidate) for baseline, candidate in pairs]
     if not each:
-        return Parity((Difference("unknown", "evidence", "there is no pair of runs to compare"),))
+        return Parity((_unknown(Note.of("no_pair")),))
     return worst_of(each)
 
 
@@ -72,8 +68,9 @@ def worst_of(each: Sequence[Parity]) -> Parity:
     def largest(values: Iterable[float | None]) -> float | None:
         return max((value for value in values if value is not None), default=None)
 
+    found = [difference for one in each for difference in one.differences]
     return Parity(
-        tuple(dict.fromkeys(difference for one in each for difference in one.differences)),
+        tuple(difference for n, difference in enumerate(found) if difference not in found[:n]),
         largest(one.probe_deviation for one in each),
         largest(one.loss_drift for one in each),
         largest(one.own_precision_deviation for one in each),
@@ -97,11 +94,8 @@ def parity(a: Result, b: Result) -> Parity:
     )
     probed = _compare_probes(a, b, same_arithmetic)
     evidence = [*probed.differences, *own_faults, *_step_differences(a, b)]
-    evidence += [
-        Difference("unknown", "evidence", f"a run of {run.record.label} did not complete")
-        for run in (a, b)
-        if not run.completed
-    ]
+    incomplete = [run.record.label for run in (a, b) if not run.completed]
+    evidence += [_unknown(Note.of("incomplete_run", label=label)) for label in incomplete]
     common = min(len(a.evidence), len(b.evidence))
     first, second = a.evidence[:common], b.evidence[:common]
     gaps = np.abs(first["loss"] - second["loss"])
@@ -110,8 +104,7 @@ def parity(a: Result, b: Result) -> Parity:
     if not evidence and a.record.recipe.get("dropout") == b.record.recipe.get("dropout"):
         drift = find_drift(first, second, same_arithmetic and _is_all_fp32(a) and _is_all_fp32(b))
     if drift and drift.sudden:
-        text = f"from step {drift.step} the {drift.quantity} differs, too suddenly to be rounding"
-        evidence.append(Difference("unknown", "evidence", text))
+        evidence.append(_unknown(Note.of("sudden_drift", step=drift.step, quantity=drift.quantity)))
     return replace(
         probed,
         differences=(*recipe, *evidence, *settings),
@@ -124,12 +117,12 @@ def _compare_probes(a: Result, b: Result, same_arithmetic: bool) -> Parity:
     """Every arm has an fp32 probe first, and then one in its own precision if that is another."""
     first, second = a.record.probes, b.record.probes
     if not first or not second or first[0].seed != second[0].seed:
-        return Parity((Difference("unknown", "evidence", "there are no probes to compare"),))
+        return Parity((_unknown(Note.of("no_probes")),))
     exact, own = probes.compare_probes(first[0], second[0]), None
     if not exact.problems and len(first) + len(second) > 2:
         own = probes.compare_probes(first[-1], second[-1], same_arithmetic)
     return Parity(
-        tuple(Difference("different", "evidence", text) for text in (own or exact).problems),
+        tuple(map(_different, (own or exact).problems)),
         exact.deviation,
         own_precision_deviation=own.deviation if own else None,
         clipping_unchecked=tuple(
@@ -151,28 +144,36 @@ def _is_all_fp32(run: Result) -> bool:
 
 
 def _from_logs(a: Result, b: Result) -> Iterator[Difference]:
-    yield Difference("unknown", "evidence", "a log holds no evidence of the samples or gradients")
+    yield _unknown(Note.of("only_logs"))
     for key in ("job", "global_batch", "steps", "workers", "precision", "padding", "machine"):
         first, second = getattr(a.summary, key), getattr(b.summary, key)
         if first != second and None not in (first, second):
-            yield Difference("unknown", key, _against(key, first, second))
+            yield _against("unknown", key, first, second)
 
 
 def _changed(a: Mapping[str, Any], b: Mapping[str, Any]) -> list[str]:
     return [key for key in a if key in b and a[key] != b[key]]
 
 
-def _against(key: str, a: object, b: object) -> str:
-    return f"{key}: {'all' if a is None else a} against {'all' if b is None else b}"
+def _against(level: Level, key: str, a: object, b: object) -> Difference:
+    return Difference(level, key, Note.of("values", key=key, a=a, b=b))
+
+
+def _different(note: Note) -> Difference:
+    return Difference("different", "evidence", note)
+
+
+def _unknown(note: Note) -> Difference:
+    return Difference("unknown", "evidence", note)
 
 
 def _recipe_differences(a: Result, b: Result) -> Iterator[Difference]:
     for key in _changed(work(a.record), work(b.record)):
         values = [run.record.recipe.get(key, work(run.record)[key]) for run in (a, b)]
         if values[0] != values[1]:
-            yield Difference("different", key, _against(key, *values))
+            yield _against("different", key, *values)
         elif key not in _explained_contents(a, b):
-            yield Difference("different", key, f"{key}: the contents of {values[0]} differ")
+            yield Difference("different", key, Note.of("contents", key=key, name=values[0]))
 
 
 def _explained_contents(a: Result, b: Result) -> set[str]:
@@ -203,29 +204,27 @@ def _setting_differences(a: Result, b: Result) -> Iterator[Difference]:
     unset = {key: "unset" for key in first | second if key.startswith("env.")}
     first, second = unset | first, unset | second
     for key in _changed(first, second):
-        yield Difference("equivalent", key, _against(key, first[key], second[key]))
+        yield _against("equivalent", key, first[key], second[key])
     if a.stopped_apart_from(b):
-        text = f"stopped early, at step {a.summary.steps} against {b.summary.steps}"
-        yield Difference("equivalent", "steps", text)
+        note = Note.of("stopped_apart", a=a.summary.steps, b=b.summary.steps)
+        yield Difference("equivalent", "steps", note)
 
 
 def _own_faults(run: Result) -> Iterator[Difference]:
     """What is wrong with a run whatever it is compared with."""
     label = run.record.label
     clipping = (probes.clipping_problem(probe, label) for probe in run.record.probes)
-    if text := next(filter(None, clipping), None):
-        yield Difference("different", "evidence", text)
+    if problem := next(filter(None, clipping), None):
+        yield _different(problem)
     if run.summary.replicas_agree is False:
-        text = f"after step {run.summary.steps}, the replicas of {label} have different weights"
-        yield Difference("different", "evidence", text)
+        yield _different(Note.of("replicas_differ", step=run.summary.steps, label=label))
     elif any(probe.replicas_agree is False for probe in run.record.probes):
-        text = f"after the probe, the replicas of {label} have different weights"
-        yield Difference("different", "evidence", text)
+        yield _different(Note.of("probe_replicas_differ", label=label))
 
 
 def _step_differences(a: Result, b: Result) -> list[Difference]:
     starts = a.initial_weights | b.initial_weights
-    problems = ["before step 1: the initial weights differ"] if len(starts) > 1 else []
+    problems = [Note.of("initial_weights")] if len(starts) > 1 else []
     common = min(len(a.evidence), len(b.evidence))
     first, second = a.evidence[:common], b.evidence[:common]
     other_samples = (first["digest"] != second["digest"]) | (first["samples"] != second["samples"])
@@ -236,13 +235,14 @@ def _step_differences(a: Result, b: Result) -> list[Difference]:
         if other_samples[index]:
             problem = probes.samples_problem(x["samples"], y["samples"])
         elif other_tokens[index]:
-            problem = f"tokens {x['tokens']} against {y['tokens']}"
+            problem = Note.of("count", name="tokens", a=x["tokens"], b=y["tokens"])
         else:
-            problem = f"learning rate {x['learning_rate']:.6g} against {y['learning_rate']:.6g}"
-        problems.append(f"step {index + 1}: {problem}")
+            rates = {"a": x["learning_rate"], "b": y["learning_rate"]}
+            problem = Note.of("quantity", name="learning rate", **rates)
+        problems.append(Note.of("at_step", step=index + 1, problem=problem))
     whole = all(
         run.completed and not (run.summary.shortened or run.summary.stopped_by) for run in (a, b)
     )
     if whole and a.summary.steps != b.summary.steps:
-        problems.append(f"steps: {a.summary.steps} against {b.summary.steps}")
-    return [Difference("different", "evidence", problem) for problem in problems]
+        problems.append(Note.of("values", key="steps", a=a.summary.steps, b=b.summary.steps))
+    return list(map(_different, problems))

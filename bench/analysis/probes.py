@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from bench.analysis.notes import Note
 from bench.store.schema import Probe, ProbeStep
 
 FP32_TOLERANCE = 1e-3
@@ -20,7 +21,7 @@ _NEGLIGIBLE_SHARE = 1e-3
 
 @dataclass(frozen=True)
 class Agreement:
-    problems: list[str]
+    problems: list[Note]
     """What disagrees at the first step where anything does."""
     deviation: float
     """The largest relative difference in a loss, gradient norm or update norm."""
@@ -28,7 +29,6 @@ class Agreement:
 
 def compare_probes(a: Probe, b: Probe, same_arithmetic: bool = True) -> Agreement:
     in_fp32 = a.precision == b.precision == "fp32"
-    precision = a.precision if a.precision == b.precision else f"{a.precision} and {b.precision}"
     largest = 0.0
     for number, (x, y) in enumerate(zip(a.steps, b.steps, strict=False), 1):
         problems = [samples_problem(x.samples, y.samples)] if x.digest != y.digest else []
@@ -41,11 +41,11 @@ def compare_probes(a: Probe, b: Probe, same_arithmetic: bool = True) -> Agreemen
             deviation = abs(first - second) / (max(abs(first), abs(second)) or 1)
             largest = max(largest, deviation)
             if not deviation <= tolerance:
-                problems.append(f"{quantity} {first:.6g} against {second:.6g}")
+                problems.append(Note.of("quantity", name=quantity, a=first, b=second))
         if in_fp32 and not problems:
             problems = _parameter_problems(a.steps[:number], b.steps[:number])
         if problems:
-            return Agreement([f"probe step {number} ({precision}): {p}" for p in problems], largest)
+            return Agreement([_at_step(number, problem, a, b) for problem in problems], largest)
     return Agreement([], largest)
 
 
@@ -59,22 +59,21 @@ def quantities(step: ProbeStep) -> dict[str, float]:
     }
 
 
-def clipping_problem(probe: Probe, label: str) -> str | None:
+def clipping_problem(probe: Probe, label: str) -> Note | None:
     """Describes the first step whose gradient reached the optimizer at the wrong length.
 
     This needs no second arm, so it also finds a flaw that both arms have.
     """
+    limit = probe.max_grad_norm
     for number, step in enumerate(probe.steps, 1):
         if step.received_norm is None:
             continue
-        expected = min(step.gradient_norm, probe.max_grad_norm or math.inf)
+        expected = min(step.gradient_norm, limit or math.inf)
         if abs(step.received_norm - expected) > RECEIVED_TOLERANCE * expected:
-            rule = f"clipping at {probe.max_grad_norm:g}" if probe.max_grad_norm else "no clipping"
-            return (
-                f"probe step {number} ({probe.precision}): the optimizer of {label} received a "
-                f"gradient of norm {step.received_norm:.4g}, but the reported norm of "
-                f"{step.gradient_norm:.4g} and {rule} give {expected:.4g}"
+            wrong = Note.of(
+                "wrong_clipping", label=label, step=step, limit=limit, expected=expected
             )
+            return _at_step(number, wrong, probe)
     return None
 
 
@@ -86,8 +85,13 @@ def checks_clipping(probe: Probe) -> bool:
     )
 
 
-def samples_problem(a: int, b: int) -> str:
-    return f"samples {a} against {b}" if a != b else "samples differ in content"
+def samples_problem(a: int, b: int) -> Note:
+    return Note.of("count", name="samples", a=a, b=b) if a != b else Note.of("other_samples")
+
+
+def _at_step(step: int, problem: Note, *probes: Probe) -> Note:
+    precisions = [probe.precision for probe in probes]
+    return Note.of("at_probe_step", step=step, precisions=precisions, problem=problem)
 
 
 def _low_precision_tolerance(step: int, same_arithmetic: bool) -> float:
@@ -96,7 +100,7 @@ def _low_precision_tolerance(step: int, same_arithmetic: bool) -> float:
     return SAME_ROUNDING_TOLERANCE if same_arithmetic and step == 1 else OTHER_ROUNDING_TOLERANCE
 
 
-def _parameter_problems(a: Sequence[ProbeStep], b: Sequence[ProbeStep]) -> list[str]:
+def _parameter_problems(a: Sequence[ProbeStep], b: Sequence[ProbeStep]) -> list[Note]:
     """Names the parameter whose gradient differs most in the last of these steps, if any does."""
     first, second = a[-1].received_norms, b[-1].received_norms
     if not first or not second:
@@ -113,7 +117,5 @@ def _parameter_problems(a: Sequence[ProbeStep], b: Sequence[ProbeStep]) -> list[
     if not wrong:
         return []
     worst = max(wrong, key=deviation)
-    return [
-        f"the optimizers received gradients of norm {first[worst]:.4g} against {second[worst]:.4g} "
-        f"for {worst}, and {len(wrong)} of {len(first)} parameters differ"
-    ]
+    figures = {"a": first[worst], "b": second[worst], "differing": len(wrong), "total": len(first)}
+    return [Note.of("parameter_gradient", name=worst, **figures)]

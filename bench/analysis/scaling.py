@@ -9,9 +9,9 @@ from dataclasses import dataclass
 
 from bench.analysis import intervals
 from bench.analysis.arms import ArmRuns
-from bench.analysis.compare import compare_arms
 from bench.analysis.comparison import Rules
 from bench.analysis.intervals import Interval
+from bench.analysis.pairing import compare_arms
 from bench.analysis.summary import fingerprint
 from bench.store.schema import RunRecord
 

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bench.analysis.curves import Curves
+from bench.analysis.notes import Note
 from bench.job_keys import Recipe
 from bench.store.schema import RunRecord
 
@@ -84,7 +85,7 @@ class Summary:
     nvml_throttled_share: float | None
     nvml_foreign_processes: int | None
     quality: dict[str, float] | None
-    warnings: list[str]
+    warnings: list[Note]
     logged_rate: float | None = None
     logged_rate_unit: str | None = None
     log_file: str | None = None
@@ -131,8 +132,8 @@ class Result:
     initial_weights: frozenset[str]
     """The ranks' digests of them."""
     damage: list[str]
-    cautions: list[str]
-    """Those of the summary's warnings that cast doubt on the measurement."""
+    cautions: list[Note]
+    """What casts doubt on the measurement. A verdict repeats these, but not the other warnings."""
 
     @property
     def completed(self) -> bool:

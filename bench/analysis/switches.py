@@ -3,6 +3,8 @@
 import re
 from collections.abc import Mapping
 
+from bench.analysis.notes import Note
+
 _ON = r"(?!(0|false|off|no|n)$).+"
 _ONEDNN_ON = r"(?!(0|none|error|warn)$).+"
 
@@ -29,11 +31,10 @@ _SWITCHES = {
 }
 
 
-def slowing_switches(variables: Mapping[str, str]) -> list[str]:
+def slowing_switches(variables: Mapping[str, str]) -> list[Note]:
     """A warning for each of `variables` that is set to a value which slows training."""
     return [
-        f"{name}={variables[name]} is set, so {effect}. That slows training: unset it before "
-        "you rely on the speed."
+        Note.of("slowing_switch", name=name, value=variables[name], effect=effect)
         for name, (values, effect) in _SWITCHES.items()
         if re.fullmatch(values, variables.get(name, "").strip(), re.IGNORECASE)
     ]

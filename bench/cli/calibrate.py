@@ -54,8 +54,8 @@ def calibrate(
     """
     from bench.analysis.arms import experiments
     from bench.analysis.calibration import resolution
-    from bench.analysis.compare import compare_experiment
     from bench.analysis.comparison import Rules
+    from bench.analysis.pairing import compare_experiment
     from bench.analysis.verdicts import MOST_REPEATS, metrics_with
     from bench.jobs.arms import parse_arm
     from bench.jobs.load import parse_assignments, read_job
@@ -85,7 +85,7 @@ def calibrate(
     (experiment,) = experiments(output.load([folder]))
     twin, slowed = compare_experiment(experiment, "baseline", rules)
     if "invalid" in (twin.verdict, slowed.verdict):
-        output.note("\n".join(dict.fromkeys(twin.reasons + slowed.reasons)))
+        output.note("\n".join(dict.fromkeys(wording.reasons(twin) + wording.reasons(slowed))))
         sys.exit(1)
     ratios = twin.log_speed_ratios
     if len(ratios) < 2:
@@ -110,7 +110,7 @@ def calibrate(
             for comparison, truth in ((twin, 1), (slowed, 1 / (1 + delay)))
         ],
     )
-    for line in twin.warnings:
+    for line in wording.warnings(twin):
         output.say(f"Note: {line}")
     output.say(
         f"\nThe ratio of identical arms varies by {units.percent(found.launch_spread)} from launch "

@@ -56,7 +56,7 @@ def import_logs(
         message += f" {there} there already{f', {updated} of them updated' if updated else ''}."
     if as_json:
         output.note(message)
-        click.echo(plain.summaries_json(result.summary for result in results), nl=False)
+        click.echo(plain.summaries_json(results), nl=False)
         return
     output.table(*tables.runs(results))
     for line in tables.run_warnings(results):

@@ -22,7 +22,7 @@ def show(paths: tuple[Path, ...], as_json: bool) -> None:
 
     results = output.load(paths)
     if as_json:
-        click.echo(plain.summaries_json(result.summary for result in results), nl=False)
+        click.echo(plain.summaries_json(results), nl=False)
         return
     output.table(*tables.runs(results))
     for line in tables.run_warnings(results):

@@ -17,6 +17,7 @@ from bench.launch.live_run import LiveRun
 from bench.launch.plan import ArmPlan, Plan, Request
 from bench.planning import assets
 from bench.planning.planner import make_plan
+from bench.report.sentences import sentence
 from bench.store.schema import Probe
 from bench.wire.rank_config import CHECKPOINT_FILES
 
@@ -83,9 +84,9 @@ def _judge(
     arm: ArmPlan, ours: tuple[Probe, Path], reference: tuple[Probe, Path], problem: str | None
 ) -> Finding:
     agreement = compare_probes(reference[0], ours[0])
-    faults = [f"against the reference, {text}" for text in agreement.problems]
-    if text := clipping_problem(ours[0], arm.label):
-        faults.append(text)
+    faults = [f"against the reference, {sentence(note)}" for note in agreement.problems]
+    if note := clipping_problem(ours[0], arm.label):
+        faults.append(sentence(note))
     if not ours[0].replicas_agree:
         faults.append("the ranks ended with different weights")
     saved = all((ours[1] / name).exists() for name in CHECKPOINT_FILES)

@@ -7,6 +7,7 @@ from bench.analysis.switches import slowing_switches
 from bench.launch.controls import inherited_variables
 from bench.launch.plan import ArmPlan
 from bench.planning import auto
+from bench.report.sentences import sentence
 from bench.store.schema import Host
 
 
@@ -30,11 +31,15 @@ def stored_warnings(arms: Sequence[ArmPlan], host: Host, hosts: int) -> Iterator
 def early_warnings(arms: Sequence[ArmPlan], host: Host) -> Iterator[str]:
     """Analysis finds these in the stored runs too. Here they come before the hours are spent."""
     if all(arm.versions["python"] == arms[0].versions["python"] for arm in arms[1:]):
-        yield from same_packages({arm.environment.python: arm.packages for arm in arms})
+        yield from map(
+            sentence, same_packages({arm.environment.python: arm.packages for arm in arms})
+        )
     for arm in arms:
         if host.gpus and arm.versions.get("horovod_nccl") == "none":
             yield (
                 f"The Horovod of {arm.label} has no NCCL, so its gradients go through the CPU. "
                 "That is an unfair race: see `bench doctor` for the fix."
             )
-        yield from slowing_switches(inherited_variables() | dict(arm.environment.variables))
+        yield from map(
+            sentence, slowing_switches(inherited_variables() | dict(arm.environment.variables))
+        )

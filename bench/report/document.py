@@ -100,7 +100,6 @@ def write_report(
 ) -> str:
     """Returns the headline sentence."""
     found = groups(results, baseline)
-    summaries = [result.summary for result in results]
     try:
         out.mkdir(parents=True, exist_ok=True)
         _remove_old_charts(out)
@@ -110,8 +109,8 @@ def write_report(
         for name, text in {
             "index.html": _templates(html=True).get_template("index.html.j2").render(context),
             "report.md": _templates(html=False).get_template("report.md.j2").render(context),
-            "summary.json": plain.summaries_json(summaries),
-            "summary.csv": plain.summaries_csv(summaries),
+            "summary.json": plain.summaries_json(results),
+            "summary.csv": plain.summaries_csv(results),
         }.items():
             (out / name).write_text(text, encoding="utf-8", newline="")
     except OSError as error:

@@ -10,6 +10,8 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator
 from bench.analysis.explanation import Explanation, Factor
 from bench.analysis.intervals import Interval
 from bench.report import plain, style, wording
+from bench.report.parity import differences
+from bench.report.sentences import distinct_sentences
 from bench.report.tables import Table
 
 ORDER_MATTERS = (
@@ -51,14 +53,13 @@ def finding(explanation: Explanation) -> str:
 
 
 def notes(explanation: Explanation) -> list[str]:
-    lines = [
-        f"{factor.setting}: {reason}"
-        for factor in explanation.invalid
-        for reason in (*factor.comparison.reasons, *factor.comparison.parity.texts[:1])
-    ]
+    lines = []
+    for factor in explanation.invalid:
+        reasons = wording.reasons(factor.comparison) + differences(factor.comparison.parity)[:1]
+        lines += [f"{factor.setting}: {reason}" for reason in reasons]
     everything = (*explanation.factors, explanation.total)
-    lines += dict.fromkeys(text for each in everything for text in each.comparison.disturbances)
-    lines += explanation.total.comparison.warnings
+    lines += distinct_sentences(n for each in everything for n in each.comparison.disturbances)
+    lines += wording.warnings(explanation.total.comparison)
     if explanation.adds_up is not None:
         lines.append(
             "The factors multiply to the total, within the intervals."

@@ -99,7 +99,7 @@ def _each(paths: Iterable[Path], skip: Skip) -> Iterator[tuple[Run, Result]]:
 
 
 def _runs(run: Run, result: Result) -> Any:
-    return flat(result.summary)
+    return flat(result)
 
 
 def _steps(run: Run, result: Result) -> Any:

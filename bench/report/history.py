@@ -6,11 +6,11 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from bench.analysis.arms import ArmRuns
-from bench.analysis.compare import compare_arms
 from bench.analysis.comparison import Rules, changed_packages
 from bench.analysis.groups import Group
 from bench.analysis.history import SHORTEST_LEVEL, Shift, find_shifts
 from bench.analysis.intervals import Interval
+from bench.analysis.pairing import compare_arms
 from bench.report import style
 
 

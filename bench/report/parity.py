@@ -4,12 +4,20 @@ from dataclasses import replace
 
 from bench.analysis.comparison import Comparison
 from bench.analysis.groups import Group
-from bench.analysis.parity import Parity, worst_of
+from bench.analysis.parity import LEVELS, Parity, worst_of
+from bench.report.sentences import sentence
+
+
+def differences(parity: Parity) -> list[str]:
+    """Words each difference once, the worst first."""
+    worst_first = sorted(parity.differences, key=lambda each: -LEVELS.index(each.level))
+    distinct = dict.fromkeys((each.key, sentence(each.note)) for each in worst_first)
+    return [text for _, text in distinct]
 
 
 def parity_line(comparison: Comparison) -> str:
     parity = comparison.parity
-    facts = parity.texts
+    facts = differences(parity)
     if parity.level in ("identical", "equivalent") and parity.probe_deviation is not None:
         facts += _evidence(parity)
     return (

@@ -10,21 +10,30 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from bench import units
-from bench.analysis.summary import Summary
+from bench.analysis.summary import Result
+from bench.report.sentences import distinct_sentences, sentence
 
 
 def to_json(value: Any) -> str:
     return json.dumps(_finite(value), indent=2, allow_nan=False) + "\n"
 
 
-def summaries_json(summaries: Iterable[Summary]) -> str:
-    return to_json([dataclasses.asdict(summary) for summary in summaries])
+def warnings_of(result: Result) -> list[str]:
+    return [*distinct_sentences(result.cautions), *map(sentence, result.summary.warnings)]
 
 
-def flat(summary: Summary) -> dict[str, Any]:
+def _figures(result: Result) -> dict[str, Any]:
+    return dataclasses.asdict(result.summary) | {"warnings": warnings_of(result)}
+
+
+def summaries_json(results: Iterable[Result]) -> str:
+    return to_json([_figures(result) for result in results])
+
+
+def flat(result: Result) -> dict[str, Any]:
     """Tables become columns such as `quality.f1`. The evaluations, which are rows, are left out."""
     row: dict[str, Any] = {}
-    for key, value in _finite(dataclasses.asdict(summary)).items():
+    for key, value in _finite(_figures(result)).items():
         if key in ("quality", "phase_seconds", "given", "conduct"):
             row |= {f"{key}.{name}": figure for name, figure in (value or {}).items()}
         elif key != "evaluations":
@@ -32,9 +41,9 @@ def flat(summary: Summary) -> dict[str, Any]:
     return row
 
 
-def summaries_csv(summaries: Iterable[Summary]) -> str:
+def summaries_csv(results: Iterable[Result]) -> str:
     """What is unknown is empty."""
-    rows = [{key: _no_formula(v) for key, v in flat(summary).items()} for summary in summaries]
+    rows = [{key: _no_formula(v) for key, v in flat(result).items()} for result in results]
     text = io.StringIO()
     writer = csv.DictWriter(text, list(dict.fromkeys(key for row in rows for key in row)))
     writer.writeheader()

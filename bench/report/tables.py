@@ -1,7 +1,6 @@
 """The tables and notes that the terminal, the Markdown and the HTML share."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -12,6 +11,8 @@ from bench.analysis.groups import Group
 from bench.analysis.memory import shown_memories
 from bench.analysis.scaling import sweeps
 from bench.analysis.summary import Result, Summary
+from bench.report.plain import warnings_of
+from bench.report.sentences import sentence
 from bench.report.wording import SCORE_NAMES, job_title, score_names, with_interval
 
 _points = "{:.2f}".format
@@ -197,15 +198,12 @@ def runs(results: Sequence[Result]) -> Table:
 
 
 def warnings(group: Group) -> list[str]:
-    labelled = [
-        replace(run, summary=replace(run.summary, label=label))
-        for label, arm in group.arms.items()
-        for run in arm.runs
-    ]
-    left_out = [f"{each.candidate}: {each.left_out}" for each in group.comparisons if each.left_out]
-    examples = (each.examples for each in group.comparisons)
-    same = [text for a, b in examples if a and b for text in unchanged_environments(a, b)]
-    return list(dict.fromkeys(run_warnings(labelled) + same + left_out + _tuning_warnings(group)))
+    arms = group.arms.items()
+    lines = _labelled_warnings([(label, run) for label, arm in arms for run in arm.runs])
+    for old, new in (each.examples for each in group.comparisons):
+        lines += map(sentence, unchanged_environments(old, new) if old and new else ())
+    lines += [f"{c.candidate}: {sentence(c.left_out)}" for c in group.comparisons if c.left_out]
+    return list(dict.fromkeys(lines + _tuning_warnings(group)))
 
 
 def _tuning_warnings(group: Group) -> list[str]:
@@ -228,21 +226,22 @@ def _tuning_warnings(group: Group) -> list[str]:
 
 
 def run_warnings(results: Sequence[Result]) -> list[str]:
-    """Each once, with the arms that it concerns unless that is all of them."""
+    return _labelled_warnings([(result.record.label, result) for result in results])
+
+
+def _labelled_warnings(runs: Sequence[tuple[str, Result]]) -> list[str]:
+    """Words each warning once, with the arms that it concerns unless that is all of them."""
     concerned: dict[str, dict[str, None]] = {}
-    # An abandoned launch of a log is named by the launch that follows it.
-    followed = {(r.record.experiment, r.record.label, r.record.attempt - 1) for r in results}
-    for result in results:
-        record, summary = result.record, result.summary
-        if (
-            record.source == "imported"
-            and (record.experiment, record.label, record.attempt) in followed
-        ):
-            continue
-        errors = [f"Repeat {summary.repeat} failed: {summary.error}"] if summary.error else []
-        for text in errors + summary.warnings:
-            concerned.setdefault(text, {})[summary.label] = None
-    everyone = {result.summary.label for result in results}
+    # An abandoned launch of a log is skipped, since the launch that follows it has a warning.
+    followed = {(r.record.experiment, r.record.label, r.record.attempt - 1) for _, r in runs}
+    for label, result in runs:
+        record, error = result.record, result.summary.error
+        abandoned = (record.experiment, record.label, record.attempt) in followed
+        if not (abandoned and record.source == "imported"):
+            errors = [f"Repeat {record.repeat} failed: {error}"] if error else []
+            for text in errors + warnings_of(result):
+                concerned.setdefault(text, {})[label] = None
+    everyone = {label for label, _ in runs}
     return [
         text if labels.keys() == everyone else f"{', '.join(labels)}: {text}"
         for text, labels in concerned.items()

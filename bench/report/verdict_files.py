@@ -9,7 +9,7 @@ from bench.analysis.comparison import Comparison
 from bench.analysis.intervals import Interval
 from bench.analysis.verdicts import Verdict, worst
 from bench.report import wording
-from bench.report.parity import parity_line
+from bench.report.parity import differences, parity_line
 from bench.report.plain import markdown, markdown_table
 
 OUTCOME_HEADER = ("Metric", "Candidate against baseline (95% interval)", "Limit", "Verdict")
@@ -35,7 +35,7 @@ def _scope(comparison: Comparison) -> str:
 
 
 def remarks(comparison: Comparison) -> list[str]:
-    lines = [f"Parity of {parity_line(comparison)}", *comparison.reasons]
+    lines = [f"Parity of {parity_line(comparison)}", *wording.reasons(comparison)]
     if job := wording.comparison_title(comparison):
         lines.insert(0, f"Job: {job}")
     if comparison.changed_packages:
@@ -102,15 +102,15 @@ def _data(comparison: Comparison) -> dict[str, Any]:
         **speed,
         "verdict": comparison.verdict,
         "parity": comparison.parity.level,
-        "differences": comparison.parity.texts,
+        "differences": differences(comparison.parity),
         "probe_deviation": comparison.parity.probe_deviation,
         "own_precision_deviation": comparison.parity.own_precision_deviation,
         "loss_drift": comparison.parity.loss_drift,
         "drift_from_step": comparison.parity.drift and comparison.parity.drift.step,
         "repeats": comparison.repeats,
         "repeats_needed": comparison.repeats_needed,
-        "reasons": comparison.reasons,
-        "warnings": comparison.warnings,
+        "reasons": wording.reasons(comparison),
+        "warnings": wording.warnings(comparison),
         "changed_packages": {
             name: {"baseline": old, "candidate": new}
             for name, (old, new) in comparison.changed_packages.items()

@@ -15,6 +15,7 @@ from bench.analysis.parity import Parity
 from bench.analysis.summary import Result
 from bench.analysis.verdicts import METRICS
 from bench.jobs.load import builtin_jobs, read_job
+from bench.report.sentences import distinct_sentences, sentence, statement
 
 SCORE_NAMES = {"exact": "EM", "f1": "F1"}
 _CLOSE = METRICS["speed"].threshold
@@ -158,6 +159,25 @@ def comparison_title(comparison: Comparison) -> str | None:
     return job_title(example, *filter(None, comparison.examples)) if example else None
 
 
+def reasons(comparison: Comparison) -> list[str]:
+    """Says why the verdict is not a pass, and whatever else the reader must know."""
+    own, matching = map(sentence, comparison.reasons), map(sentence, comparison.matching_notes)
+    return [*own, *warnings(comparison), *matching]
+
+
+def warnings(comparison: Comparison) -> list[str]:
+    """Words each caution once, with the name of its side unless it concerns both sides."""
+    labels = comparison.baseline, comparison.candidate
+    names = labels if labels[0] != labels[1] else ("OLD", "NEW")
+    sides = [distinct_sentences(cautions) for cautions in comparison.cautions]
+    lines = [
+        text if all(text in side for side in sides) else f"{name}: {text}"
+        for name, own in zip(names, sides, strict=True)
+        for text in own
+    ]
+    return list(dict.fromkeys([*lines, *map(sentence, comparison.same_packages)]))
+
+
 def package_changes(comparison: Comparison) -> str:
     return ", ".join(
         f"{name} {old} to {new}" for name, (old, new) in comparison.changed_packages.items()
@@ -221,7 +241,7 @@ def _speed_clause(comparison: Comparison, group: Group) -> str:
     if speed is None:
         return f"there is no speed by which to compare {new} with {old}{times}"
     if comparison.disturbances:
-        cause = comparison.disturbances[0].split(". ")[0]
+        cause = statement(comparison.disturbances[0])
         return f"{new} against {old} is unresolved, as the race was not fair ({cause})"
     if speed.low is None or speed.high is None:
         why = "one run per arm gives"

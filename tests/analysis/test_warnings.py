@@ -7,6 +7,7 @@ from bench.analysis.switches import slowing_switches
 from bench.cli.output import load
 from bench.jobs.arms import is_safe_to_store
 from bench.report import tables
+from bench.report.sentences import sentence
 from tests.commands import compare, invoke
 from tests.made_up import write_experiment
 
@@ -26,7 +27,7 @@ from tests.made_up import write_experiment
 )
 def test_a_switch_draws_a_warning_only_when_it_is_on(name, slow, harmless):
     (warning,) = slowing_switches({name: slow, "OMP_NUM_THREADS": "1"})
-    assert warning.startswith(f"{name}={slow} is set")
+    assert sentence(warning).startswith(f"{name}={slow} is set")
     assert slowing_switches({name: harmless}) == []
     assert is_safe_to_store(name, slow), "a run must record it for its verdict to see it"
 

@@ -5,11 +5,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from statistics import fmean
 
-from bench import units
 from bench.analysis import intervals
 from bench.analysis.arms import ArmRuns, ExperimentRuns
 from bench.analysis.comparison import (
-    WITHOUT_EARLY_STOPS,
     Comparison,
     Outcome,
     Rules,
@@ -19,6 +17,7 @@ from bench.analysis.comparison import (
     unfinished,
 )
 from bench.analysis.memory import Memory, best_memory, shared_memory
+from bench.analysis.notes import Note
 from bench.analysis.parity import parity_of_pairs
 from bench.analysis.summary import Result, Summary
 from bench.analysis.verdicts import Metric
@@ -46,8 +45,8 @@ def compare_arms(baseline: ArmRuns, candidate: ArmRuns, rules: Rules) -> Compari
     old, new = ({run.record.repeat: run for run in arm.runs} for arm in (baseline, candidate))
     faults = unfinished([*candidate.runs, *baseline.runs])
     for arm, own, other in ((candidate, new, old), (baseline, old, new)):
-        if missing := ", ".join(map(str, sorted((other.keys() or {1}) - own.keys()))):
-            faults.append(f"{arm.label} has no run for repeat {missing}. Run `bench resume`.")
+        if missing := sorted((other.keys() or {1}) - own.keys()):
+            faults.append(Note.of("missing_repeats", label=arm.label, repeats=missing))
     pairs = [(old[repeat], new[repeat]) for repeat in old if repeat in new]
     good = [(a, b) for a, b in pairs if a.completed and b.completed]
     stopped_apart = sum(a.outlasted(b) or b.outlasted(a) for a, b in good)
@@ -56,9 +55,11 @@ def compare_arms(baseline: ArmRuns, candidate: ArmRuns, rules: Rules) -> Compari
         fair = [(a, b) for a, b in good if name != "speed" or a.kept_step_with(b)]
         values = [(read(a.summary) or 0, read(b.summary) or 0) for a, b in fair]
         if not fair and stopped_apart:
-            outcomes.append(Outcome(rules.metrics[name], None, "inconclusive", WITHOUT_EARLY_STOPS))
+            outcomes.append(
+                Outcome(rules.metrics[name], None, "inconclusive", Note.of("early_stops"))
+            )
         elif good and not fair:
-            advice = "no repeat took turns throughout: `bench resume PATH --add-repeats 3`"
+            advice = Note.of("never_in_turns", added=3)
             outcomes.append(Outcome(rules.metrics[name], None, "inconclusive", advice, 3))
         elif values and all(0 < value < math.inf for pair in values for value in pair):
             outcomes.append(replace(paired_outcome(rules.metrics[name], values), memory=memory))
@@ -71,13 +72,8 @@ def compare_arms(baseline: ArmRuns, candidate: ArmRuns, rules: Rules) -> Compari
     found = conclude(labels, *completed, parity, outcomes, faults, rules, examples)
     if not (apart := sum(not a.kept_step_with(b) for a, b in good)):
         return found
-    causes = ["after the other had stopped early"] if stopped_apart else []
-    causes += ["after a resume"] if apart > stopped_apart else []
-    note = (
-        f"The speed ratio leaves out {units.count(apart, 'repeat')} in which an arm went on "
-        f"alone, {' or '.join(causes)}."
-    )
-    return replace(found, reasons=[note, *found.reasons], left_out=note)
+    left_out = Note.of("repeats_left_out", stopped=stopped_apart, resumed=apart - stopped_apart)
+    return replace(found, reasons=[left_out, *found.reasons], left_out=left_out)
 
 
 def compare_unpaired(
@@ -87,17 +83,14 @@ def compare_unpaired(
     before, after = ([run for arm in side for run in arm.completed] for side in (old, new))
     faults = unfinished([run for arm in new for run in arm.runs])
     if not new or not all(arm.runs for arm in new):
-        faults.append(f"{labels[1]} is missing from the new runs.")
+        faults.append(Note.of("missing_from_new", label=labels[1]))
     if not before:
-        faults.append(f"{labels[0]} has no completed run among the old ones.")
+        faults.append(Note.of("no_old_run", label=labels[0]))
     outcomes = []
     for name, read, memory in _figures(before + after):
         metric = rules.metrics[name]
-        if (
-            not before
-            or not after
-            or not all(0 < (read(r.summary) or 0) < math.inf for r in before + after)
-        ):
+        values = [read(run.summary) or 0 for run in before + after]
+        if not (before and after and all(0 < value < math.inf for value in values)):
             outcomes.append(_unmeasured(metric, before + after))
             continue
         sides = [
@@ -105,15 +98,12 @@ def compare_unpaired(
             for side in (old, new)
         ]
         if name == "speed":
-            units_ = [[fmean(logs) for logs in side if logs] for side in sides]
-            advice = (
-                f"{len(units_[0])} old and {len(units_[1])} new experiments cannot tell this from "
-                "the machine's drift. Add experiments, or run old and new as arms of one"
-            )
+            samples = [[fmean(logs) for logs in side if logs] for side in sides]
+            advice = Note.of("few_experiments", old=len(samples[0]), new=len(samples[1]))
         else:
-            units_ = [[value for logs in side for value in logs] for side in sides]
-            advice = "it needs more launches on each side"
-        interval = intervals.difference(*units_).exp()
+            samples = [[value for logs in side for value in logs] for side in sides]
+            advice = Note.of("few_launches")
+        interval = intervals.difference(*samples).exp()
         verdict = metric.judge(interval)
         reason = advice if verdict == "inconclusive" else None
         outcomes.append(Outcome(metric, interval, verdict, reason, memory=memory))
@@ -135,16 +125,14 @@ def _figures(runs: Sequence[Result]) -> Iterator[tuple[str, _Read, Memory | None
 def _unmeasured(metric: Metric, runs: Sequence[Result]) -> Outcome:
     kinds = {best_memory(run.summary) for run in runs}
     if metric.name == "peak_memory" and len(kinds) > 1 and None not in kinds:
-        names = " against ".join(sorted(kind.name for kind in kinds if kind))
-        reason = f"the runs have no figure of the same kind, only {names}"
-        return Outcome(metric, None, "inconclusive", reason, gates=False)
+        advice = Note.of("unlike_memory", names=sorted(kind.name for kind in kinds if kind))
+        return Outcome(metric, None, "inconclusive", advice, gates=False)
     if any(run.record.origin for run in runs):
-        return Outcome(
-            metric, None, "inconclusive", "a log does not give it", gates=metric.name == "speed"
-        )
+        gates = metric.name == "speed"
+        return Outcome(metric, None, "inconclusive", Note.of("not_logged"), gates=gates)
     if runs and not any(run.record.planned_steps for run in runs):
-        return Outcome(metric, None, "inconclusive", "these runs trained no steps")
-    return Outcome(metric, None, "invalid", "a figure is missing or NaN")
+        return Outcome(metric, None, "inconclusive", Note.of("no_steps"))
+    return Outcome(metric, None, "invalid", Note.of("missing_figure"))
 
 
 def _example(arms: Sequence[ArmRuns]) -> Result | None:
