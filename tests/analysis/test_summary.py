@@ -128,7 +128,7 @@ def test_a_cut_off_event_file_never_gives_a_wrong_total(tmp_path_factory, size, 
     file.write_bytes(file.read_bytes()[:size])
     (run,) = show(results)
     assert run["train_seconds"] == pytest.approx(16) or (
-        run["train_seconds"] is None and "cut off" in run["warnings"][0]
+        run["train_seconds"] is None and "cut off" in run["warnings"][-1]
     )
 
 
