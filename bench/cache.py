@@ -1,4 +1,4 @@
-"""The movable cache: nothing in it holds an absolute path, and no entry is ever half written."""
+"""Manages the cache. It holds no absolute path, so it can be moved, and no half-written entry."""
 
 import os
 import shutil
@@ -8,7 +8,7 @@ from pathlib import Path
 import platformdirs
 from filelock import FileLock
 
-from bench.errors import BenchError
+from bench.errors import explain_os_errors
 
 
 def cache_dir() -> Path:
@@ -17,11 +17,12 @@ def cache_dir() -> Path:
 
 
 def ensure(entry: Path, make: Callable[[Path], object]) -> Path:
-    """Return `entry`, a file or folder, first having `make` write it if it is not there yet."""
+    """Return `entry`, a file or folder. If it is missing, first call `make` to write it."""
     if entry.exists():
         return entry
     partial = entry.with_name(entry.name + ".partial")
-    try:
+    fix = "Set BENCH_CACHE to a writable folder with free space."
+    with explain_os_errors(f"Cannot write {entry}", fix):
         entry.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(entry.with_name(entry.name + ".lock")):
             if not entry.exists():
@@ -31,11 +32,6 @@ def ensure(entry: Path, make: Callable[[Path], object]) -> Path:
                     partial.rename(entry)
                 finally:
                     _remove(partial)
-    except OSError as error:
-        raise BenchError(
-            f"Cannot write {entry}: {error.strerror or error}. "
-            "Set BENCH_CACHE to a writable folder with free space."
-        ) from error
     return entry
 
 

@@ -1,4 +1,4 @@
-"""Download a file whose checksum is known, and try again when that fails."""
+"""Downloads files whose checksums are known, and retries after a failure."""
 
 import http.client
 import shutil
@@ -25,7 +25,7 @@ class Download:
         return self.url.rsplit("/", 1)[-1]
 
     def fetch(self, target: Path) -> Path:
-        """Download to `target` unless it is there. Either way its checksum is verified."""
+        """Download the file to `target` unless it is there. Verify its checksum in either case."""
         ensure(target, lambda partial: self._download(partial, target))
         if file_sha256(target) != self.sha256:
             raise BenchError(f"{target} has the wrong checksum. Delete it and run `bench fetch`.")
@@ -49,7 +49,7 @@ class Download:
 
 
 def with_retries(attempt: Callable[[], None]) -> None:
-    """A server's refusal is final, and so is a full disk."""
+    """Call `attempt`, and retry if it fails, unless a server refused or the disk is full."""
     for seconds in RETRY_SECONDS:
         try:
             return attempt()

@@ -1,4 +1,4 @@
-"""A job's keys, their types and their ranges. docs/jobs.md says what each one means."""
+"""Defines a job's keys, with their types and ranges. docs/jobs.md says what each one means."""
 
 import math
 import re
@@ -19,7 +19,7 @@ def _no_boolean(value: object) -> object:
 
 
 def _word_for_none(word: str) -> BeforeValidator:
-    """TOML has no null, so a word stands for it."""
+    """Accept `word` for None, since TOML has no null."""
     return BeforeValidator(lambda value: None if value == word else value)
 
 
@@ -32,7 +32,7 @@ def _regular_expression(text: str) -> str:
 
 
 def _inline_toml(value: object) -> object:
-    """On the command line a list of tables is written as in a job file."""
+    """Parse a list of tables from the command line, where it is written as in a job file."""
     try:
         return tomllib.loads(f"value = {value}")["value"] if isinstance(value, str) else value
     except tomllib.TOMLDecodeError:
@@ -58,7 +58,7 @@ Name = Annotated[str, Field(min_length=1)]
 
 
 class Keys(BaseModel):
-    """A group of job keys. Each group takes its own from the job's flat table."""
+    """A group of job keys. Each group picks its own keys out of the job's flat table."""
 
     model_config = ConfigDict(frozen=True, extra="ignore", allow_inf_nan=False)
 
@@ -81,9 +81,9 @@ class ParameterGroup(Keys, extra="forbid"):
 
 
 class Recipe(Keys):
-    """What is computed. Runs with different recipes did different work.
+    """The keys that decide what is computed. Runs with different recipes did different work.
 
-    Here and below, a default is what a stored job means that lacks the key.
+    In this and the other groups, a key's default is its meaning in a stored job that lacks it.
     """
 
     task: Name
@@ -122,7 +122,7 @@ class Recipe(Keys):
 
 
 class Execution(Keys):
-    """How it is computed. None stands for `auto` until the plan resolves it."""
+    """The keys that decide how the recipe is computed. None means `auto`, not yet resolved."""
 
     precision: Annotated[Literal["fp32", "bf16", "fp16"] | None, _word_for_none("auto")]
     padding: Literal["max_length", "longest"]
@@ -140,7 +140,7 @@ class Execution(Keys):
 
 
 class Monitoring(Keys):
-    """What happens between steps, off the training clock."""
+    """The keys for evaluations and checkpoints, which happen between steps and are not timed."""
 
     checkpoint_every: Annotated[int | str, BeforeValidator(_steps_or_duration)] = 0
     eval_every: Count | Literal["epoch"] = 0
@@ -152,7 +152,7 @@ class Monitoring(Keys):
 
 
 class Measurement(Keys):
-    """How an experiment on the job is timed. These hold for all of its arms."""
+    """The keys that decide how an experiment is timed. They apply to all of its arms."""
 
     untimed_steps: Count
     repeat: Positive
@@ -174,18 +174,11 @@ class Job:
     measurement: Measurement
 
     def values(self) -> dict[str, Any]:
-        """Every key of the job, those at their default included."""
-        groups = (
-            self.recipe,
-            self.task_settings,
-            self.execution,
-            self.monitoring,
-            self.measurement,
-        )
+        """Return every key of the job, including those at their default."""
+        groups = self.recipe, self.task_settings, self.execution, self.monitoring, self.measurement
         return {k: v for group in groups for k, v in group.model_dump(by_alias=True).items()}
 
     def values_for_runners(self) -> dict[str, Any]:
-        """As `values`, but without clipping the limit is infinite, which clips nothing in any
-        runner that takes it for a number."""
+        """Return `values`, with an infinite `max_grad_norm` for "none", so that it is a number."""
         unlimited = {"max_grad_norm": math.inf} if self.recipe.max_grad_norm == "none" else {}
         return self.values() | unlimited

@@ -1,4 +1,4 @@
-"""Runners, tasks and importers are found by entry point, built-in ones like anyone's."""
+"""Finds runners, tasks and importers by entry point. The built-in ones are found the same way."""
 
 import functools
 from importlib.metadata import entry_points
@@ -11,9 +11,9 @@ _OWN_PACKAGES = ("bench.", "bench_runners.")
 
 @functools.cache
 def references(kind: str) -> dict[str, str]:
-    """Each installed plugin's name and `module:Class`. Nothing is imported.
+    """Map each installed plugin's name to its `module:Class`, without importing anything.
 
-    Another package's plugin keeps its name when bench gains one of the same.
+    If bench has a plugin with the same name as another package's, the other package's wins.
     """
     points = sorted(
         (point.name, not point.value.startswith(_OWN_PACKAGES), point.value)

@@ -1,4 +1,4 @@
-"""Read users' text files as people save them: any byte-order mark, UTF-16, CRLF, gzip."""
+"""Reads users' text files as they are saved: with a byte-order mark, UTF-16, CRLF or gzip."""
 
 import gzip
 import io
@@ -15,7 +15,7 @@ MAX_BYTES = 4 * 2**30
 
 
 class _Limited(io.RawIOBase):
-    """A small gzip file can unpack to any size."""
+    """Stops reading at MAX_BYTES, because a small gzip file can unpack to any size."""
 
     def __init__(self, file: Any, path: Path) -> None:
         self._file, self._path, self._count = file, path, 0
@@ -33,7 +33,7 @@ class _Limited(io.RawIOBase):
 
 @contextmanager
 def open_bytes(path: Path) -> Iterator[io.BufferedReader]:
-    """The content, unpacked. Whatever goes wrong in reading it becomes a BenchError."""
+    """Open a file, unpacking it if it is gzipped. Any failure to read it becomes a BenchError."""
     try:
         with path.open("rb") as file:
             if path.stat().st_size > MAX_BYTES:
@@ -51,7 +51,7 @@ def open_bytes(path: Path) -> Iterator[io.BufferedReader]:
 
 
 def as_text(file: io.BufferedReader, errors: str = "strict") -> IO[str]:
-    """Any line end reads as a line feed."""
+    """Decode a file in its own UTF encoding. Every kind of line end is read as a line feed."""
     # JSON's rule for telling the UTF encodings apart holds for any text that starts in ASCII.
     return io.TextIOWrapper(file, json.detect_encoding(file.peek(4)[:4]), errors)
 

@@ -1,4 +1,4 @@
-"""Figures as people read them. An unknown one is a dash, never a zero."""
+"""Formats figures for people to read. An unknown figure is shown as a dash, never as zero."""
 
 import math
 import re
@@ -25,7 +25,7 @@ def prefixed(value: float | None) -> str:
 
 
 def score(value: float) -> str:
-    """Points out of 100 get two decimals, and fractions four."""
+    """Format a score: two decimals for points out of 100, and four for a fraction."""
     return f"{value:.2f}" if abs(value) >= 2 or not value else f"{value:.4f}"
 
 
@@ -63,5 +63,5 @@ def parse_duration(text: str) -> float:
 
 
 def printable(text: str) -> str:
-    """Text from files and labels, without the control characters that a terminal would obey."""
+    """Blank out the control characters, which a terminal would obey, in text from outside."""
     return "".join(c if c.isprintable() or c == "\n" else " " for c in text)

@@ -50,7 +50,7 @@ class Accelerate(Runner):
         )
         if (joined := self.accelerator.num_processes) != self.place.size:
             raise RuntimeError(f"Accelerate joined {joined} ranks, not {self.place.size}")
-        # The schedule is not prepared: Accelerate would step it once per process.
+        # The schedule is not passed to `prepare`, since Accelerate would step it once per process.
         self.model = model
         self.wrapped, self.optimizer = self.accelerator.prepare(model, make_optimizer(model))
 
@@ -62,7 +62,7 @@ class Accelerate(Runner):
                 self.accelerator.backward(step.loss(self.wrapped, batch) * factor)
             if self.accelerator.sync_gradients or self.options.sync_every_micro_batch:
                 step.record_reduction(4)
-        # As Accelerate does, fp16's scaler gets the inner one, which needs no wait for the GPU.
+        # Like Accelerate, give fp16's scaler the inner optimizer, which need not wait for the GPU.
         fp16 = self.job["precision"] == "fp16"
         step.update(self.optimizer.optimizer if fp16 else self.optimizer)
 

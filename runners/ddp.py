@@ -40,14 +40,14 @@ class DDP(Runner):
             # An encoder's buffers are constants, and Horovod does not send them every step either.
             broadcast_buffers=False,
             find_unused_parameters=options.find_unused_parameters,
-            # Naming torch's default size would also enlarge its first bucket, which is 1 MiB.
+            # Passing torch's default size would also enlarge its first bucket, which is 1 MiB.
             bucket_cap_mb=None if options.bucket_cap_mb == 25 else options.bucket_cap_mb,
             gradient_as_bucket_view=options.gradient_as_bucket_view,
             static_graph=options.static_graph,
         )
         if options.compression != "none":
             hook = getattr(default_hooks, f"{options.compression}_compress_hook")
-            # Wrapped, since torch refuses the bf16 hook by its name without NCCL. Gloo can do it.
+            # Without NCCL torch refuses the bf16 hook by name, though Gloo can run it. So wrap it.
             self.wrapped.register_comm_hook(None, lambda group, bucket: hook(group, bucket))
         self.optimizer, self.first_step = make_optimizer(model), True
 

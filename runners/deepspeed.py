@@ -59,8 +59,8 @@ class DeepSpeed(Runner):
         self, model: torch.nn.Module, make_optimizer: MakeOptimizer, micro_batches: int
     ) -> None:
         join_torch(self.place)
-        # On a CPU it would compile a shared-memory all-reduce, which only inference uses.
-        # Not by attribute: deepspeed.comm.torch is torch itself.
+        # On a CPU, DeepSpeed would compile a shared-memory all-reduce that only inference uses. The
+        # module is taken from sys.modules, since the attribute deepspeed.comm.torch is torch.
         vars(sys.modules["deepspeed.comm.torch"])["build_shm_op"] = lambda: None
         bf16_weights = self.options.mixed_precision and self.job["precision"] == "bf16"
         exact = {n: p.detach().cpu().clone() for n, p in model.named_parameters() if bf16_weights}
@@ -69,11 +69,11 @@ class DeepSpeed(Runner):
             optimizer=make_optimizer(model),
             config=self._config(micro_batches, bf16_weights),
         )
-        # For fp16 autocast it makes a loss scaler of its own, which unscales only after ZeRO has
+        # For fp16 autocast, DeepSpeed makes its own loss scaler, which unscales only after ZeRO has
         # clipped, and once for each parameter group. `step` gives it bench's scale instead.
         self.optimizer.torch_autocast_gradscaler = None
         self.state = ZeroState(model, self.optimizer, self.place)
-        # Its fp32 master copy is made from the weights after it has rounded them to bf16.
+        # DeepSpeed makes its fp32 master copy from weights that it has already rounded to bf16.
         self.state.load_weights(exact)
 
     def _config(self, micro_batches: int, bf16_weights: bool) -> dict[str, Any]:
@@ -85,18 +85,18 @@ class DeepSpeed(Runner):
             "gradient_clipping": limit if math.isfinite(limit) else 0,  # 0 turns clipping off
             "zero_optimization": {
                 "stage": self.options.stage,
-                # Its default allocates 500 million values, whatever the size of the model.
+                # The default allocates 500 million values, whatever the size of the model.
                 "reduce_bucket_size": max(1, bucket_values),
             },
             "bf16": {"enabled": bf16_weights},
-            # On CUDA its forward pass turns the caller's autocast off, unless this section is on.
+            # On CUDA, the forward pass turns the caller's autocast off unless this is enabled.
             "torch_autocast": {
                 "enabled": precision != "fp32",
                 "dtype": dtype_name(DTYPES[precision]),
                 # The gradients of the modules listed here would be sent in low precision.
                 "lower_precision_safe_modules": [],
             },
-            "timers": {"throughput": {"enabled": False}},  # waits for the GPU in each micro-batch
+            "timers": {"throughput": {"enabled": False}},  # it syncs the GPU in each micro-batch
         }
 
     def step(self, step: Step) -> None:
@@ -109,8 +109,8 @@ class DeepSpeed(Runner):
             self.model.backward(step.loss(self.model, batch) * factor)
             if count == len(step.batches):
                 step.begin_update()
-            self.model.step()  # it only counts, until the last micro-batch
-        # No record_reduction: ZeRO also communicates inside both passes and the update.
+            self.model.step()  # before the last micro-batch, this only counts
+        # record_reduction is not called: ZeRO also communicates in both passes and the update.
         norm = torch.as_tensor(self.model.get_global_grad_norm())  # infinite if it skipped the step
         step.update_loss_scale(norm)
         step.record_update(norm, self.optimizer.param_groups[0]["lr"])

@@ -51,7 +51,7 @@ class FSDP(Runner):
         for layer in (layer for stack in stacks if stack not in inner for layer in stack):
             fully_shard(layer, reshard_after_forward=self.options.reshard_after_forward, **sharding)
         self.model = fully_shard(model, **sharding)
-        # Only now: sharding has replaced the parameters.
+        # The optimizer is made last, because sharding replaces the parameters.
         self.optimizer = make_optimizer(model)
 
     def step(self, step: Step) -> None:
@@ -60,7 +60,7 @@ class FSDP(Runner):
             self.model.set_requires_gradient_sync(sync)
             # FSDP averages over ranks, and the step's gradient is their sum.
             (step.loss(self.model, batch) * self.place.size).backward()
-        # No record_reduction: gathers and reductions run all through both passes.
+        # record_reduction is not called: gathers and reductions run all through both passes.
         step.update(self.optimizer)
 
     def after_evaluation(self) -> None:

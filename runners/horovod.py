@@ -48,7 +48,7 @@ class Horovod(Runner):
         hvd.init()
         if hvd.size() != self.place.size:
             raise RuntimeError(f"Horovod joined {hvd.size()} ranks, not {self.place.size}")
-        # The first all-reduce sets NCCL up, which is start-up and no part of step 1.
+        # The first all-reduce sets NCCL up. Do it here, so that it is not timed as part of step 1.
         hvd.allreduce(torch.zeros(1, device=self.place.device))
         self.model, plain = model, make_optimizer(model)
         # The ranks load one saved state, so nothing is broadcast. broadcast_optimizer_state
@@ -60,7 +60,7 @@ class Horovod(Runner):
             compression=getattr(hvd.Compression, options.compression),
             groups=_groups(list(model.parameters()), options.groups),
         )
-        # The wrapper forgets that a fused optimizer skips an overflow without asking the host.
+        # The wrapper loses the flag that lets a fused optimizer skip an overflow without a sync.
         self.optimizer._step_supports_amp_scaling = plain.defaults.get("fused")
 
     def step(self, step: Step) -> None:
@@ -84,8 +84,8 @@ class Horovod(Runner):
 
 
 def _groups(parameters: list[Any], count: int) -> list[list[Any]] | None:
-    """Of neighbouring layers. Horovod's own cut follows the optimizer's groups, which would make
-    nearly every matrix wait for the last gradient."""
+    """Split the parameters into groups of neighbouring layers. Horovod's own split follows the
+    optimizer's groups, which would make nearly every matrix wait for the last gradient."""
     if not count:
         return None
     size = -(-len(parameters) // count)

@@ -44,7 +44,7 @@ class Trainer(Runner):
             per_device_train_batch_size=self.job["micro_batch"],
             gradient_accumulation_steps=micro_batches,
             max_grad_norm=self.job["max_grad_norm"],
-            max_steps=2**31,  # it stops when bench grants no more
+            max_steps=2**31,  # training stops when bench hands out no more steps
             save_strategy="no",
             report_to=[],
             disable_tqdm=True,
@@ -53,7 +53,7 @@ class Trainer(Runner):
             raise RuntimeError(f"The Trainer joined {joined} ranks, not {self.place.size}")
 
     def train(self, steps: Iterable[Step]) -> None:
-        _fed_trainer(self, steps).train()
+        _make_trainer(self, steps).train()
 
     def conduct(self) -> dict[str, str]:
         return super().conduct() | {"reduction_dtype": "float32"}
@@ -62,13 +62,13 @@ class Trainer(Runner):
         dist.destroy_process_group()
 
 
-def _fed_trainer(runner: Trainer, steps: Iterable[Step]) -> Any:
-    class Fed(transformers.Trainer):  # type: ignore[misc]
-        """Takes bench's batches, loss and learning rate. The rest is the Trainer's."""
+def _make_trainer(runner: Trainer, steps: Iterable[Step]) -> Any:
+    class BenchTrainer(transformers.Trainer):  # type: ignore[misc]
+        """Uses bench's batches, loss and learning rate. Everything else is the Trainer's own."""
 
         def get_train_dataloader(self) -> Iterator[dict[str, Any]]:
-            # Not a prepared loader: that reads a batch ahead, which would end a step too early.
-            # The Trainer's calls to clip and to step go through bench's fp16 scaler and recorder.
+            # A prepared loader would read a batch ahead, which would end a step too early. The
+            # Trainer's calls to clip and to step go through bench's fp16 scaler and recorder.
             self.accelerator.clip_grad_norm_, self.optimizer.step = self.clip, self.take_step
             for step in steps:
                 self.current = step
@@ -94,18 +94,18 @@ def _fed_trainer(runner: Trainer, steps: Iterable[Step]) -> Any:
         def take_step(self) -> None:
             self.current.apply(runner.optimizer, self.norm)
 
-    return Fed(
+    return BenchTrainer(
         runner.model,
         runner.arguments,
-        optimizers=(runner.optimizer, _Unscheduled()),
-        # A loss function of one's own is taken as normalised. Without one, whether the Trainer
-        # divides by the number of micro-batches depends on its release and on the model.
-        compute_loss_func=Fed.compute_loss,
+        optimizers=(runner.optimizer, _NoScheduler()),
+        # The Trainer takes a custom loss as already normalised. Without one, whether it divides by
+        # the number of micro-batches depends on its release and on the model.
+        compute_loss_func=BenchTrainer.compute_loss,
     )
 
 
-class _Unscheduled:
-    """bench sets the learning rate before each step."""
+class _NoScheduler:
+    """Stands in for a scheduler, because bench sets the learning rate before each step."""
 
     def step(self) -> None:
         pass

@@ -1,4 +1,4 @@
-"""Read and write whole tensors where ZeRO keeps flat slices of them. All ranks call together."""
+"""Reads and writes whole tensors that ZeRO keeps as flat slices. All ranks must call together."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ class ZeroState:
         self._stage_3 = hasattr(zero, "fp32_partitioned_groups_flat")
 
     def weights(self) -> dict[str, torch.Tensor]:
-        """The fp32 master copy."""
+        """Return the fp32 master copy of the weights."""
         read = self._utils.safe_get_full_fp32_param
         return {name: read(parameter).cpu() for name, parameter in self._parameters.items()}
 
@@ -54,7 +54,7 @@ class ZeroState:
                     self._utils.safe_set_full_optimizer_state(parameter, state[name][key], key)
 
     def _create(self, step: torch.Tensor) -> None:
-        """ZeRO can only reach a state that exists, and AdamW makes it in its first step."""
+        """Create the state for ZeRO to access, which AdamW would do only in its first step."""
         zero = self._zero
         fused = zero.optimizer.defaults["fused"]
         for flat in (
@@ -67,12 +67,12 @@ class ZeroState:
             zero.optimizer.state[flat] = {"step": count, **moments}
 
     def _link(self) -> None:
-        """Stages 1 and 2 link parameters to their state too early, when only one group has any."""
+        """Relink parameters to their state. Stages 1 and 2 link when only one group has any."""
         if hasattr(self._zero, "_hp_optimizer_states_linked"):
             self._zero._hp_optimizer_states_linked = False
             self._zero._lazy_init_hp_params_optimizer_state()
 
     def _slice(self, whole: torch.Tensor) -> torch.Tensor:
-        """Stage 3's own setter forgets to pad a tensor that the ranks do not divide."""
+        """Cut out this rank's slice. Stage 3's own setter does not pad a tensor of uneven size."""
         padded = torch.nn.functional.pad(whole.flatten(), (0, -whole.numel() % self._place.size))
         return padded.chunk(self._place.size)[self._place.rank]

@@ -1,1 +1,1 @@
-"""Other tools' logs, read into runs."""
+"""Reads the logs of other training tools and stores them as runs."""

@@ -1,4 +1,4 @@
-"""Numbers and times as spreadsheets of different countries write them."""
+"""Parses numbers and times as the spreadsheets of different countries write them."""
 
 import re
 from collections.abc import Iterable
@@ -18,23 +18,23 @@ def _grouped(mark: str) -> str:
 
 
 def decimal_mark(cells: Iterable[str], delimiter: str) -> str | None:
-    """None if a cell such as 1,234 could be read both ways, and no other cell says which."""
-    doubtful = False
+    """Find the decimal mark. Return None if only ambiguous cells, such as 1,234, have a mark."""
+    ambiguous = False
     for cell in (_SPACERS.sub("", cell.strip()) for cell in cells):
         for mark in ".,":
             if re.fullmatch(_grouped(mark), cell):
                 if cell.count(mark) > 1:
                     return "." if mark == "," else ","
-                doubtful |= mark == "," or delimiter == ";"
+                ambiguous |= mark == "," or delimiter == ";"
             elif re.fullmatch(
                 rf"[-+]?[\d.,]*?\d?{re.escape(mark)}\d++(?:[eE][-+]?\d++)?%?", cell[:60]
             ):
                 return mark
-    return None if doubtful else "."
+    return None if ambiguous else "."
 
 
 def number(cell: str, mark: str) -> float | None:
-    """None for an empty cell; ValueError for what is not a number."""
+    """Parse a cell. Return None if it is empty, and raise ValueError if it is not a number."""
     text = cell.strip()
     if mark == "." and text[-1:].isdigit() and "_" not in text:
         try:
@@ -53,7 +53,7 @@ def number(cell: str, mark: str) -> float | None:
 
 
 def seconds(cell: str, mark: str) -> float | None:
-    """Of a number, a clock such as 1:02:03, or an ISO date and time."""
+    """Parse a number of seconds, a clock such as 1:02:03, or an ISO date and time."""
     text = cell.strip()
     if ":" not in text:
         value = number(text, mark)

@@ -1,4 +1,4 @@
-"""A log's text as a stream, without what terminals, launchers, CI and web pages added to it."""
+"""Streams a log's text without what terminals, launchers, CI and web pages have added to it."""
 
 import re
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from pathlib import Path
 from bench.errors import BenchError
 from bench.textfile import as_text, open_bytes
 
-LONGEST_LINE = 16 * 2**20
+MAX_LINE_LENGTH = 16 * 2**20
 _CHUNK = 2**20
 
 _ESCAPE = re.compile(r"\x1b(?:\[[0-?]*+[ -/]*+[@-~]|\][^\x07\x1b\n]*+\x07?|[()][A-Z0-9])")
@@ -22,21 +22,21 @@ _PREFIXES = (
     r"[\w.]++(?:-[\w.]++)*?-\d++ ++\| ",  # docker compose
 )
 _PREFIX = re.compile(rf"\n(?:{'|'.join(_PREFIXES)})++")
-# A copied table: `| text | |`, or with an empty or numbered cell first.
+# Matches a row of a copied table: `| text | |`, perhaps after an empty or numbered cell.
 _BARRED = re.compile(r"\n\|(?: *+\|| *+\d++ *+\|(?=[^|\n]*+\| *+\n))? ?([^\n]*\|) *+(?=\n|\Z)")
 _BLANKS = {"\xa0": " ", "\ufeff": "", "\x00": "", "\x08": ""}
 
 
 def clean_text(path: Path) -> Iterator[str]:
-    """In pieces of whole lines."""
+    """Yield the file's cleaned text in chunks of whole lines."""
     with open_bytes(path) as raw:
-        # Logs mix in the output of anything, so a stray byte must not cost the whole file.
+        # A log can hold any program's output, so a stray byte must not make it unreadable.
         file = as_text(raw, errors="replace")
         while text := file.read(_CHUNK):
-            rest = file.readline(LONGEST_LINE)
-            if len(rest) == LONGEST_LINE:
+            rest = file.readline(MAX_LINE_LENGTH)
+            if len(rest) == MAX_LINE_LENGTH:
                 raise BenchError(
-                    f"It has a line of more than {LONGEST_LINE >> 20} Mi characters, which no "
+                    f"It has a line of more than {MAX_LINE_LENGTH >> 20} Mi characters, which no "
                     "known log has. Check that it is the right file."
                 )
             yield clean(text + rest)

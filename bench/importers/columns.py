@@ -1,4 +1,4 @@
-"""Which column of a CSV file is which."""
+"""Works out the role of each column of a CSV file: step, loss, a kind of time, and so on."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -19,7 +19,7 @@ ROLES = {
     "score": (),
 }
 CLOCKS = ("elapsed_seconds", "step_seconds", "interval_seconds", "timestamp")
-_SOME_TIME = ("time", "seconds", "secs", "duration")
+_VAGUE_TIMES = ("time", "seconds", "secs", "duration")
 _SCORE = re.compile(
     r"(?i)acc|f1|exact|^em$|score|corr|mcc|eval|^val|bleu|rouge|perplex|auroc|auprc|auc|precision"
     r"|recall|lrap|^(?:in)?correct$|^similar$|^[tf][pn]$"
@@ -32,14 +32,16 @@ def check_roles(columns: Mapping[str, str]) -> None:
             raise BenchError(f"--column {role}=...: unknown role. {suggest(role, ROLES)}")
 
 
-def _plain(name: str) -> str:
-    return re.sub(
-        r"[^a-z0-9]", "", re.sub(r"(?i)[ _(\[]+(?:s|secs?|seconds)[)\]]?$", "", name).lower()
-    )
+def _alphanumeric(name: str) -> str:
+    return re.sub(r"[^a-z0-9]", "", name.lower())
+
+
+def _without_unit(name: str) -> str:
+    return _alphanumeric(re.sub(r"(?i)[ _(\[]+(?:s|secs?|seconds)[)\]]?$", "", name))
 
 
 def find_roles(header: Sequence[str], given: Mapping[str, str]) -> dict[str, int]:
-    """Each role's column. Empty if this is no header of a table of steps."""
+    """Map each role to its column. The result is empty if this row is not a step table's header."""
     names = [cell.strip() for cell in header]
     chosen = {role: names.index(name) for role, name in given.items() if name in names}
     found = dict(chosen)
@@ -47,9 +49,9 @@ def find_roles(header: Sequence[str], given: Mapping[str, str]) -> dict[str, int
         if role in given or (role in CLOCKS and given.keys() & CLOCKS):
             continue
         for column, name in enumerate(names):
-            whole = re.sub(r"[^a-z0-9]", "", name.lower())
+            whole = _alphanumeric(name)
             fits = whole == role.replace("_", "") or whole in known
-            fits |= _plain(name) in known and role != "step"
+            fits |= _without_unit(name) in known and role != "step"
             if fits and column not in found.values() and role != "score":
                 found.setdefault(role, column)
     if "step" not in found or len(names) < 2:
@@ -71,26 +73,23 @@ def score_columns(header: Sequence[str], roles: Mapping[str, int]) -> dict[str, 
 
 
 def vague_clock(header: Sequence[str]) -> int | None:
-    """A column that is some time, but whose name does not say which."""
-    return next((n for n, name in enumerate(header) if _plain(name.strip()) in _SOME_TIME), None)
+    """Find a time column whose name does not say which kind of time it holds."""
+    names = (_without_unit(name.strip()) for name in header)
+    return next((n for n, name in enumerate(names) if name in _VAGUE_TIMES), None)
 
 
 def clock_role(name: str, steps: Sequence[float], times: Sequence[float]) -> str:
-    """What a vague column must be, given its first rows."""
+    """Infer from its first rows which kind of time a vaguely named column holds."""
     if times and min(times) > 1e9:
         return "timestamp"
     pairs = [(b, d) for (a, b), (c, d) in pairwise(zip(steps, times, strict=True)) if c > a]
-    if len(pairs) >= 2 and all(later > earlier for earlier, later in pairs):
-        # Time so far is near zero at step 0; a time of day, or a slowly rising duration, is not.
-        end = next((n for n in range(1, len(steps)) if steps[n] < steps[n - 1]), len(steps)) - 1
-        span = times[end] - times[0]
-        if (
-            end > 0
-            and steps[end] > steps[0]
-            and times[0] <= span * (0.2 + 2 * (steps[0] + 1) / (steps[end] - steps[0]))
-        ):
-            return "elapsed_seconds"
     rising = all(later > earlier for earlier, later in pairs)
+    if len(pairs) >= 2 and rising:
+        # Elapsed time is near zero at step 0. A time of day or a slowly rising duration is not.
+        end = next((n for n in range(1, len(steps)) if steps[n] < steps[n - 1]), len(steps)) - 1
+        time_span, step_span = times[end] - times[0], steps[end] - steps[0]
+        if step_span > 0 and times[0] <= time_span * (0.2 + 2 * (steps[0] + 1) / step_span):
+            return "elapsed_seconds"
     if not rising and all(b - a == 1 for a, b in pairwise(steps)):
         return "step_seconds"
     raise BenchError(

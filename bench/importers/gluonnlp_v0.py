@@ -1,12 +1,12 @@
-"""GluonNLP's finetune_squad.py for MXNet 1.x. Its `Batch` counts micro-batches, from 0."""
+"""Imports logs of GluonNLP's finetune_squad.py for MXNet 1.x."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from bench.importers import values
 from bench.importers.protocol import LoggedRun
 from bench.importers.scanning import INT, NAMESPACE, NUM, Match, Scanner, on
 
+# `Batch` counts micro-batches, from 0.
 _PROGRESS = (
     rf"Batch: (?P<batch>{INT})/(?P<batches>{INT}), Loss=(?P<loss>{NUM}), lr={NUM} "
     rf"(?:Time cost=(?P<seconds>{NUM}) )?Thr?oughput=(?P<rate>{NUM}) samples/s"
@@ -17,16 +17,14 @@ _PROGRESS = (
 class _Launch:
     began: float | None = None
     arguments: dict[str, str] = field(default_factory=dict)
-    announced: int = 0
-    """Each rank prints its arguments once."""
+    announcements: int = 0
+    """Counts the lines that list the arguments. Each rank prints one."""
     batch: int | None = None
     run: LoggedRun | None = None
     training_began: float | None = None
     epoch: int = 0
-    batches: int = 0
-    """Per epoch."""
-    done: int = 0
-    """Micro-batches."""
+    batches_per_epoch: int = 0
+    batches_done: int = 0
     awaits_total: bool = False
     evaluating: bool = False
 
@@ -38,8 +36,7 @@ class _Launch:
 class GluonNlpV0(Scanner):
     format = "GluonNLP finetune_squad (MXNet 1.x)"
 
-    def __init__(self, columns: Mapping[str, str]) -> None:
-        super().__init__(columns)
+    def start(self) -> None:
         self._launch = _Launch()
         self._scores_until = -1
 
@@ -48,12 +45,12 @@ class GluonNlpV0(Scanner):
         given = values.arguments(match[1])
         if not {"batch_size", "accumulate", "log_interval"} <= given.keys():
             return
-        now, launch = self.stamp(match), self._launch
-        later = (values.between(launch.began, now) or 0) > 60
-        if launch.run or launch.evaluating or later or not launch.announced:
-            self._close()
+        now, launch = self.timestamp(match), self._launch
+        later = (values.elapsed(launch.began, now) or 0) > values.RANK_SKEW_SECONDS
+        if launch.run or launch.evaluating or later or not launch.announcements:
+            self.end_launch()
             self._launch = _Launch(now, given)
-        self._launch.announced += 1
+        self._launch.announcements += 1
 
     @on(rf"Effective (?:total )?batch size = ({INT})\s")
     def _batch(self, match: Match) -> None:
@@ -61,11 +58,11 @@ class GluonNlpV0(Scanner):
 
     @on(r"Start Training")
     def _start(self, match: Match) -> None:
-        if self._launch.done:
-            self._close()
-            self._launch = _Launch(self.stamp(match))
-        self._launch.training_began = self.stamp(match)
-        if self._launch.announced:
+        if self._launch.batches_done:
+            self.end_launch()
+            self._launch = _Launch(self.timestamp(match))
+        self._launch.training_began = self.timestamp(match)
+        if self._launch.announcements:
             self._run()
 
     @on(rf"Epoch: (?P<epoch>{INT}), {_PROGRESS}")
@@ -75,28 +72,29 @@ class GluonNlpV0(Scanner):
     @on(_PROGRESS)
     def _progress_with_no_epoch(self, match: Match) -> None:
         launch = self._launch
-        behind = launch.done - launch.epoch * launch.batches - int(match["batch"]) - 1
-        self._progress(match, launch.epoch + (behind > 0.25 * launch.batches))
+        done_in_epoch = launch.batches_done - launch.epoch * launch.batches_per_epoch
+        behind = done_in_epoch - int(match["batch"]) - 1
+        self._progress(match, launch.epoch + (behind > 0.25 * launch.batches_per_epoch))
 
     def _progress(self, match: Match, epoch: int) -> None:
-        launch, run, now = self._launch, self._run(), self.stamp(match)
+        launch, run, now = self._launch, self._run(), self.timestamp(match)
         done = epoch * int(match["batches"]) + int(match["batch"]) + 1
-        if done <= launch.done:
-            return  # another rank's
+        if done <= launch.batches_done:
+            return  # another rank has logged this batch too
         step = done // launch.accumulation
-        if not launch.done and launch.training_began is None:
+        if not launch.batches_done and launch.training_began is None:
             run.timed_from_step, launch.training_began, run.timed_seconds = step, now, 0
-        elif elapsed := values.between(launch.training_began, now):
+        elif elapsed := values.elapsed(launch.training_began, now):
             run.timed_seconds = elapsed
         elif match["seconds"]:
             run.timed_seconds = (run.timed_seconds or 0) + float(match["seconds"])
-        launch.epoch, launch.batches, launch.done = epoch, int(match["batches"]), done
-        launch.awaits_total = True
+        launch.epoch, launch.batches_per_epoch = epoch, int(match["batches"])
+        launch.batches_done, launch.awaits_total = done, True
         run.status = "interrupted"  # some releases say that they have finished after every epoch
         run.steps, run.logged_rate = step, float(match["rate"])
         run.seconds.add(step, run.timed_seconds)
         run.log_loss(step, float(match["loss"]))
-        run.wall_seconds = values.between(launch.began, now)
+        run.wall_seconds = values.elapsed(launch.began, now)
 
     @on(rf"Finish training step: ({INT})\s(?!\s*+within)")
     def _finished(self, match: Match) -> None:
@@ -105,23 +103,22 @@ class GluonNlpV0(Scanner):
 
     @on(rf"Time cost=({NUM}) s, Thr?oughput=({NUM}) samples/s")
     def _total(self, match: Match) -> None:
-        """After each epoch. Most releases count from the start of training, not of the epoch."""
+        """Read the line after an epoch. Most releases time it from the start of training."""
         launch, run = self._launch, self._launch.run
         if not run or not launch.awaits_total or launch.evaluating:
             return
-        launch.awaits_total, seconds, now = False, float(match[1]), self.stamp(match)
+        launch.awaits_total, seconds, now = False, float(match[1]), self.timestamp(match)
         if run.status != "completed":
-            launch.done = (launch.epoch + 1) * launch.batches
-            run.steps = launch.done // launch.accumulation
+            launch.batches_done = (launch.epoch + 1) * launch.batches_per_epoch
+            run.steps = launch.batches_done // launch.accumulation
             if launch.epoch + 1 == values.count(launch.arguments.get("epochs")):
                 run.status = "completed"
-        if not launch.epoch or (
-            not run.timed_from_step and seconds > 0.95 * (run.timed_seconds or 0)
-        ):
+        covers_all = not run.timed_from_step and seconds > 0.95 * (run.timed_seconds or 0)
+        if not launch.epoch or covers_all:
             run.timed_from_step, run.timed_seconds = 0, seconds
         else:
-            run.timed_seconds = values.between(launch.training_began, now) or run.timed_seconds
-        run.logged_rate, run.wall_seconds = float(match[2]), values.between(launch.began, now)
+            run.timed_seconds = values.elapsed(launch.training_began, now) or run.timed_seconds
+        run.logged_rate, run.wall_seconds = float(match[2]), values.elapsed(launch.began, now)
 
     @on(r"start prediction")
     def _predicting(self, match: Match) -> None:
@@ -133,11 +130,11 @@ class GluonNlpV0(Scanner):
     def _predicted(self, match: Match) -> None:
         self._scores_until = self.offset(match) + 4000
         if run := self._launch.run:
-            run.wall_seconds = values.between(self._launch.began, self.stamp(match))
+            run.wall_seconds = values.elapsed(self._launch.began, self.timestamp(match))
 
     @on(r"""\{\s*+["']exact(?:_match)?["'][^{}]*+\}""")
     def _scores(self, match: Match) -> None:
-        """A launch that only predicts scores the one before it."""
+        """Read the scores. Those of a launch that only predicts belong to the launch before."""
         if self.offset(match) <= self._scores_until:
             self._scores_until = -1
             run = self.runs[-1] if self.runs else self._run()
@@ -145,15 +142,11 @@ class GluonNlpV0(Scanner):
                 run.status, run.steps = "completed", None
             run.score(None, values.with_squad_names(values.numbers(match[0])))
 
-    def finish(self) -> None:
-        super().finish()
-        self._close()
-
     def _run(self) -> LoggedRun:
         self._launch.run = self._launch.run or self.add(LoggedRun("GluonNLP", steps=0))
         return self._launch.run
 
-    def _close(self) -> None:
+    def end_launch(self) -> None:
         launch, run, given = self._launch, self._launch.run, self._launch.arguments
         if not run:
             return
@@ -167,7 +160,8 @@ class GluonNlpV0(Scanner):
         if given.get("comm_backend") == "horovod":
             run.stack += " + Horovod"
             run.workers = values.count(launch.batch / own) if launch.batch and own else None
-            run.workers = run.workers or (launch.announced if launch.announced > 1 else None)
+            if not run.workers and launch.announcements > 1:
+                run.workers = launch.announcements
             if run.workers != 1:
                 run.logged_rate_unit = "samples/s of one rank"
         elif "gpus" not in given:

@@ -1,10 +1,10 @@
-"""What tqdm's progress bars say about a Hugging Face launch."""
+"""Tracks the tqdm progress bars in a Hugging Face console log."""
 
 from dataclasses import dataclass, field
 
 from bench.importers.protocol import Series
 
-_MOST_BARS = 100
+_MAX_BARS = 100
 
 
 @dataclass(eq=False)
@@ -12,33 +12,32 @@ class Bar:
     total: int
     done: int = 0
     seconds: float = 0
-    times: Series = field(default_factory=Series)
-    """Seconds by position."""
+    seconds_by_step: Series = field(default_factory=Series)
 
     def move(self, done: int, seconds: float) -> None:
         if done >= self.done:
             self.done, self.seconds = done, seconds
             if done:
-                self.times.add(done, seconds)
+                self.seconds_by_step.add(done, seconds)
 
 
 @dataclass
 class UnnamedBars:
-    """The Trainer's bars for training and evaluation look alike, and differ in their totals."""
+    """Tells apart the Trainer's training and evaluation bars, which differ only in their totals."""
 
     by_total: dict[int, Bar] = field(default_factory=dict)
     outer: Bar | None = None
-    """The unfinished one inside which others come and go."""
+    """The unfinished bar, during which the others start and end."""
     latest: Bar | None = None
     at_loss: Bar | None = None
-    """The outer one when a loss was last printed."""
+    """The bar that was `outer` when a loss was last printed."""
 
     def restarts(self, done: int, total: int) -> bool:
         outer = self.outer
         return bool(outer and outer.total == total and done == 0 < outer.done < total)
 
     def move(self, done: int, total: int, seconds: float) -> None:
-        if total in self.by_total or len(self.by_total) < _MOST_BARS:
+        if total in self.by_total or len(self.by_total) < _MAX_BARS:
             bar = self.by_total.setdefault(total, Bar(total))
             bar.move(done, seconds)
             self.latest = bar
@@ -58,24 +57,23 @@ class UnnamedBars:
 
 @dataclass
 class EpochBars:
-    """The classic scripts' `Iteration` bar, which counts one rank's micro-batches in an epoch."""
+    """Tracks the classic scripts' `Iteration` bar: one rank's micro-batches in an epoch."""
 
     per_epoch: int = 0
     epochs: int = 0
-    epoch_seconds: float = 0
-    """Of the finished epochs."""
+    finished_seconds: float = 0
     current: int = 0
     current_seconds: float = 0
     last_seconds: float = -1
-    """Of the last finished epoch, whose full bar tqdm may draw once more."""
+    """The time of the last finished epoch, whose full bar tqdm may draw once more."""
     rate: float | None = None
 
     @property
     def seconds(self) -> float:
-        return self.epoch_seconds + self.current_seconds
+        return self.finished_seconds + self.current_seconds
 
     def steps(self, accumulation: int) -> int:
-        """An epoch's last, incomplete accumulation is no step."""
+        """Count optimizer steps. An incomplete accumulation at the end of an epoch is not one."""
         return self.epochs * (self.per_epoch // accumulation) + self.current // accumulation
 
     def iteration(self, done: int, total: int, seconds: float, rate: float | None) -> None:
@@ -89,5 +87,5 @@ class EpochBars:
     def epoch(self, done: int, seconds: float) -> None:
         if done > self.epochs:
             self.last_seconds = self.current_seconds
-            self.epochs, self.epoch_seconds = done, seconds
+            self.epochs, self.finished_seconds = done, seconds
             self.current, self.current_seconds = 0, 0

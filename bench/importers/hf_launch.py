@@ -1,16 +1,16 @@
-"""What a Hugging Face console log has said of one launch, and the run that follows from it."""
+"""Holds what a Hugging Face console log says about one launch, and turns that into a run."""
 
 from dataclasses import dataclass, field
 
 from bench.importers import values
-from bench.importers.hf_account import STACK, Account
 from bench.importers.hf_bars import Bar, EpochBars, UnnamedBars
+from bench.importers.hf_entries import STACK, TrainerEntries
 from bench.importers.protocol import LoggedRun, Series
 
 
 @dataclass
 class Launch:
-    account: Account = field(default_factory=lambda: Account(LoggedRun(STACK)))
+    entries: TrainerEntries = field(default_factory=lambda: TrainerEntries(LoggedRun(STACK)))
     announced: bool = False
     began: float | None = None
     rank_batch: int | None = None
@@ -19,7 +19,7 @@ class Launch:
     bars: UnnamedBars = field(default_factory=UnnamedBars)
     epochs: EpochBars = field(default_factory=EpochBars)
     classic: bool = False
-    said_done: bool = False
+    printed_completion: bool = False
     logged_steps: int | None = None
     ended: float | None = None
     evaluation_seconds: float = 0
@@ -28,37 +28,38 @@ class Launch:
     metrics: dict[str, float] = field(default_factory=dict)
 
     @property
-    def under_way(self) -> bool:
+    def in_progress(self) -> bool:
         moved = self.announced and self.bars.outer and self.bars.outer.done
-        return bool(self.account.run.loss or self.over or self.epochs.per_epoch or moved)
+        return bool(self.entries.run.loss or self.completed or self.epochs.per_epoch or moved)
 
     @property
-    def over(self) -> bool:
-        return self.account.run.status == "completed"
+    def completed(self) -> bool:
+        return self.entries.run.status == "completed"
 
 
-def settled(launch: Launch) -> LoggedRun | None:
-    run = launch.account.run
-    launch.account.take(launch.metrics, None)
-    if not (launch.announced or launch.under_way or run.quality):
+def to_run(launch: Launch) -> LoggedRun | None:
+    run = launch.entries.run
+    launch.entries.add(launch.metrics, None)
+    if not (launch.announced or launch.in_progress or run.quality):
         return None
-    only_evaluated = not launch.announced and not launch.under_way
+    only_evaluated = not launch.announced and not launch.in_progress
     if run.global_batch and launch.rank_batch:
         run.workers = values.count(run.global_batch / launch.rank_batch / launch.accumulation)
-    if not launch.account.summary and (launch.classic or launch.epochs.per_epoch):
-        _settle_classic(launch)
+    if not launch.entries.summary and (launch.classic or launch.epochs.per_epoch):
+        _complete_classic(launch)
     else:
-        _settle_trainer(launch)
+        _complete_trainer(launch)
     if only_evaluated:
         run.steps = run.timed_seconds = run.planned_steps = None
-    # Early Trainers, and the scripts without one, print no summary.
-    if only_evaluated or launch.said_done or (run.steps or 0) >= (run.planned_steps or 1e99):
+    # Early Trainers, and scripts that use no Trainer, print no summary.
+    reached_plan = (run.steps or 0) >= (run.planned_steps or 1e99)
+    if only_evaluated or launch.printed_completion or reached_plan:
         run.status = "completed"
     return run
 
 
-def _settle_classic(launch: Launch) -> None:
-    run, bars = launch.account.run, launch.epochs
+def _complete_classic(launch: Launch) -> None:
+    run, bars = launch.entries.run, launch.epochs
     run.stack = "Hugging Face" + (" + torch.distributed" if (run.workers or 1) > 1 else "")
     run.steps, run.timed_seconds = bars.steps(launch.accumulation), bars.seconds
     if run.resumed:  # the bars count only this launch's epochs
@@ -68,13 +69,13 @@ def _settle_classic(launch: Launch) -> None:
         )
     if launch.logged_steps is not None:
         run.steps = launch.logged_steps
-        run.timed_seconds = values.between(launch.began, launch.ended) or bars.seconds
+        run.timed_seconds = values.elapsed(launch.began, launch.ended) or bars.seconds
         if run.steps - 1 in (run.planned_steps, bars.steps(launch.accumulation)):
             run.steps -= 1
             run.warn(f"The script's global_step starts at 1: it took {run.steps:,} steps.")
-    _place_entries(launch)
+    _convert_epochs_to_steps(launch)
     run.timed_seconds -= launch.evaluation_seconds
-    run.wall_seconds = run.wall_seconds or values.between(launch.began, launch.ended)
+    run.wall_seconds = run.wall_seconds or values.elapsed(launch.began, launch.ended)
     run.logged_rate, run.logged_rate_unit = bars.rate, "micro-batches/s of one rank"
     if not launch.announced and launch.logged_steps is None and bars.per_epoch:
         run.warn(
@@ -82,35 +83,35 @@ def _settle_classic(launch: Launch) -> None:
         )
 
 
-def _settle_trainer(launch: Launch) -> None:
-    account, run = launch.account, launch.account.run
-    bar = launch.bars.training(run.planned_steps, account.summary.get("train_runtime"))
+def _complete_trainer(launch: Launch) -> None:
+    entries, run = launch.entries, launch.entries.run
+    bar = launch.bars.training(run.planned_steps, entries.summary.get("train_runtime"))
     if bar:
-        run.steps, run.planned_steps, run.seconds = bar.done, bar.total, bar.times
-    elif account.summary and launch.epoch and launch.epoch == launch.planned_epochs:
+        run.steps, run.planned_steps, run.seconds = bar.done, bar.total, bar.seconds_by_step
+    elif entries.summary and launch.epoch and launch.epoch == launch.planned_epochs:
         run.steps = run.planned_steps
-    if not account.summary:
+    if not entries.summary:
         run.steps = run.steps or (0 if launch.announced and not run.loss else None)
         if bar:
             _time_by_bar(run, bar)
-    _place_entries(launch)
-    account.settle()
+    _convert_epochs_to_steps(launch)
+    entries.complete_run()
 
 
-def _place_entries(launch: Launch) -> None:
-    """Entries have no step, and where output is buffered they are not even beside their bar."""
-    run = launch.account.run
+def _convert_epochs_to_steps(launch: Launch) -> None:
+    """Place entries by epoch, since they have no step and may be printed far from their bar."""
+    run = launch.entries.run
     if run.steps and launch.epoch > 1e-9:
-        launch.account.rescale(run.steps / launch.epoch)
+        launch.entries.rescale(run.steps / launch.epoch)
     else:
         run.loss, run.scores = Series(), {}
 
 
 def _time_by_bar(run: LoggedRun, bar: Bar) -> None:
-    """A resumed launch's bar starts at 0 and leaps to the checkpoint's step."""
+    """Time the run by its bar. After a resume, the bar jumps from 0 to the checkpoint's step."""
     run.timed_seconds = bar.seconds
-    if len(bar.times) > 1 and not run.resumed:
-        step, seconds = bar.times.x[0], bar.times.y[0]
+    if len(bar.seconds_by_step) > 1 and not run.resumed:
+        step, seconds = bar.seconds_by_step.x[0], bar.seconds_by_step.y[0]
         if step * (bar.seconds - seconds) > 10 * (seconds + 1) * (bar.done - step):
             run.resumed, run.timed_from_step = True, int(step)
             run.timed_seconds = bar.seconds - seconds

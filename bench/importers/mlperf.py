@@ -1,14 +1,11 @@
-"""MLPerf's `:::MLLOG` events."""
+"""Imports the `:::MLLOG` events of MLPerf logs."""
 
 import json
-import math
-from bisect import bisect_right
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from bench.importers import values
-from bench.importers.protocol import LoggedRun, Series, is_figure
+from bench.importers.protocol import LoggedRun, Series, is_plausible
 from bench.importers.scanning import TABLE, Match, Scanner, on
 
 _FACTS = {"global_batch_size", "number_of_ranks", "train_samples"}
@@ -16,7 +13,6 @@ _FACTS |= {f"submission_{name}" for name in ("benchmark", "org", "platform")}
 # Without `samples_count`, `epoch_num` holds epochs, samples or tokens, by benchmark.
 _COUNT_EPOCHS = {"gnmt", "resnet", "rnnt", "unet3d"}
 _COUNTS_SAMPLES = "bert"
-_RANKS_APART_SECONDS = 60
 
 
 @dataclass
@@ -24,27 +20,24 @@ class _Launch:
     facts: dict[str, Any] = field(default_factory=dict)
     run: LoggedRun | None = None
     began: float = 0
-    under_way: bool = False
+    in_progress: bool = False
     stopped: bool = False
-    by_samples: Series = field(default_factory=Series)
-    by_epoch: Series = field(default_factory=Series)
-    """Both hold training time."""
+    seconds_by_samples: Series = field(default_factory=Series)
+    seconds_by_epoch: Series = field(default_factory=Series)
     trained_samples: float | None = None
     evaluation_began: float | None = None
-    evaluations: Series = field(default_factory=Series)
-    """Their total time, by the second at which each ended."""
+    evaluation_seconds: Series = field(default_factory=Series)
+    """A running total, by the second at which each evaluation ended."""
 
     def training_seconds(self, elapsed: float) -> float:
-        """Some benchmarks evaluate afterwards, and date `run_stop` back."""
-        ended = bisect_right(self.evaluations.x, elapsed)
-        return elapsed - (self.evaluations.y[ended - 1] if ended else 0)
+        """Subtract only earlier evaluations: some benchmarks backdate `run_stop` before theirs."""
+        return elapsed - self.evaluation_seconds.total_at(elapsed)
 
 
 class MlPerf(Scanner):
     format = "MLPerf :::MLLOG"
 
-    def __init__(self, columns: Mapping[str, str]) -> None:
-        super().__init__(columns)
+    def start(self) -> None:
         self._launch = _Launch()
 
     @on(rf":::MLLOG\s*+({TABLE})")
@@ -52,45 +45,41 @@ class MlPerf(Scanner):
         try:
             event = json.loads(match[1])
             key, now = str(event["key"]).lower(), float(event["time_ms"]) / 1000
-            value, about = event.get("value"), dict(event.get("metadata") or {})
+            value, metadata = event.get("value"), dict(event.get("metadata") or {})
         except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
             return
-        if not is_figure(now):
+        if not is_plausible(now):
             return
         launch = self._launch
-        # Some submitters log their name after the run, so only a fact told twice is the next run's.
+        # Some submitters log their name after the run, so only a repeated fact starts a new launch.
         again = launch.stopped and key in _FACTS - {"train_samples"} and key in launch.facts
-        later = launch.run and now - launch.began > _RANKS_APART_SECONDS
-        if again or ((launch.under_way or later) and key in ("init_start", "run_start")):
-            self._close()
+        later = launch.run and now - launch.began > values.RANK_SKEW_SECONDS
+        if again or ((launch.in_progress or later) and key in ("init_start", "run_start")):
+            self.end_launch()
             launch = self._launch = _Launch()
-        if key == "train_samples" and launch.under_way:
-            launch.trained_samples = _number(
-                value
-            )  # before the run it is the set's size, or a plan
+        if key == "train_samples" and launch.in_progress:
+            # Before the run, this key gives the size of the data set, or a plan.
+            launch.trained_samples = _number(value)
         elif key in _FACTS:
             launch.facts[key] = value
         elif key == "run_start" and not launch.run:
             launch.began = now
             launch.run = self.add(LoggedRun("MLPerf", scores_by="second"))
         elif launch.run and not launch.stopped:
-            self._in_run(launch.run, key, now, value, about)
-
-    def finish(self) -> None:
-        super().finish()
-        self._close()
+            self._in_run(launch.run, key, now, value, metadata)
 
     def _in_run(
-        self, run: LoggedRun, key: str, now: float, value: Any, about: dict[str, Any]
+        self, run: LoggedRun, key: str, now: float, value: Any, metadata: dict[str, Any]
     ) -> None:
         launch = self._launch
-        launch.under_way |= key.startswith(("eval_", "block_stop", "epoch_stop", "run_stop"))
-        run.wall_seconds = values.between(launch.began, now) or run.wall_seconds
+        launch.in_progress |= key.startswith(("eval_", "block_stop", "epoch_stop", "run_stop"))
+        run.wall_seconds = values.elapsed(launch.began, now) or run.wall_seconds
         if key in ("eval_accuracy", "block_stop", "run_stop"):
             seconds = launch.training_seconds(now - launch.began)
-            launch.by_samples.add(_number(about.get("samples_count")) or math.nan, seconds)
-            if key != "block_stop":
-                launch.by_epoch.add(_number(about.get("epoch_num")) or math.nan, seconds)
+            if samples := _number(metadata.get("samples_count")):
+                launch.seconds_by_samples.add(samples, seconds)
+            if key != "block_stop" and (epoch := _number(metadata.get("epoch_num"))):
+                launch.seconds_by_epoch.add(epoch, seconds)
         if key == "eval_accuracy":
             scores = value if isinstance(value, dict) else {key: value}
             known = {str(name)[:60]: _number(score) for name, score in scores.items()}
@@ -98,19 +87,18 @@ class MlPerf(Scanner):
         elif key == "eval_start":
             launch.evaluation_began = now
         elif key == "eval_stop":
-            if spent := values.between(launch.evaluation_began, now):
-                total = launch.evaluations
-                total.add(now - launch.began, spent + (total.y[-1] if total else 0))
+            if spent := values.elapsed(launch.evaluation_began, now):
+                launch.evaluation_seconds.accumulate(now - launch.began, spent)
             launch.evaluation_began = None
         elif key == "tracked_stats" and isinstance(value, dict):
             run.logged_rate = _number(value.get("throughput")) or run.logged_rate
         elif key == "run_stop":
             launch.stopped = True
-            run.status = "completed" if about.get("status", "success") == "success" else "failed"
+            run.status = "completed" if metadata.get("status", "success") == "success" else "failed"
             if run.status == "failed":
                 run.warn("The run was aborted before it reached the benchmark's target.")
 
-    def _close(self) -> None:
+    def end_launch(self) -> None:
         launch, run, facts = self._launch, self._launch.run, self._launch.facts
         if not run:
             return
@@ -129,28 +117,25 @@ class MlPerf(Scanner):
                 run.seconds.add(round(samples / run.global_batch), seconds)
         else:
             run.warn("The log does not give the samples trained, so there is no speed.")
-        if not launch.evaluations:
+        if not launch.evaluation_seconds:
             run.warn("The log does not time its evaluations, so they count as training here.")
 
 
 def _progress(launch: _Launch) -> list[tuple[float, float]]:
-    """Samples trained, with the training time until then."""
+    """List pairs of the samples trained so far and the training time until then."""
     benchmark = str(launch.facts.get("submission_benchmark"))
-    epochs = list(zip(launch.by_epoch.x, launch.by_epoch.y, strict=True))
-    points = list(zip(launch.by_samples.x, launch.by_samples.y, strict=True))
+    epochs = list(zip(launch.seconds_by_epoch.x, launch.seconds_by_epoch.y, strict=True))
+    points = list(zip(launch.seconds_by_samples.x, launch.seconds_by_samples.y, strict=True))
     if not points and benchmark in _COUNT_EPOCHS:
         size = _number(launch.facts.get("train_samples"))
         points = [(epoch * size, seconds) for epoch, seconds in epochs] if size else []
     elif not points and benchmark == _COUNTS_SAMPLES:
-        points = [
-            (count, seconds) for count, seconds in epochs if count > 1000
-        ]  # some do count epochs
-        if launch.trained_samples and launch.run and launch.run.wall_seconds:
-            points.append(
-                (launch.trained_samples, launch.training_seconds(launch.run.wall_seconds))
-            )
+        # Some submitters count epochs here after all, which gives small numbers.
+        points = [(count, seconds) for count, seconds in epochs if count > 1000]
+        if launch.trained_samples and launch.run and (wall := launch.run.wall_seconds):
+            points.append((launch.trained_samples, launch.training_seconds(wall)))
     return [point for point in points if point[0] > 0]
 
 
 def _number(value: Any) -> float | None:
-    return float(value) if type(value) in (int, float) and abs(value) < 1e30 else None
+    return float(value) if type(value) in (int, float) and is_plausible(value) else None

@@ -1,9 +1,9 @@
-"""What an importer is given, and what it finds. Importers are found by entry point."""
+"""Defines the interface of importers, which are found by entry point, and what they return."""
 
 import json
-import math
 from abc import ABC, abstractmethod
 from array import array
+from bisect import bisect_right
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,14 +13,13 @@ from bench.checksums import text_digest
 from bench.errors import BenchError
 from bench.store.events import LoggedFigures
 
-MOST_LAUNCHES = 1000
-MOST_SCORES = 100
-_MOST_POINTS = 2048
-_LARGEST = 1e30
+MAX_LAUNCHES = 1000
+MAX_SCORES = 100
+_MAX_POINTS = 2048
 
 
 class Series:
-    """Values at rising positions. A long one is thinned evenly, and keeps its last point."""
+    """Holds points in order of rising `x`. A long series is thinned evenly, but keeps its end."""
 
     def __init__(self) -> None:
         self.x, self.y = array("d"), array("d")
@@ -31,9 +30,9 @@ class Series:
         return len(self.x)
 
     def add(self, x: float, y: float | None) -> None:
-        """An earlier position, as when several ranks log, is passed over, and so is a value that
-        is not a number. The last position takes the new value."""
-        if y is None or not is_figure(y) or not is_figure(x) or (self.x and x < self.x[-1]):
+        """Append a point, or replace the last one if it has the same `x`. An earlier `x`, as when
+        several ranks log, is ignored, and so is a value that is not a finite number."""
+        if y is None or not is_plausible(y) or not is_plausible(x) or (self.x and x < self.x[-1]):
             return
         if self.x and x == self.x[-1]:
             self.y[-1] = y
@@ -41,12 +40,21 @@ class Series:
         if self.x and (self._count - 1) % self._stride:
             self.x.pop()
             self.y.pop()
-        if len(self.x) == _MOST_POINTS:
+        if len(self.x) == _MAX_POINTS:
             self.x, self.y, self._stride = self.x[::2], self.y[::2], 2 * self._stride
             self.thinned = True
         self.x.append(x)
         self.y.append(y)
         self._count += 1
+
+    def accumulate(self, x: float, amount: float) -> None:
+        """Extend a running total by `amount`."""
+        self.add(x, amount + (self.y[-1] if self else 0))
+
+    def total_at(self, x: float) -> float:
+        """Return a running total as it stood at `x`."""
+        count = bisect_right(self.x, x)
+        return self.y[count - 1] if count else 0
 
 
 @dataclass
@@ -66,34 +74,34 @@ class LoggedRun(LoggedFigures, _Identity):
     """
 
     seconds: Series = field(default_factory=Series)
-    """Training time so far, by step."""
+    """The training time so far, by step."""
     loss: Series = field(default_factory=Series)
     gpu_memory_bytes: Series = field(default_factory=Series)
     scores: dict[str, Series] = field(default_factory=dict)
     scores_by: Literal["step", "second"] = "step"
     quality: dict[str, float] = field(default_factory=dict)
-    """The final scores. SQuAD's take the official names, and tuned ones begin with `best_`."""
+    """The final scores. SQuAD's have their official names, and tuned ones begin with `best_`."""
     warnings: list[str] = field(default_factory=list)
 
     def score(self, at: float | None, values: Mapping[str, float]) -> None:
-        """An evaluation. Each name's final value is that of the latest position."""
+        """Record an evaluation. A score's final value is the one with the highest `at`."""
         for name, value in values.items():
             if at is not None and (earlier := self.scores.get(name)) and at < earlier.x[-1]:
                 continue
-            if not is_figure(value):
+            if not is_plausible(value):
                 self.quality.pop(name, None)
                 self.warn("Some scores are not finite, and are left out.")
-            elif name in self.quality or len(self.quality) < MOST_SCORES:
+            elif name in self.quality or len(self.quality) < MAX_SCORES:
                 self.quality[name] = value
                 if at is not None:
                     self.scores.setdefault(name, Series()).add(at, value)
             else:
-                self.warn(f"Only the first {MOST_SCORES} kinds of score are kept.")
+                self.warn(f"Only the first {MAX_SCORES} kinds of score are kept.")
 
     def log_loss(self, step: float, loss: float) -> None:
         self.loss.add(step, loss)
-        self.final_loss = loss if is_figure(loss) else None
-        if not is_figure(loss):
+        self.final_loss = loss if is_plausible(loss) else None
+        if not is_plausible(loss):
             self.warn("The loss was not finite at some steps, which the chart leaves out.")
 
     def warn(self, sentence: str) -> None:
@@ -101,18 +109,18 @@ class LoggedRun(LoggedFigures, _Identity):
             self.warnings.append(sentence)
 
     def digest(self) -> str:
-        """Of what was read, so that one log saved in two ways is one run."""
+        """Hash what was read, so that one log saved in two ways counts as one run."""
         return text_digest([json.dumps(vars(self), default=lambda s: [s.x.tolist(), s.y.tolist()])])
 
 
 class Importer(ABC):
-    """Reads one format. Every importer is fed every file, and finds no run in what is not its own.
+    """Reads one log format. It is fed every file, and must find no run in other formats.
 
     It must take time in proportion to the text, keep little of it, and evaluate none of it.
     """
 
     format: ClassVar[str]
-    """Its name in messages."""
+    """The format's name in messages."""
 
     def __init__(self, columns: Mapping[str, str]) -> None:
         self.columns = columns
@@ -121,21 +129,20 @@ class Importer(ABC):
 
     @classmethod
     def files_of(cls, folder: Path) -> list[Path]:
-        """If this folder is one run, the files to feed, in order. The rest of it is passed over."""
+        """If the folder holds one run, list the files to feed, in order. Others are skipped."""
         return []
 
     @abstractmethod
     def feed(self, text: str) -> None:
-        """Take the next whole lines, cleaned of colours, prefixes and table bars."""
+        """Read the next whole lines. Colours, prefixes and table bars have been removed."""
 
     @abstractmethod
     def finish(self) -> None:
-        """The file has ended: complete `runs`. Raise BenchError if it is this format's, but
-        ambiguous."""
+        """Complete `runs` at the file's end. Raise BenchError if the file is ambiguous."""
 
     def add(self, run: LoggedRun) -> LoggedRun:
-        """Append a launch. Those before it must be complete."""
-        if len(self.runs) >= 2 * MOST_LAUNCHES:
+        """Append a launch to `runs`. The launches before it must be complete."""
+        if len(self.runs) >= 2 * MAX_LAUNCHES:
             self.runs = distinct(self.runs)
         self.runs.append(run)
         return run
@@ -143,10 +150,11 @@ class Importer(ABC):
 
 def distinct(runs: list[LoggedRun]) -> list[LoggedRun]:
     kept = list({run.digest(): run for run in runs}.values())
-    if len(kept) > MOST_LAUNCHES:
-        raise BenchError(f"It holds more than {MOST_LAUNCHES:,} launches. Split it.")
+    if len(kept) > MAX_LAUNCHES:
+        raise BenchError(f"It holds more than {MAX_LAUNCHES:,} launches. Split it.")
     return kept
 
 
-def is_figure(value: float) -> bool:
-    return math.isfinite(value) and abs(value) < _LARGEST
+def is_plausible(value: float) -> bool:
+    """Tell a usable number from NaN, infinity, or the huge values of a damaged log."""
+    return abs(value) < 1e30

@@ -1,4 +1,4 @@
-"""From files and folders to the launches that they hold."""
+"""Feeds files and folders to the importers, and collects the launches that they find."""
 
 import os
 import pkgutil
@@ -12,14 +12,14 @@ from bench.importers.cleaning import clean_text
 from bench.importers.protocol import Importer, LoggedRun, distinct
 from bench.store.schema import EXPERIMENT_FILE, RUN_FILE
 
-# Weights and images in a folder are not worth reading through. Named directly, they are.
+# Weights and images are skipped inside a folder. They are read only if the user names them.
 _BINARY = {".bin", ".ckpt", ".h5", ".jpg", ".npy", ".npz", ".onnx", ".params", ".png", ".pt"}
 _BINARY |= {".pth", ".safetensors", ".arrow", ".parquet"}
 
 
 @dataclass(frozen=True)
-class Found:
-    """One importer's launches in one file or folder, in order."""
+class ParsedLog:
+    """Holds the launches that one importer found in one file or folder, in order."""
 
     source: Path
     files: Sequence[Path]
@@ -33,21 +33,21 @@ def importers() -> list[type[Importer]]:
 
 def read_paths(
     paths: Sequence[Path], columns: Mapping[str, str], note: Callable[[str], None]
-) -> list[Found]:
-    """Every path must hold a log. Inside a folder, other files are passed over."""
-    found: dict[Path, list[Found]] = {}
+) -> list[ParsedLog]:
+    """Read the logs at `paths`. Each path must hold one; other files in a folder are skipped."""
+    found: dict[Path, list[ParsedLog]] = {}
     for path in _with_siblings_joined(paths):
         if not path.exists():
             raise BenchError(f"{path} does not exist. Check the path.")
-        passed_over: list[str] = []
-        here = list(_read(path, columns, passed_over.append))
+        skipped: list[str] = []
+        here = list(_read(path, columns, skipped.append))
         if not here:
             formats = "".join(f"\n  - {kind.format}" for kind in importers())
             raise BenchError(
                 f"{path} holds no training log that bench knows. Nothing was imported. The known "
                 f"formats are:{formats}\nFor a CSV file, name its columns: --column step=NAME."
             )
-        for message in passed_over:
+        for message in skipped:
             note(message)
         found |= {each[0].source.resolve(): each for each in here}
     return [one for each in found.values() for one in each]
@@ -55,7 +55,7 @@ def read_paths(
 
 def read_files(
     source: Path, files: Sequence[Path], kinds: Sequence[type[Importer]], columns: Mapping[str, str]
-) -> list[Found]:
+) -> list[ParsedLog]:
     readers = [kind(columns) for kind in kinds]
     try:
         for text in (text for file in files for text in clean_text(file)):
@@ -63,14 +63,14 @@ def read_files(
                 reader.feed(text)
         for reader in readers:
             reader.finish()
-        return [Found(source, files, r.format, distinct(r.runs)) for r in readers if r.runs]
+        return [ParsedLog(source, files, r.format, distinct(r.runs)) for r in readers if r.runs]
     except BenchError as error:
         where = "" if str(source) in str(error) else f"{source}: "
         raise BenchError(f"{where}{error}") from None
 
 
 def _with_siblings_joined(paths: Sequence[Path]) -> list[Path]:
-    """Several files of a folder that is one run, as a shell's * gives them, stand for it."""
+    """Replace several files of one run, as a shell's * gives them, by the run's folder."""
     joined = []
     for path in paths:
         own = {file for kind in importers() for file in kind.files_of(path.parent)}
@@ -80,7 +80,7 @@ def _with_siblings_joined(paths: Sequence[Path]) -> list[Path]:
 
 def _read(
     path: Path, columns: Mapping[str, str], note: Callable[[str], None]
-) -> Iterator[list[Found]]:
+) -> Iterator[list[ParsedLog]]:
     kinds = importers()
     if not path.is_dir():
         yield from filter(None, [read_files(path, [path], kinds, columns)])
@@ -105,7 +105,7 @@ def _read(
                 logs.append(found)
             else:
                 note(f"Passed over {file}: it is not a known log.")
-        # Where the folder's own files have no time, a log beside them tells more of the same run.
+        # If the folder's own files have no timing, a log beside them describes that run better.
         yield from logs or filter(None, [whole])
         if any(run.steps for each in whole for run in each.runs):
             children[:] = [child for child in children if not child.startswith("checkpoint-")]

@@ -1,16 +1,16 @@
-"""Store launches as runs. What is there already is not added again."""
+"""Stores imported launches as runs. A run that is already stored is not added again."""
 
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from bench import units
-from bench.errors import BenchError, suggest
+from bench.errors import BenchError, explain_os_errors, suggest
 from bench.importers import values
-from bench.importers.protocol import LoggedRun, Series, is_figure
-from bench.importers.reading import Found
+from bench.importers.protocol import LoggedRun, Series, is_plausible
+from bench.importers.reading import ParsedLog
 from bench.store import write
 from bench.store.events import Totals
 from bench.store.read import read_record
@@ -23,13 +23,13 @@ _COUNTS = ("workers", "global_batch", "micro_batch")
 
 
 @dataclass(frozen=True)
-class Stored:
+class ImportResult:
     folder: Path
-    outcome: str
-    """`imported`, `updated` or `unchanged`."""
+    outcome: Literal["imported", "updated", "unchanged"]
 
 
 def check_given(assignments: Mapping[str, str], where: str = "--set") -> dict[str, Any]:
+    """Check and parse the facts about a run that the user supplies."""
     given: dict[str, Any] = {}
     for key, text in assignments.items():
         if key not in (*_TEXTS, *_COUNTS):
@@ -41,26 +41,23 @@ def check_given(assignments: Mapping[str, str], where: str = "--set") -> dict[st
     return given
 
 
-def store(found: Sequence[Found], given: Mapping[str, Any], out: Path) -> list[Stored]:
-    try:
-        there = {file.parent.name: file.parent for file in out.glob(f"imported-*/*/{RUN_FILE}")}
+def store(found: Sequence[ParsedLog], given: Mapping[str, Any], out: Path) -> list[ImportResult]:
+    with explain_os_errors(f"Cannot write to {out}", "Choose another --out."):
+        known = {file.parent.name: file.parent for file in out.glob(f"imported-*/*/{RUN_FILE}")}
         return [
-            _store(run, record, given, there, out)
+            _store(run, record, given, known, out)
             for source in dict.fromkeys(each.source for each in found)
             for run, record in _records([each for each in found if each.source == source])
         ]
-    except OSError as error:
-        raise BenchError(
-            f"Cannot write to {out}: {error.strerror}. Choose another --out."
-        ) from None
 
 
 def write_log_events(folder: Path, run: LoggedRun) -> None:
-    """The figures that a log gave. Whatever cannot be one, in a damaged log, is unknown."""
+    """Write a log's figures as events. An impossible value, from a damaged log, becomes None."""
     totals = {name: getattr(run, name) for name in Totals.model_fields}
     for name, value in totals.items():
-        if isinstance(value, float) and not (is_figure(value) and (value > 1e-9 or "loss" in name)):
-            totals[name] = None
+        if isinstance(value, float):
+            possible = is_plausible(value) and (value > 1e-9 or "loss" in name)
+            totals[name] = value if possible else None
     events = EventFile(folder / "events/log.jsonl")
     events.write("totals", **totals)
     plain = {name: value for name, value in vars(run).items() if isinstance(value, Series)}
@@ -73,9 +70,9 @@ def write_log_events(folder: Path, run: LoggedRun) -> None:
     events.close()
 
 
-def _records(found: Sequence[Found]) -> Iterator[tuple[LoggedRun, RunRecord]]:
-    """Abandoned launches are earlier attempts of the one that follows them."""
-    arms: list[tuple[Found, list[LoggedRun]]] = []
+def _records(found: Sequence[ParsedLog]) -> Iterator[tuple[LoggedRun, RunRecord]]:
+    """Give each launch a record. Interrupted launches count as earlier attempts of the next one."""
+    arms: list[tuple[ParsedLog, list[LoggedRun]]] = []
     for each in found:
         for before, run in zip([None, *each.runs], each.runs, strict=False):
             jobs = {run.job, before.job} - {None} if before else set()
@@ -106,28 +103,32 @@ def _records(found: Sequence[Found]) -> Iterator[tuple[LoggedRun, RunRecord]]:
 
 
 def _name(source: Path) -> str:
-    """Enough to tell logs apart, and nothing of where the user keeps them."""
+    """Keep enough of the path to tell logs apart, without revealing where the user keeps them."""
     path = source.absolute()
     return units.printable(f"{path.parent.name}/{path.name}".lstrip("/"))
 
 
 def _store(
-    run: LoggedRun, record: RunRecord, given: Mapping[str, Any], there: dict[str, Path], out: Path
-) -> Stored:
-    folder = there.get(run.digest())
+    run: LoggedRun,
+    record: RunRecord,
+    given: Mapping[str, Any],
+    known: dict[str, Path],
+    out: Path,
+) -> ImportResult:
+    folder = known.get(run.digest())
     if folder:
         old = read_record(folder / RUN_FILE, RunRecord)
         if (new := _with_given(old, given)) != old:
             write.write_record(folder / RUN_FILE, new)
-        return Stored(folder, "unchanged" if new == old else "updated")
-    folder = there[run.digest()] = out / record.id
+        return ImportResult(folder, "unchanged" if new == old else "updated")
+    folder = known[run.digest()] = out / record.id
     shutil.rmtree(folder, ignore_errors=True)  # an import that was cut off has no run.json
     write_log_events(folder, run)
     events = EventFile(folder / "events/launcher.jsonl")
     events.write("end", status=run.status, t=0)
     events.close()
     write.write_record(folder / RUN_FILE, _with_given(record, given))
-    return Stored(folder, "imported")
+    return ImportResult(folder, "imported")
 
 
 def _with_given(record: RunRecord, given: Mapping[str, Any]) -> RunRecord:

@@ -1,18 +1,19 @@
-"""A CSV file of steps, simpletransformers' training_progress_scores.csv among them."""
+"""Imports a CSV file of steps, such as simpletransformers' training_progress_scores.csv."""
 
 import csv
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 
 from bench.errors import BenchError
 from bench.importers import cells, columns
 from bench.importers.protocol import Importer, LoggedRun
-from bench.importers.table_rows import Rows
+from bench.importers.table_launch import TableLaunch
 
 _HEADER_WITHIN = 50
 _LOOK_AHEAD = 500
-_LONGEST_ROW = 2**16
+_MAX_ROW_LENGTH = 2**16
 Row = tuple[int, list[str]]
-"""With its line number."""
+"""A row's line number and its cells."""
 
 
 class StepTable(Importer):
@@ -25,9 +26,9 @@ class StepTable(Importer):
         self._header: list[str] = []
         self._roles: dict[str, int] = {}
         self._scores: dict[str, int] = {}
-        self._waiting: list[Row] = []
-        self._unended: Row | None = None
-        self._launch: Rows | None = None
+        self._buffered: list[Row] = []
+        self._unterminated: Row | None = None
+        self._launch: TableLaunch | None = None
 
     def feed(self, text: str) -> None:
         if not self._header and self._line >= _HEADER_WITHIN:
@@ -42,47 +43,42 @@ class StepTable(Importer):
             elif line.strip(" \t,;|:-`") and not line.startswith("#"):
                 row = self._line, _split(line, self._delimiter)
                 if index == len(lines):
-                    self._unended = row
+                    self._unterminated = row
                 elif [cell.strip() for cell in row[1]] != self._header:
-                    self._waiting.append(row)
-                    if self._mark or len(self._waiting) >= _LOOK_AHEAD:
-                        self._read_waiting()
+                    self._buffered.append(row)
+                    if self._mark or len(self._buffered) >= _LOOK_AHEAD:
+                        self._read_buffered()
 
     def finish(self) -> None:
         if not self._header:
             return
-        self._read_waiting()
-        if self._unended and len(self._unended[1]) >= len(self._header):
-            try:
-                self._read(self._unended, may_be_cut=True)
-            except BenchError:
-                self._unended = None  # it was cut off
+        self._read_buffered()
+        if self._unterminated and len(self._unterminated[1]) >= len(self._header):
+            with suppress(BenchError):  # the last row may have been cut off
+                self._read(self._unterminated, may_be_cut=True)
         if self._launch:
             self._launch.run.status = "completed"
 
     def _try_header(self, line: str) -> None:
-        for delimiter in ",;\t|" if len(line) < _LONGEST_ROW else "":
+        for delimiter in ",;\t|" if len(line) < _MAX_ROW_LENGTH else "":
             header = [cell.strip() for cell in _split(line, delimiter)]
             roles = columns.find_roles(header, self.columns)
             scores = columns.score_columns(header, roles)
-            if roles and (
-                roles.keys() - {"step", "epoch"}
-                or scores
-                or columns.vague_clock(header) is not None
-            ):
+            has_figures = roles.keys() - {"step", "epoch"} or scores
+            if roles and (has_figures or columns.vague_clock(header) is not None):
                 self._delimiter, self._header = delimiter, header
                 self._roles, self._scores = roles, scores
                 return
 
-    def _read_waiting(self) -> None:
+    def _read_buffered(self) -> None:
         if not self._mark:
-            self._learn(self._waiting)
-        for row in self._waiting:
+            self._infer_format(self._buffered)
+        for row in self._buffered:
             self._read(row)
-        self._waiting.clear()
+        self._buffered.clear()
 
-    def _learn(self, rows: list[Row]) -> None:
-        """From the first rows: how numbers are written, and what a vaguely named time is."""
+    def _infer_format(self, rows: list[Row]) -> None:
+        """Infer from the first rows the decimal mark and the role of a vaguely named time."""
         mark = cells.decimal_mark((cell for _, row in rows for cell in row), self._delimiter)
         if not mark:
             raise BenchError(
@@ -135,10 +131,10 @@ class StepTable(Importer):
                 if (score := self._cell(row, column)) is not None:
                     scores[name] = score
             except BenchError:
-                continue  # guessed from its name, the column may hold text
+                continue  # the column was chosen by its name alone, so it may hold text
         if self._launch and not may_be_cut:
-            self._launch.carry(int(step), figures)
-        if self._launch and not self._launch.follows(int(step), figures):
+            self._launch.unwrap_counters(int(step), figures)
+        if self._launch and not self._launch.is_continued_by(int(step), figures):
             if may_be_cut:
                 return
             if step >= self._launch.last_step:
@@ -146,9 +142,10 @@ class StepTable(Importer):
                     f"On line {row[0]} the time goes back while the steps go on. If it is not the "
                     "time so far, name it with --column step_seconds=NAME."
                 )
-            self._launch = Rows(self._new_run(), figures, resumed=step > self._launch.first_step)
-        self._launch = self._launch or Rows(self._new_run(), figures, resumed=False)
-        self._launch.take(int(step), figures, scores)
+            resumed = step > self._launch.first_step
+            self._launch = TableLaunch(self._new_run(), figures, resumed)
+        self._launch = self._launch or TableLaunch(self._new_run(), figures, resumed=False)
+        self._launch.add_row(int(step), figures, scores)
 
     def _new_run(self) -> LoggedRun:
         simple = {"global_step", "train_loss", "eval_loss"} <= set(self._header)

@@ -1,4 +1,4 @@
-"""torchdistill's example scripts, and those of kdkit, its earlier name."""
+"""Imports logs of the example scripts of torchdistill and of kdkit, its earlier name."""
 
 import re
 from collections.abc import Mapping
@@ -18,28 +18,25 @@ class _Launch:
     arguments: dict[str, str] = field(default_factory=dict)
     run: LoggedRun | None = None
     processes: int | None = None
-    iterations: int = 0
-    """Per epoch."""
+    epoch_steps: int = 0
     epoch: int = -1
     epoch_began: float | None = None
     ended_epoch: int = -1
-    seconds: float = 0
-    """Of the epochs that have ended."""
+    ended_epochs_seconds: float = 0
     testing_teacher: bool = False
 
 
 class Torchdistill(Scanner):
     format = "torchdistill"
 
-    def __init__(self, columns: Mapping[str, str]) -> None:
-        super().__init__(columns)
+    def start(self) -> None:
         self._launch = _Launch()
 
     @on(NAMESPACE)
     def _arguments(self, match: Match) -> None:
         given = values.arguments(match[1])
         if {"config", "test_only"} <= given.keys():
-            self._launch = _Launch(self.stamp(match), given)
+            self._launch = _Launch(self.timestamp(match), given)
 
     @on(rf"Num processes: ({INT})\s")
     def _processes(self, match: Match) -> None:
@@ -57,19 +54,19 @@ class Torchdistill(Scanner):
     def _progress(self, match: Match) -> None:
         epoch, iteration, iterations = (int(match[n]) for n in (1, 2, 3))
         if epoch < self._launch.ended_epoch and not iteration:
-            self._launch = _Launch(self.stamp(match))
-        launch, run, now = self._launch, self._run(), self.stamp(match)
+            self._launch = _Launch(self.timestamp(match))
+        launch, run, now = self._launch, self._run(), self.timestamp(match)
         step, step_seconds = epoch * iterations + iteration + 1, float(match[5])
         if step <= (run.steps or 0):
-            return  # another rank's
+            return  # another rank has logged this step too
         if not run.steps:
             run.timed_from_step, run.resumed = epoch * iterations, epoch > 0
         if epoch != launch.epoch:
             launch.epoch_began = now - step_seconds if now and not iteration else None
-        launch.epoch, launch.iterations = epoch, iterations
-        spent = values.between(launch.epoch_began, now) or (iteration + 1) * step_seconds
-        run.steps, run.timed_seconds = step, launch.seconds + spent
-        run.wall_seconds = values.between(launch.began, now)
+        launch.epoch, launch.epoch_steps = epoch, iterations
+        spent = values.elapsed(launch.epoch_began, now) or (iteration + 1) * step_seconds
+        run.steps, run.timed_seconds = step, launch.ended_epochs_seconds + spent
+        run.wall_seconds = values.elapsed(launch.began, now)
         run.seconds.add(step, run.timed_seconds)
         for name, value in _METER.findall(match[4]):
             if name == "loss":
@@ -82,26 +79,26 @@ class Torchdistill(Scanner):
                         f"the logged {name} may be wrong by any factor. Do not quote it."
                     )
         if match[6]:
-            run.peak_gpu_allocated_bytes = max(
-                run.peak_gpu_allocated_bytes or 0, int(match[6]) << 20
-            )
-            run.gpu_memory_bytes.add(step, int(match[6]) << 20)
+            memory_bytes = int(match[6]) << 20
+            run.peak_gpu_allocated_bytes = max(run.peak_gpu_allocated_bytes or 0, memory_bytes)
+            run.gpu_memory_bytes.add(step, memory_bytes)
 
     @on(rf"Epoch: \[({INT})\] Total time: ({CLOCK})")
     def _epoch_end(self, match: Match) -> None:
         launch, run, epoch = self._launch, self._launch.run, int(match[1])
-        if not run or not launch.iterations or epoch <= launch.ended_epoch:
+        if not run or not launch.epoch_steps or epoch <= launch.ended_epoch:
             return
         if launch.ended_epoch >= 0 and epoch > launch.ended_epoch + 1:
             # Part of the log is missing, so only what follows can be timed.
-            run.timed_from_step, launch.seconds = epoch * launch.iterations, 0
+            run.timed_from_step, launch.ended_epochs_seconds = epoch * launch.epoch_steps, 0
         launch.ended_epoch = epoch
-        # The total is cut to whole seconds. The stamps have the rest, if they agree with it.
+        # The total is cut to whole seconds. The timestamps give the fraction, if they agree.
         total = values.clock_seconds(match[2])
-        stamped = values.between(launch.epoch_began, self.stamp(match)) or 0
-        launch.seconds += stamped if launch.epoch == epoch and 0 <= stamped - total < 1 else total
-        run.steps, run.timed_seconds = (epoch + 1) * launch.iterations, launch.seconds
-        run.wall_seconds = values.between(launch.began, self.stamp(match))
+        stamped = values.elapsed(launch.epoch_began, self.timestamp(match)) or 0
+        agree = launch.epoch == epoch and 0 <= stamped - total < 1
+        launch.ended_epochs_seconds += stamped if agree else total
+        run.steps, run.timed_seconds = (epoch + 1) * launch.epoch_steps, launch.ended_epochs_seconds
+        run.wall_seconds = values.elapsed(launch.began, self.timestamp(match))
 
     @on(rf"Training time ({CLOCK})")
     def _trained(self, match: Match) -> None:
@@ -118,27 +115,22 @@ class Torchdistill(Scanner):
     def _accuracy(self, match: Match) -> None:
         self._score({"acc1": float(match[1]), "acc5": float(match[2])})
 
-    @on(rf"Validation: ((?:{_SCORE}(?:, )?)++)")
-    def _validation(self, match: Match) -> None:
+    @on(rf"Validation: ((?:{_SCORE}(?:, )?)++)", rf"Test: ((?:{_SCORE}(?:, )?)++)")
+    def _named_scores(self, match: Match) -> None:
         self._score({name: float(value) for name, value in re.findall(_SCORE, match[1] + " ")})
-
-    @on(rf"Test: ((?:{_SCORE}(?:, )?)++)")
-    def _test(self, match: Match) -> None:
-        self._validation(match)
 
     def _score(self, scores: dict[str, float]) -> None:
         launch, run = self._launch, self._launch.run
         if not run and launch.arguments.get("test_only") == "True":
-            same = (
-                each for each in reversed(self.runs[-50:]) if each.job == _job(launch.arguments)
-            )
+            job = _job(launch.arguments)
+            same = (each for each in reversed(self.runs[-50:]) if each.job == job)
             run = next(same, None) or self._run()
             if not run.steps:
                 run.status, run.steps = "completed", None
         if run and launch.testing_teacher:
             run.score(None, {f"teacher_{name}": value for name, value in scores.items()})
         elif run:
-            # The final test is of the best checkpoint, whichever step that was.
+            # The final test uses the best checkpoint, whose step is unknown.
             run.score(None if run.status == "completed" else run.steps, scores)
 
     def _run(self) -> LoggedRun:

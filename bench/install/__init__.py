@@ -1,1 +1,1 @@
-"""Build and install Horovod against a current torch."""
+"""Builds and installs Horovod against a current torch."""

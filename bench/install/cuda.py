@@ -1,4 +1,4 @@
-"""What a build with NCCL needs beyond one for the CPU."""
+"""Finds the CUDA toolkit and NCCL, which a build of Horovod for GPUs needs."""
 
 import os
 import platform
@@ -6,13 +6,12 @@ import re
 import shlex
 import shutil
 import sys
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
 from bench.cache import cache_dir, ensure
 from bench.errors import BenchError
-from bench.install.steps import ask, pip, run_step
+from bench.install.steps import pip, run_quietly, run_step, scratch_folder
 from bench.install.target import Target
 from bench.install.toolchain import cxx_compiler
 
@@ -21,13 +20,13 @@ FIRST_CUDA_WITH_NVCC_WHEEL = 13
 
 
 class NoCudaBuildError(BenchError):
-    """Horovod cannot be built with NCCL here. The message says why, and how to mend that."""
+    """Horovod cannot be built with NCCL here. The message gives the cause and the fix."""
 
 
 def find_toolkit(target: Target, *, use_wheels: bool, offline: bool) -> Path:
-    """The folder of a CUDA toolkit that can build Horovod with NCCL for this torch.
+    """Find a CUDA toolkit that can build Horovod with NCCL for this torch.
 
-    The machine's own comes first. With `use_wheels`, NVIDIA's wheels are the second choice.
+    The machine's own toolkit is preferred. With `use_wheels`, NVIDIA's wheels are the fallback.
     """
     assert target.cuda_version
     if _nccl_files(target) is None:
@@ -52,7 +51,7 @@ def find_toolkit(target: Target, *, use_wheels: bool, offline: bool) -> Path:
 def cuda_environment(
     target: Target, toolkit: Path, archs: Sequence[int], scratch: Path
 ) -> dict[str, str]:
-    """The variables for a build with the toolkit that `find_toolkit` gave."""
+    """Return the environment variables for a build with a toolkit from `find_toolkit`."""
     files = _nccl_files(target)
     assert files is not None
     headers, library = files
@@ -67,7 +66,7 @@ def cuda_environment(
         "HOROVOD_CUDA_HOME": str(toolkit),
         "HOROVOD_GPU_OPERATIONS": "NCCL",
         "HOROVOD_BUILD_CUDA_CC_LIST": ",".join(map(str, archs)),
-        # Shared, so that Horovod and DDP race with the very same NCCL.
+        # NCCL is linked dynamically, so that Horovod and DDP are timed with the same library.
         "HOROVOD_NCCL_LINK": "shared",
         "HOROVOD_NCCL_HOME": str(nccl),
     }
@@ -76,16 +75,16 @@ def cuda_environment(
 def _toolkit_problem(toolkit: Path, major: int) -> str | None:
     fix = f"Install the CUDA {major} toolkit, or load its module, and set CUDA_HOME to it."
     nvcc = toolkit / "bin" / "nvcc"
-    release = re.search(r"release ((\d+)\.\d+)", ask([str(nvcc), "--version"])[1])
+    release = re.search(r"release ((\d+)\.\d+)", run_quietly([str(nvcc), "--version"])[1])
     if release is None:
         return f"{nvcc} does not run. {fix}"
     if int(release[2]) != major:
         return f"{nvcc} is {release[1]}. {fix}"
     # Each nvcc refuses the compilers that are newer than itself.
     compiler = shlex.split(cxx_compiler())[0]
-    with tempfile.TemporaryDirectory(prefix="bench-horovod-") as folder:
+    with scratch_folder() as folder:
         empty_program = ["-x", "cu", "-c", os.devnull, "-o", str(Path(folder, "empty.o"))]
-        compiled, output = ask([str(nvcc), "--compiler-bindir", compiler, *empty_program])
+        compiled, output = run_quietly([str(nvcc), "--compiler-bindir", compiler, *empty_program])
     if compiled:
         return None
     reason = next((line for line in output.splitlines() if "error" in line), output)
@@ -96,7 +95,7 @@ def _toolkit_problem(toolkit: Path, major: int) -> str | None:
 
 
 def _wheel_toolkit(cuda_version: str, *, offline: bool) -> Path:
-    """NVIDIA's compiler wheels, unpacked in the cache so that torch's own stay as they are."""
+    """Unpack NVIDIA's compiler wheels in the cache, leaving torch's own CUDA wheels untouched."""
     folder = cache_dir() / "horovod" / f"cuda-{cuda_version}-{platform.machine()}"
     major = cuda_version.split(".")[0]
     inside = Path("nvidia", f"cu{major}")
@@ -123,15 +122,17 @@ def _system_toolkit() -> Path:
         return Path(chosen).absolute()
     if not (found := shutil.which("nvcc")):
         return Path("/usr/local/cuda")
-    # Through any link: nvcc finds its headers from the path it was called by. What is on PATH
-    # may also be a script that calls the real one, which says in a dry run where it is.
+    # Resolve links, because nvcc finds its headers from the path it was called by. The nvcc on PATH
+    # may also be a wrapper script, so a dry run is asked where the real one is.
     nvcc = Path(found).resolve()
-    here = re.search(r"_HERE_=(/.+)", ask([str(nvcc), "--dryrun", "-x", "cu", "-E", os.devnull])[1])
+    here = re.search(
+        r"_HERE_=(/.+)", run_quietly([str(nvcc), "--dryrun", "-x", "cu", "-E", os.devnull])[1]
+    )
     return Path(here[1]).parent if here else nvcc.parent.parent
 
 
 def _nccl_files(target: Target) -> tuple[Path, Path] | None:
-    """The folder of NCCL's headers, and its library."""
+    """Find the folder of NCCL's headers, and its library."""
     for name in filter(None, [target.nccl_home, os.environ.get("HOROVOD_NCCL_HOME")]):
         home = Path(name).absolute()
         libraries = sorted([*home.glob("lib*/libnccl.so.2"), *home.glob("lib/*/libnccl.so.2")])

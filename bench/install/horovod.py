@@ -1,14 +1,13 @@
-"""`bench setup horovod`, from the first check to the proof."""
+"""Runs `bench setup horovod`: checks the target, builds and installs a wheel, and verifies it."""
 
-import contextlib
 import shutil
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from bench.cache import ensure
-from bench.errors import BenchError
+from bench.errors import BenchError, explain_os_errors
 from bench.install.cuda import NoCudaBuildError, find_toolkit
-from bench.install.proof import ProofError, prove
 from bench.install.source import VERSION, cached_source, fetch_source
 from bench.install.steps import pip, run_step, say
 from bench.install.target import (
@@ -19,6 +18,7 @@ from bench.install.target import (
     inspect_target,
 )
 from bench.install.toolchain import check_toolchain
+from bench.install.verify import VerificationError, verify
 from bench.install.wheel import build_wheel, wheel_folder
 from bench.worker.horovod_build import NO_NCCL_WARNING
 
@@ -26,7 +26,7 @@ from bench.worker.horovod_build import NO_NCCL_WARNING
 def set_up_horovod(
     python: str, *, offline: bool = False, force: bool = False, cuda_archs: Sequence[int] = ()
 ) -> dict[str, str]:
-    """Leave `python` with a Horovod that has passed the proof, and return its description."""
+    """Make sure that `python` has a working Horovod, and return that Horovod's description."""
     target = inspect_target(find_python(python))
     if cuda_archs and not target.cuda_version:
         raise BenchError(
@@ -38,8 +38,8 @@ def set_up_horovod(
         _install(target, cuda_archs, offline=offline, force=force)
         say("Checking it with a two-rank all-reduce")
         try:
-            description = prove(target.python)
-        except ProofError as error:
+            description = verify(target.python)
+        except VerificationError as error:
             raise BenchError(
                 f"Horovod was installed, but its two-rank all-reduce failed:\n{error}\n"
                 "If the wheel was built on another machine, rebuild it here with --force."
@@ -51,8 +51,8 @@ def set_up_horovod(
 
 def _working_horovod(target: Target) -> dict[str, str] | None:
     try:
-        return prove(target.python)
-    except ProofError as error:
+        return verify(target.python)
+    except VerificationError as error:
         say(str(error).splitlines()[-1])
         return None
 
@@ -60,7 +60,7 @@ def _working_horovod(target: Target) -> dict[str, str] | None:
 def _choose_build(
     target: Target, asked_archs: Sequence[int], *, offline: bool, force: bool
 ) -> tuple[Sequence[int], Path | None]:
-    """The GPUs to compile for, which are none for the CPU, and the toolkit if one is needed."""
+    """Choose the GPU architectures (none for a CPU build), and a toolkit if one is needed."""
     archs = asked_archs or target.default_cuda_archs()
     if not archs or (wheel_folder(target, archs).exists() and not force):
         return archs, None
@@ -126,10 +126,6 @@ def _refuse_downloads(target: Target, packages: Sequence[str], *, needs_source: 
 
 
 def _discard(folder: Path) -> None:
-    try:
-        with contextlib.suppress(FileNotFoundError):
-            shutil.rmtree(folder)
-    except OSError as error:
-        raise BenchError(
-            f"Cannot replace {folder}: {error.strerror}. Set BENCH_CACHE to a writable folder."
-        ) from error
+    fix = "Set BENCH_CACHE to a writable folder."
+    with explain_os_errors(f"Cannot replace {folder}", fix), suppress(FileNotFoundError):
+        shutil.rmtree(folder)

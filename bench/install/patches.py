@@ -1,4 +1,4 @@
-"""Every change that bench makes to Horovod's source. Those that alter what it does come last."""
+"""Lists every change that bench makes to Horovod's source. Changes of behaviour come last."""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -38,7 +38,7 @@ PATCHES = (
         "const size_type count_;",
         "size_type count_;",
     ),
-    # The same -O3 without the debug information, which slows the build and bloats the wheel.
+    # Release keeps -O3 and drops the debug information, which slows the build and bloats the wheel.
     Patch("setup.py", "else 'RelWithDebInfo'", "else 'Release'"),
     # Python 3.12 has no distutils.
     Patch(

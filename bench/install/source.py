@@ -1,26 +1,25 @@
-"""Horovod's source archive in the cache."""
+"""Downloads Horovod's source archive into the cache, and verifies its checksum."""
 
 import shutil
 import sys
-import tempfile
 from pathlib import Path
 
 from bench.cache import cache_dir, ensure
 from bench.checksums import file_sha256
 from bench.errors import BenchError
-from bench.install.steps import pip, run_step
+from bench.install.steps import pip, run_step, scratch_folder
 
 VERSION = "0.28.1"
 SHA256 = "92a43f5a94c43907a56805bad15f19700c62ffc83b7ca483f9e104e229f67ef0"
 
 
 def cached_source() -> Path | None:
-    """The checked archive, or None if it has not been fetched. Never touches the network."""
+    """Return the verified archive, or None if it is not cached. This never uses the network."""
     return _checked(_archive()) if _archive().exists() else None
 
 
 def fetch_source() -> Path:
-    """The checked archive, downloaded first if need be."""
+    """Return the verified archive, downloading it first if necessary."""
     return _checked(ensure(_archive(), _download))
 
 
@@ -39,7 +38,7 @@ def _checked(archive: Path) -> Path:
 
 
 def _download(destination: Path) -> None:
-    with tempfile.TemporaryDirectory(prefix="bench-horovod-") as folder:
+    with scratch_folder() as folder:
         # pip runs the archive's setup.py even to download it, so pip must check the hash first.
         wanted = Path(folder, "requirements.txt")
         wanted.write_text(f"horovod=={VERSION} --hash=sha256:{SHA256}\n")

@@ -1,4 +1,4 @@
-"""Run the commands of set-up: briefly and in silence, or with progress and a log."""
+"""Runs the commands of the set-up: short ones silently, long ones with progress and a log."""
 
 import contextlib
 import re
@@ -24,13 +24,17 @@ def say(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
 
 
+def scratch_folder() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix="bench-horovod-")
+
+
 def pip(python: str, *arguments: str | Path) -> list[str]:
     quiet = ["--disable-pip-version-check", "--no-input"]
     return [python, "-m", "pip", *quiet, *map(str, arguments)]
 
 
-def ask(command: Sequence[str]) -> tuple[bool, str]:
-    """Whether a short command succeeded, and its output."""
+def run_quietly(command: Sequence[str]) -> tuple[bool, str]:
+    """Run a short command. Return whether it succeeded, and its output."""
     with tempfile.TemporaryFile() as output:
         try:
             child = process.start(command, output)
@@ -52,7 +56,7 @@ def run_step(
     fix: str,
     env: Mapping[str, str] | None = None,
 ) -> None:
-    """Run a long command. If it fails, the error holds the log's end, its path and `fix`."""
+    """Run a long command. If it fails, the error gives the cause, the log's path and `fix`."""
     log = _new_log(log_name)
     log.write_text(f"$ {shlex.join(command)}\n")
     with log.open("ab") as output, _progress(title) as show:
@@ -66,7 +70,7 @@ def run_step(
         finally:
             process.kill(child)
     if child.returncode != 0:
-        raise BenchError(f"{title} failed:\n{_cause(log)}\nThe whole log is {log}. {fix}")
+        raise BenchError(f"{title} failed:\n{_failure_cause(log)}\nThe whole log is {log}. {fix}")
 
 
 def _new_log(name: str) -> Path:
@@ -75,19 +79,19 @@ def _new_log(name: str) -> Path:
         folder.mkdir(parents=True, exist_ok=True)
         (folder / name).touch()
     except OSError:
-        # A cache that was filled elsewhere may be read-only here, and still has all we need.
+        # A cache that was filled on another machine may be read-only, yet hold all that is needed.
         folder = Path(tempfile.mkdtemp(prefix="bench-horovod-logs-"))
     return folder / name
 
 
-def _cause(log: Path) -> str:
-    """The compiler's first errors, which pip's own traceback would bury, or else the log's end."""
+def _failure_cause(log: Path) -> str:
+    """Return the compiler's first errors, which pip's traceback would bury, or the log's end."""
     lines = log.read_text(errors="replace").splitlines()
     pattern = re.compile(r":\d+: (fatal )?error|CMake Error|undefined reference|Killed signal")
     first = next((number for number, line in enumerate(lines) if pattern.search(line)), None)
     if first is None:
         return process.last_lines(log)
-    # Cut, since the compiler's command lines run to thousands of characters.
+    # The lines are shortened, since compiler commands run to thousands of characters.
     return "\n".join(line[:300] for line in lines[first : first + 6])
 
 

@@ -1,15 +1,14 @@
-"""The interpreter that Horovod is for, as it describes itself: bench never imports its torch."""
+"""Inspects the interpreter that Horovod is built for, without importing its torch here."""
 
 import json
 import re
 import shutil
-import tempfile
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from bench.errors import BenchError
-from bench.install.steps import ask
+from bench.install.steps import run_quietly, scratch_folder
 from bench.launch import process
 
 RUN_REQUIREMENTS = ("cffi", "cloudpickle", "packaging", "psutil", "pyyaml")
@@ -28,11 +27,11 @@ class Target:
     cuda_version: str | None
     gpu_archs: Sequence[str]
     torch_archs: str
-    """As torch lists them: `sm_80 sm_90a compute_90`."""
+    """The architectures as torch lists them, such as `sm_80 sm_90a compute_90`."""
     nccl_home: str | None
     """The folder of the NCCL wheel that torch depends on."""
     packages: Sequence[str]
-    """Those of pip and the requirements above that are installed."""
+    """The installed packages among pip and the requirements above."""
 
     def missing(self, packages: Iterable[str]) -> list[str]:
         return [name for name in packages if name not in self.packages]
@@ -48,16 +47,16 @@ def find_python(name: str) -> str:
         raise BenchError(
             f"{name} is not a program. Give --python an interpreter, such as .venv/bin/python."
         )
-    # Not resolved: a virtual environment's interpreter is a link to one outside it.
+    # The link is not resolved, because it would lead out of a virtual environment.
     return str(Path(found).absolute())
 
 
 def inspect_target(python: str) -> Target:
-    with tempfile.TemporaryDirectory(prefix="bench-horovod-") as folder:
+    with scratch_folder() as folder:
         answer = Path(folder, "target.json")
         arguments = [str(answer), ["pip", *RUN_REQUIREMENTS, *BUILD_REQUIREMENTS]]
-        function = "bench.install.inside:describe_target"
-        _, output = ask(process.Call(python, function, arguments).command())
+        function = "bench.install.in_target:describe_target"
+        _, output = run_quietly(process.Call(python, function, arguments).command())
         if not answer.exists():
             reason = output.splitlines()[-1] if output else "it printed nothing"
             raise BenchError(

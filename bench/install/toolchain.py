@@ -1,14 +1,13 @@
-"""Check the build's tools first, so that a missing one costs seconds and names its fix."""
+"""Checks the build tools first, so that a missing one is reported within seconds, with its fix."""
 
 import os
 import re
 import shlex
 import shutil
-import tempfile
 from pathlib import Path
 
 from bench.errors import BenchError
-from bench.install.steps import ask
+from bench.install.steps import run_quietly, scratch_folder
 from bench.install.target import Target
 
 
@@ -26,7 +25,7 @@ def check_toolchain(target: Target) -> None:
 
 
 def find_cmake(target: Target) -> str | None:
-    """Beside the interpreter first, where pip puts it in an environment that is not activated."""
+    """Look beside the interpreter first, since its environment may not be activated."""
     return shutil.which("cmake", path=Path(target.python).parent) or shutil.which("cmake")
 
 
@@ -36,11 +35,11 @@ def cxx_compiler() -> str:
 
 def _compiler_problem() -> str | None:
     compiler = cxx_compiler()
-    with tempfile.TemporaryDirectory(prefix="bench-horovod-") as folder:
+    with scratch_folder() as folder:
         program = Path(folder, "check.cc")
         program.write_text("#include <concepts>\nint main() { return !std::integral<int>; }\n")
         arguments = ["-std=c++20", str(program), "-o", str(Path(folder, "check"))]
-        compiled, output = ask([*shlex.split(compiler), *arguments])
+        compiled, output = run_quietly([*shlex.split(compiler), *arguments])
     if compiled:
         return None
     reason = output.splitlines()[0] if output else "it printed nothing"
@@ -56,7 +55,7 @@ def _cmake_problem(target: Target) -> str | None:
     cmake = find_cmake(target)
     if cmake is None:
         return f"CMake is not on PATH. {fix}"
-    version = re.search(r"version (\d+)\.(\d+)", ask([cmake, "--version"])[1])
+    version = re.search(r"version (\d+)\.(\d+)", run_quietly([cmake, "--version"])[1])
     if version is None:
         return f"{cmake} does not run. {fix}"
     if (int(version[1]), int(version[2])) < (3, 13):

@@ -1,9 +1,8 @@
-"""Build Horovod's wheel, and name its place in the cache."""
+"""Builds Horovod's wheel, and chooses its folder in the cache."""
 
 import os
 import re
 import tarfile
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -14,7 +13,7 @@ from bench.checksums import content_key
 from bench.install.cuda import cuda_environment
 from bench.install.patches import PATCHES, apply_patches
 from bench.install.source import SHA256, VERSION
-from bench.install.steps import pip, run_step
+from bench.install.steps import pip, run_step, scratch_folder
 from bench.install.target import Target
 from bench.install.toolchain import find_cmake
 
@@ -31,7 +30,7 @@ BYTES_PER_COMPILER = 2 * 2**30
 
 
 def wheel_folder(target: Target, cuda_archs: Sequence[int]) -> Path:
-    """The wheel's place in the cache. A build for the CPU has no `cuda_archs`."""
+    """Return the wheel's folder in the cache. A build for the CPU has no `cuda_archs`."""
     key = content_key(
         [SHA256, PATCHES, SETTINGS],
         [target.python_tag, target.libc, _processor_flags()],
@@ -44,7 +43,7 @@ def build_wheel(
     archive: Path, target: Target, toolkit: Path | None, cuda_archs: Sequence[int], folder: Path
 ) -> None:
     """Build with NCCL if there is a CUDA `toolkit`, and otherwise for the CPU."""
-    with tempfile.TemporaryDirectory(prefix="bench-horovod-") as scratch:
+    with scratch_folder() as scratch:
         with tarfile.open(archive) as tar:
             # Filters arrived in Python 3.11.4; the archive's hash has been checked in any case.
             tar.extraction_filter = getattr(tarfile, "data_filter", None)
@@ -73,7 +72,7 @@ def build_wheel(
 
 
 def _processor_flags() -> str:
-    """What Horovod would choose by itself. A wheel built with these crashes on a CPU without."""
+    """Return the CPU flags that Horovod would pick. The wheel crashes on a CPU without them."""
     words = set(re.findall(r"\w+", Path("/proc/cpuinfo").read_text()))
     return " ".join(f"-m{flag}" for flag in ("f16c", "avx", "fma") if flag in words)
 

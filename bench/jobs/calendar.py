@@ -1,4 +1,4 @@
-"""At which steps a run is evaluated or saved."""
+"""Works out after which steps a run is evaluated or saves a checkpoint."""
 
 from dataclasses import dataclass
 
@@ -14,7 +14,7 @@ class Calendar:
     evaluates: bool
 
     def next_evaluation(self, done: int) -> int | None:
-        """The first step after `done` that is followed by one."""
+        """Return the first step after `done` that is followed by an evaluation."""
         every = self.keys.eval_every
         if not self.evaluates or not every or not self.epoch_samples:
             return None
@@ -24,10 +24,10 @@ class Calendar:
         return -(-epoch * self.epoch_samples // self.global_batch)
 
     def evaluations(self, steps: int) -> int:
-        """In a run of that length, the final one included."""
-        count, date = 1, self.next_evaluation(0)
-        while date and date < steps:
-            count, date = count + 1, self.next_evaluation(date)
+        """Count the evaluations in a run of `steps` steps, including the final one."""
+        count, step = 1, self.next_evaluation(0)
+        while step and step < steps:
+            count, step = count + 1, self.next_evaluation(step)
         return count
 
     def next_checkpoint(self, done: int) -> int | None:
@@ -36,10 +36,10 @@ class Calendar:
 
     @property
     def checkpoint_seconds(self) -> float | None:
-        """The time between checkpoints, where the job paces them by time and not by steps."""
+        """Return the time between checkpoints, if the job gives a duration and not a step count."""
         every = self.keys.checkpoint_every
         return units.parse_duration(every) if isinstance(every, str) else None
 
     def steps_until_due(self, done: int, most: int) -> int:
-        dates = (self.next_evaluation(done), self.next_checkpoint(done))
-        return min([most, *(date - done for date in dates if date)])
+        due = (self.next_evaluation(done), self.next_checkpoint(done))
+        return min([most, *(step - done for step in due if step)])

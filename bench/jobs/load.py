@@ -1,4 +1,4 @@
-"""From a job's name or file, and overrides, to a checked Job."""
+"""Reads a job by name or from a file, applies overrides, and validates it."""
 
 import os
 import tomllib
@@ -36,13 +36,13 @@ class Setting:
 
 @dataclass(frozen=True)
 class JobDraft:
-    """A job's values before they are checked, so that overrides can be laid over them."""
+    """Holds a job's values before validation, so that overrides can still be applied."""
 
     name: str
     description: str
     settings: Mapping[str, Setting]
     file: Path | None = None
-    """None for a built-in job."""
+    """The job's file, or None for a built-in job."""
 
     def updated(self, values: Mapping[str, Any], origin: str) -> "JobDraft":
         changes = _settings(values, origin, Path.cwd())
@@ -102,10 +102,8 @@ def _check_monitoring(job: Job) -> None:
         if getattr(monitoring, key) and not monitoring.eval_every:
             raise BenchError(f"{key} needs scores during training. Set eval_every.")
     for key in ("eval_every", "target_score", "keep_best"):
-        if (
-            getattr(monitoring, key) != Monitoring.defaults()[key]
-            and job.recipe.max_eval_examples == 0
-        ):
+        is_set = getattr(monitoring, key) != Monitoring.defaults()[key]
+        if is_set and job.recipe.max_eval_examples == 0:
             raise BenchError(f"{key} needs an evaluation, and max_eval_examples is 0. Change one.")
 
 
@@ -156,22 +154,21 @@ def _read(name: str, folder: Path, children: tuple[Path, ...]) -> JobDraft:
 def _flatten(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for key, value in table.items():
-        flat |= (
-            _flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
-        )
+        name = prefix + key
+        flat |= _flatten(value, f"{name}.") if isinstance(value, dict) else {name: value}
     return flat
 
 
 def _settings(values: Mapping[str, Any], origin: str, folder: Path) -> dict[str, Setting]:
     values = dict(values)
-    values |= {key: _anchored(values[key], folder) for key in _PATH_KEYS if key in values}
+    values |= {key: _resolve_path(values[key], folder) for key in _PATH_KEYS if key in values}
     if file := task_file(task := str(values.get("task"))):
-        values["task"] = f"{_anchored(str(file), folder)}:{task.rpartition(':')[2]}"
+        values["task"] = f"{_resolve_path(str(file), folder)}:{task.rpartition(':')[2]}"
     return {key: Setting(value, origin) for key, value in values.items()}
 
 
-def _anchored(value: Any, folder: Path) -> Any:
-    """A path is relative to where it was written. Anything else is a hub or data set name."""
+def _resolve_path(value: Any, folder: Path) -> Any:
+    """Resolve a path against `folder`, where it was written. A hub or data set name is kept."""
     if not isinstance(value, str) or not value:
         return value
     path = os.path.join(folder, os.path.expanduser(value))  # noqa: PTH111, PTH118 (never raise)

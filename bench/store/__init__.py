@@ -1,1 +1,1 @@
-"""The versioned run folder."""
+"""Reads and writes the versioned folders that hold experiments and runs."""

@@ -1,4 +1,4 @@
-"""Parse a large, undamaged event file at once, ten times faster than line by line."""
+"""Parses a large, undamaged event file in one pass, ten times faster than line by line."""
 
 import json
 from typing import Any
@@ -28,7 +28,7 @@ _SAMPLE_FIELDS = [
 
 
 def parse(data: bytes, kind: str) -> Parsed | None:
-    """`kind` is the file's bulk event, `step` or `sample`. None if anything is out of order."""
+    """Parse a file of mostly `kind` events, `step` or `sample`. Return None if it is irregular."""
     ends = np.flatnonzero(np.frombuffer(data, np.uint8) == ord("\n")) + 1
     if not len(ends) or ends[-1] != len(data):
         return None

@@ -1,4 +1,4 @@
-"""A run's checkpoints as folders: whole or absent, checked before use, and few."""
+"""Manages a run's checkpoint folders. Each is written atomically and verified before use."""
 
 import json
 import os
@@ -7,12 +7,13 @@ from pathlib import Path
 
 from bench.checksums import content_key, file_crc32
 from bench.errors import BenchError
+from bench.store.read import refuse_newer_format
 from bench.store.schema import RunRecord
 from bench.wire.rank_config import CHECKPOINT_FILES
 
 FORMAT_VERSION = 1
 _KEPT = 2
-"""Arms in lockstep need one in common, even if the kill came between their writes."""
+"""Arms in lockstep need a checkpoint in common, even if they were killed between their writes."""
 
 
 def folder_of(run: Path, step: int) -> Path:
@@ -31,6 +32,7 @@ def new_draft(run: Path) -> Path:
 
 
 def seal(draft: Path, step: int, job: str) -> None:
+    """Add the manifest of checksums to a draft checkpoint, and flush it to disk."""
     files = _checksums(draft)
     manifest = {"format_version": FORMAT_VERSION, "step": step, "job": job, "crc32": files}
     (draft / "manifest.json").write_text(json.dumps(manifest, indent=1))
@@ -39,9 +41,9 @@ def seal(draft: Path, step: int, job: str) -> None:
 
 
 def publish(draft: Path, step: int) -> None:
-    """Once this returns the checkpoint outlives a power cut, and the oldest is gone."""
+    """Put a sealed draft in place, so that it survives a power cut, and delete old checkpoints."""
     run = draft.parent.parent
-    discard(folder_of(run, step))  # a damaged one, which a resume has passed over
+    discard(folder_of(run, step))  # it can only be a damaged one that a resume skipped
     draft.rename(folder_of(run, step))
     _sync(draft.parent)
     earlier = [each for each in steps(run) if each <= step]
@@ -58,21 +60,17 @@ def is_whole(run: Path, step: int, record: RunRecord) -> bool:
     folder = folder_of(run, step)
     try:
         manifest = json.loads((folder / "manifest.json").read_text())
-        if (version := manifest["format_version"]) > FORMAT_VERSION:
-            raise BenchError(
-                f"{folder} has format version {version}, and this bench reads up to "
-                f"{FORMAT_VERSION}. Upgrade bench."
-            )
+        refuse_newer_format(folder, manifest["format_version"], FORMAT_VERSION)
         if manifest["job"] != job_digest(record):
             raise BenchError(
                 f"{folder} was written for another job than that of run.json. Restore run.json, "
                 "or start a new experiment."
             )
-        files = _checksums(folder)
-        return bool((manifest["step"], manifest["crc32"]) == (step, files))
+        checksums = _checksums(folder)
+        return bool((manifest["step"], manifest["crc32"]) == (step, checksums))
     except (FileNotFoundError, ValueError, KeyError, TypeError):
         return False
-    except OSError as error:  # it may be whole all the same, and worth hours
+    except OSError as error:  # the checkpoint may be intact, and worth hours of training
         raise BenchError(
             f"Cannot read {folder}: {error.strerror}. Mend that, or delete it."
         ) from None

@@ -1,4 +1,4 @@
-"""Parse an event file line by line. The faster ways must give exactly what this gives."""
+"""Parses an event file line by line. `bulk` and `packed` must give exactly the same result."""
 
 import json
 import math
@@ -15,7 +15,7 @@ UNREADABLE = (ValueError, KeyError, TypeError, OverflowError, RecursionError)
 
 @dataclass
 class Parsed:
-    """The events that come by the thousand as tables, and the others with their line numbers."""
+    """Holds a file's steps and samples as arrays, and its other events with their line numbers."""
 
     steps: NDArray[Any] = field(default_factory=lambda: np.empty(0, STEP))
     samples: NDArray[Any] = field(default_factory=lambda: np.empty(0, SAMPLE))
@@ -41,7 +41,7 @@ def parse(data: bytes) -> Parsed:
             else:
                 parsed.others.append((number, fields))
         except UNREADABLE:
-            # A last line without its end is being written, or was when the run was killed.
+            # An unterminated last line is still being written, or was when the run was killed.
             if number < len(lines) and line.strip():
                 parsed.bad_lines.append(number)
     parsed.steps = np.array(steps, STEP)
@@ -61,16 +61,21 @@ def _sample_rows(
 ) -> tuple[tuple[Any, ...], list[tuple[Any, ...]]]:
     training = fields["phase"] == "training"
     largest = max((size for size in fields["rank_memory_bytes"] if size is not None), default=None)
-    sample = (float(fields["t"]), training, _figure(largest), _figure(fields.get("cpu_seconds")))
+    sample = (
+        float(fields["t"]),
+        training,
+        _float_or_nan(largest),
+        _float_or_nan(fields.get("cpu_seconds")),
+    )
     return sample, [
         (
             cards.setdefault(gpu["uuid"], len(cards)),
             training,
-            *(_figure(gpu.get(name)) for name in GPU_FIGURES),
+            *(_float_or_nan(gpu.get(name)) for name in GPU_FIGURES),
         )
         for gpu in fields["gpus"]
     ]
 
 
-def _figure(value: Any) -> float:
+def _float_or_nan(value: Any) -> float:
     return math.nan if value is None else float(value)

@@ -1,4 +1,4 @@
-"""Whether the process that was writing a run still lives."""
+"""Finds out whether the process that was writing a run is still alive."""
 
 import os
 import socket
@@ -21,7 +21,7 @@ def current_owner() -> Owner:
 
 
 def hold(folder: Path) -> IO[bytes]:
-    """Lock the run until the file is closed or this process ends, which other hosts can see too."""
+    """Lock the run until the file is closed or this process ends. Other hosts see the lock too."""
     draft = folder / f"{_LOCK}.draft"
     file = draft.open("wb")
     fcntl.flock(file, fcntl.LOCK_EX)
@@ -30,7 +30,7 @@ def hold(folder: Path) -> IO[bytes]:
 
 
 def is_gone(owner: Owner, folder: Path) -> bool:
-    """False where it cannot be known, as for a run of another host that has no lock."""
+    """Return whether the owner has ended. If unknown, as on another host with no lock, say no."""
     if (locked := _is_locked(folder / _LOCK)) is not None:
         return not locked
     if owner.host != socket.gethostname():

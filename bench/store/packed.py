@@ -1,4 +1,4 @@
-"""A large event file's parsed form, kept beside it. It is used only while the file is unchanged."""
+"""Caches a large event file's parsed form beside it, for as long as the file is unchanged."""
 
 import json
 import zipfile
@@ -30,13 +30,13 @@ def save(path: Path, data: bytes, parsed: Parsed) -> None:
 
 
 def load(path: Path) -> Parsed | None:
-    """None if there is none, or it is stale, damaged or from a release with other columns."""
+    """Return the cached form, or None if it is missing, stale, damaged or has other columns."""
     try:
         with path.with_suffix(".npz").open("rb") as file, np.load(file) as arrays:
             about, now = json.loads(arrays["about"].tobytes()), path.stat()
             if about["size"] != now.st_size:
                 return None
-            # A copy has another time, and the same content.
+            # A copied file has another modification time, but the same content.
             touched = about["modified"] != now.st_mtime_ns
             if touched and about["crc32"] != file_crc32(path):
                 return None

@@ -1,4 +1,4 @@
-"""Find and open runs. Damage to one run costs only that run."""
+"""Finds and opens stored runs. A damaged run does not keep the others from being read."""
 
 import os
 from collections.abc import Callable, Iterable, Iterator
@@ -27,7 +27,7 @@ S = TypeVar("S", bound=Stored)
 
 
 class NewerFormat(BenchError):
-    pass
+    """A file was written in a later format than this release can read."""
 
 
 @dataclass(frozen=True)
@@ -39,9 +39,9 @@ class Run:
 
 
 def read_runs(paths: Iterable[Path], skip: Callable[[str], None] | None = None) -> Iterator[Run]:
-    """All runs at or under `paths`, one at a time: together they may not fit in memory.
+    """Yield the runs at or under `paths` one at a time, since all may not fit in memory.
 
-    An unreadable run is reported to `skip`, or is an error without it.
+    An unreadable run is reported to `skip`. Without `skip`, it raises BenchError.
     """
     paths, seen = list(paths), set()
     for folder in (folder for path in paths for folder in _run_folders(path)):
@@ -63,7 +63,7 @@ def read_runs(paths: Iterable[Path], skip: Callable[[str], None] | None = None) 
 def read_experiments(
     path: Path, skip: Callable[[str], None] | None = None
 ) -> dict[Path, ExperimentRecord]:
-    """Those at or under `path` by folder, oldest first, also those that have no run yet."""
+    """Read the experiments at or under `path`, oldest first, including those with no run yet."""
     found = {}
     for folder, children, files in os.walk(path):
         if EXPERIMENT_FILE in files:
@@ -79,7 +79,7 @@ def read_experiments(
 
 def read_run(folder: Path) -> Run:
     record = read_record(folder / RUN_FILE, RunRecord)
-    # Asked first: an owner that ends after the events were read did not leave them unfinished.
+    # Check this first, or a run that finishes while its events are read would look interrupted.
     abandoned = record.owner is None or is_gone(record.owner, folder)
     events = read_launches(folder, record.workers or 0)
     if record.origin and not events.totals and events.end and events.end.status == "completed":
@@ -93,11 +93,7 @@ def read_record(path: Path, kind: type[S]) -> S:
     version = document.get("format_version") if isinstance(document, dict) else None
     if type(version) is not int:
         raise BenchError(f"{path} has no format_version, so bench did not write it.")
-    if version > FORMAT_VERSION:
-        raise NewerFormat(
-            f"{path} has format version {version}, and this bench reads up to {FORMAT_VERSION}. "
-            "Upgrade bench."
-        )
+    refuse_newer_format(path, version, FORMAT_VERSION)
     try:
         return kind.model_validate(document)
     except ValidationError as error:
@@ -106,6 +102,14 @@ def read_record(path: Path, kind: type[S]) -> S:
             f"{path} is damaged at {'.'.join(map(str, problem['loc']))}: {problem['msg']}. "
             "Restore it from a copy."
         ) from None
+
+
+def refuse_newer_format(path: Path, version: int, newest: int) -> None:
+    if version > newest:
+        raise NewerFormat(
+            f"{path} has format version {version}, and this bench reads up to {newest}. "
+            "Upgrade bench."
+        )
 
 
 def _run_folders(path: Path) -> Iterator[Path]:

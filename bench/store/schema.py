@@ -1,4 +1,4 @@
-"""Format version 1 of run.json and experiment.json. docs/results.md describes the folder."""
+"""Defines format version 1 of run.json and experiment.json. See docs/results.md."""
 
 from typing import Any, Literal
 
@@ -13,7 +13,7 @@ Status = Literal["completed", "running", "failed", "interrupted"]
 
 
 class Stored(BaseModel):
-    # Later releases may add keys without a new version, so unknown ones are passed over.
+    # Later releases may add keys without a new format version, so unknown keys are ignored.
     model_config = ConfigDict(frozen=True, extra="ignore", ser_json_inf_nan="constants")
 
 
@@ -35,20 +35,20 @@ class Host(Stored):
 
     @property
     def hardware(self) -> str:
-        """What makes two machines alike. CI runners of one kind differ in name, and by a few
-        megabytes of memory."""
+        """Describe the hardware, so that equal machines compare equal. It omits the name and rounds
+        the memory, since CI runners of one kind differ in name and by a few megabytes."""
         parts = [self.cpu, f"{self.cores} cores", f"{round(self.memory_bytes / 2**30)} GiB"]
         names = [gpu.name for gpu in self.gpus]
         return ", ".join(parts + [f"{names.count(name)} x {name}" for name in sorted(set(names))])
 
 
 class Owner(Stored):
-    """The process that writes a run, to tell `running` from killed."""
+    """Identifies the process that writes a run, to tell a running run from a killed one."""
 
     host: str
     pid: int
     started: float
-    """Seconds after boot, which no change of the clock moves."""
+    """The start time in seconds after boot, which does not move when the clock is set."""
 
 
 class ProbeStep(Stored):
@@ -60,11 +60,11 @@ class ProbeStep(Stored):
     update_norm: float
     skipped: bool
     loss_factor: float = 1.0
-    """What the loss was multiplied by to force clipping. `gradient_norm` includes it."""
+    """The loss was multiplied by this factor to force clipping. `gradient_norm` includes it."""
     received_norm: float | None = None
     """The norm of the gradient that the optimizer received, if the runner shows its state."""
     received_norms: dict[str, float] = {}
-    """The same for each parameter. Only the fp32 probe keeps them."""
+    """That norm for each parameter. Only the fp32 probe stores these."""
 
 
 class Probe(Stored):
@@ -74,27 +74,27 @@ class Probe(Stored):
     replicas_agree: bool | None
     max_grad_norm: float | None = None
     """The clipping limit, or None if there was none."""
-    # What planning needs: whether arms fit together, and what a budget buys.
+    # Planning uses the fields below to see whether arms fit together and what a budget allows.
     step_seconds: float
     overhead_seconds: float
     host_memory_bytes: int
-    """Summed over the ranks."""
+    """The host memory of all ranks together."""
     gpu_memory_bytes: int | None
     peak_flops_per_second: float | None = None
-    """Of matrix products in this precision, summed over the ranks."""
+    """The peak rate of matrix products in this precision, summed over the ranks."""
 
 
 class Origin(Stored):
-    """Where the figures of a run come from, if not from bench's own ranks."""
+    """Names the log that a run's figures come from, if bench's own ranks did not measure them."""
 
     format: str
     file: str
     given: dict[str, Any] = {}
-    """What the user said of it."""
+    """The facts about the run that the user supplied."""
 
 
 class RunRecord(Stored):
-    """What is known at launch. All that happens later is an event."""
+    """Holds what is known about a run at launch. Everything that happens later is an event."""
 
     format_version: int = FORMAT_VERSION
     id: str
@@ -107,7 +107,7 @@ class RunRecord(Stored):
 
     experiment: str | None = None
     arms: list[str] = []
-    """The labels of all arms of the experiment, so that a missing one shows."""
+    """The labels of all the experiment's arms, so that a missing arm can be noticed."""
     mode: Mode | None = None
     repeat: int = 1
     attempt: int = 1
@@ -116,18 +116,19 @@ class RunRecord(Stored):
     device: str | None = None
     recipe: dict[str, Any] = {}
     contents: dict[str, str | None] = {}
-    """Digests of what the recipe's `model`, `data.train` and `data.eval` name."""
+    """Digests of the files that the recipe's `model`, `data.train` and `data.eval` name."""
     execution: dict[str, Any] = {}
     course: dict[str, Any] = {}
+    """The job's monitoring keys: when to evaluate, save a checkpoint and stop."""
     scores: dict[str, Literal["higher", "lower"]] = {}
-    """The task's, with the way that is better. The first is the headline."""
+    """The task's scores, each with the direction that is better. The first is the main one."""
     options: dict[str, Any] = {}
     env: dict[str, str] = {}
     controls: dict[str, Any] = {}
 
     job_steps: int | None = None
     planned_steps: int | None = None
-    """Fewer than `job_steps` in a shortened run."""
+    """This is less than `job_steps` in a shortened run."""
     untimed_steps: int = 0
 
     hosts: list[Host] = []
@@ -155,7 +156,7 @@ class StoredArm(Stored):
 class StoredCommand(Stored):
     label: str
     position: int
-    """Among all arms, from 0."""
+    """The arm's index among all arms, from 0."""
     settings: dict[str, Any]
     env: dict[str, str]
 
@@ -163,11 +164,11 @@ class StoredCommand(Stored):
 class JobFile(Stored):
     path: str
     recipe: dict[str, Any]
-    """As the file gave it, before --set and the arms' keys."""
+    """The recipe as the file gave it, before --set and the arms' keys were applied."""
 
 
 class ExperimentRecord(Stored):
-    """Enough to add repeats later."""
+    """Holds enough about an experiment to add repeats to it later."""
 
     format_version: int = FORMAT_VERSION
     id: str
@@ -186,7 +187,7 @@ class ExperimentRecord(Stored):
 
     @property
     def labels(self) -> list[str]:
-        """Of all arms, as typed."""
+        """List the labels of all arms, in the order in which the user gave them."""
         labels = [arm.label for arm in self.arms]
         for command in self.commands:
             labels.insert(command.position, command.label)

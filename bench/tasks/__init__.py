@@ -1,1 +1,1 @@
-"""How a job's data becomes batches and a score."""
+"""Defines tasks, which turn a job's data into batches and a model's outputs into scores."""

@@ -18,9 +18,9 @@ def load_task(name: str) -> Task:
             f"The task {name} cannot be loaded: {type(error).__name__}: {error}. Correct it."
         ) from None
     if isinstance(kind, type) and issubclass(kind, own.TextTask):
-        from bench.tasks.text.task import TextTaskHost  # slow to import: it needs tokenizers
+        from bench.tasks.text.task import TextTaskAdapter  # slow to import: it needs tokenizers
 
-        return TextTaskHost(kind, reference)
+        return TextTaskAdapter(kind, reference)
     if not hasattr(kind, "workload"):
         raise BenchError(f"The task {name} must be a subclass of bench.tasks.own.TextTask.")
     task: Task = kind()

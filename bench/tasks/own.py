@@ -1,4 +1,4 @@
-"""What a user's own task is written against. docs/tasks.md is its manual.
+"""Defines the public interface for users' own tasks. docs/tasks.md explains how to write one.
 
 This module is loaded in bench and in every rank, so it imports only the standard library.
 """
@@ -15,17 +15,17 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 IGNORED = -100
-"""The label of padding, which torch's cross-entropy passes over."""
+"""The label of padding, which torch's cross-entropy ignores."""
 
 
 @dataclass(frozen=True)
 class Example:
     input_ids: Sequence[int]
     label: int | float | Sequence[int] = 0
-    """One for the example, or one per token. A batch has them as `targets["labels"]`."""
+    """One label for the example, or one per token. A batch has them as `targets["labels"]`."""
     token_type_ids: Sequence[int] | None = None
     weight: float = 1.0
-    """A step's summed loss is divided by the sum of these."""
+    """A step's summed loss is divided by the sum of its examples' weights."""
 
 
 class TextTask(ABC):
@@ -33,7 +33,7 @@ class TextTask(ABC):
     """The name of a transformers auto class."""
 
     scores: ClassVar[Mapping[str, Literal["higher", "lower"]]]
-    """Each score's name and which way is better. The first is the headline."""
+    """Each score's name, and the direction that is better. The first is the main score."""
 
     keys: ClassVar[Mapping[str, bool | int | float | str]] = {}
     """The task's own job keys, with their defaults."""
@@ -42,7 +42,7 @@ class TextTask(ABC):
         self.job = job
 
     def model_settings(self) -> dict[str, Any]:
-        """Changes to the model's configuration, such as `num_labels`."""
+        """Return changes to the model's configuration, such as `num_labels`."""
         return {}
 
     @abstractmethod
@@ -51,29 +51,29 @@ class TextTask(ABC):
 
     @abstractmethod
     def loss(self, outputs: Any, batch: Any) -> Any:
-        """Summed over the batch, and independent of its padding."""
+        """Return the loss summed over the batch. It must not depend on the padding."""
 
     @abstractmethod
     def predict(self, outputs: Any, batch: Any) -> Any:
-        """A tensor with one row per example, of a shape that does not depend on the batch."""
+        """Return a tensor with one row per example. A row's shape must not depend on the batch."""
 
     @abstractmethod
     def score(self, predictions: Any, labels: Sequence[Any]) -> Mapping[str, float]:
-        """From all rows of `predict` as a numpy array, and the labels, both in the file's order."""
+        """Score the rows of `predict`, as one numpy array. Rows and labels are in file order."""
 
     def shown(self, predictions: Any) -> list[Any]:
-        """What predictions.json holds."""
+        """Convert the predictions to the values that are saved in predictions.json."""
         return list(predictions.tolist())
 
 
 def task_file(reference: str) -> Path | None:
-    """Of a reference like `file.py:Class`."""
+    """Return the file of a reference like `file.py:Class`, or None if it names no file."""
     name = reference.rpartition(":")[0]
     return Path(name) if name.endswith(".py") else None
 
 
 def load_class(reference: str) -> Any:
-    """From `module:Class` or `file.py:Class`."""
+    """Import the class that is named as `module:Class` or `file.py:Class`."""
     if not (path := task_file(reference)):
         return pkgutil.resolve_name(reference)
     name = f"_bench_task_{abs(hash((path, path.read_bytes())))}"

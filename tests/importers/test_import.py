@@ -106,9 +106,9 @@ def test_one_bad_file_keeps_the_good_ones_from_being_written(tmp_path):
 
 
 def test_limits(tmp_path, monkeypatch):
-    monkeypatch.setattr(cleaning, "LONGEST_LINE", 2**20)
+    monkeypatch.setattr(cleaning, "MAX_LINE_LENGTH", 2**20)
     assert "a line of more than 1 Mi" in refused(tmp_path, "x" * 2**22)
-    monkeypatch.setattr(protocol, "MOST_LAUNCHES", 3)
+    monkeypatch.setattr(protocol, "MAX_LAUNCHES", 3)
     rows = "".join(f"1,{n}\n2,{n}\n" for n in range(9))
     assert "more than 3 launches" in refused(tmp_path, "step,loss\n" + rows)
 

@@ -21,7 +21,6 @@ from bench.cli import main
 from bench.errors import BenchError
 from bench.install import cuda, horovod, patches, source, steps, wheel
 from bench.install.cuda import NoCudaBuildError, cuda_environment, find_toolkit
-from bench.install.proof import ProofError, prove
 from bench.install.target import (
     BUILD_REQUIREMENTS,
     RUN_REQUIREMENTS,
@@ -29,6 +28,7 @@ from bench.install.target import (
     inspect_target,
 )
 from bench.install.toolchain import check_toolchain
+from bench.install.verify import VerificationError, verify
 from bench.launch import process
 from bench.launch.environment import Environment, Survey
 from tests.commands import invoke
@@ -247,16 +247,16 @@ def set_up_on(tmp_path, monkeypatch, login_node):
             seen["build"] = env
             write(Path(command[command.index("--wheel-dir") + 1], "horovod-0.28.1.whl"))
 
-        def prove(python):
+        def verify(python):
             if not seen.get("installed"):
-                raise ProofError("Horovod is not installed.")
+                raise VerificationError("Horovod is not installed.")
             nccl = "2.30.7" if "HOROVOD_GPU_OPERATIONS" in (seen["build"] or {}) else "none"
             return {"horovod": "0.28.1", "horovod_controller": "gloo", "horovod_nccl": nccl}
 
         target = replace(login_node, include_dir=include_dir, **machine)
         tarfile.open(tmp_path / "empty.tar", "w").close()
         monkeypatch.setattr(horovod, "inspect_target", lambda python: target)
-        monkeypatch.setattr(horovod, "prove", prove)
+        monkeypatch.setattr(horovod, "verify", verify)
         monkeypatch.setattr(horovod, "run_step", lambda *_, **__: seen.update(installed=True))
         for name in ("cached_source", "fetch_source"):
             monkeypatch.setattr(horovod, name, lambda: tmp_path / "empty.tar")
@@ -407,8 +407,8 @@ def test_the_description_needs_no_init(tmp_path, monkeypatch, code, nccl):
 )
 def test_an_unusable_horovod_is_explained(tmp_path, monkeypatch, torch_module, sentence):
     fake_horovod(tmp_path, monkeypatch, torch_module)
-    with pytest.raises(ProofError, match=sentence) as failure:
-        prove(sys.executable)
+    with pytest.raises(VerificationError, match=sentence) as failure:
+        verify(sys.executable)
     assert "Traceback" not in str(failure.value)
 
 
@@ -421,16 +421,16 @@ def test_an_unusable_horovod_is_explained(tmp_path, monkeypatch, torch_module, s
         ("hvd.allreduce = lambda tensor, op: tensor", r"gave [12]\.0 instead of 3\.0"),
     ],
 )
-def test_the_proof_catches_ranks_that_work_alone(tmp_path, monkeypatch, fault, sentence):
+def test_verification_catches_ranks_that_work_alone(tmp_path, monkeypatch, fault, sentence):
     write(tmp_path / "sitecustomize.py", f"import horovod.torch as hvd\n{fault}")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    with pytest.raises(ProofError, match=sentence):
-        prove(sys.executable)
+    with pytest.raises(VerificationError, match=sentence):
+        verify(sys.executable)
 
 
-def test_the_proof_gives_up_on_ranks_that_hang(tmp_path):
-    with pytest.raises(ProofError, match="did not finish in 1 s"):
-        prove(str(program(tmp_path / "python", "sleep 60")), timeout_seconds=1)
+def test_verification_gives_up_on_ranks_that_hang(tmp_path):
+    with pytest.raises(VerificationError, match="did not finish in 1 s"):
+        verify(str(program(tmp_path / "python", "sleep 60")), timeout_seconds=1)
 
 
 @pytest.mark.slow
@@ -473,10 +473,10 @@ def test_ranks_keep_to_their_interface_whatever_the_host_name():
     if not importlib.metadata.version("horovod").endswith("+bench"):
         pytest.skip("only bench's build of Horovod has the mend")
     isolated = ["unshare", "--net", "--uts"]
-    if not shutil.which("ip") or not steps.ask([*isolated, "true"])[0]:
+    if not shutil.which("ip") or not steps.run_quietly([*isolated, "true"])[0]:
         pytest.skip("making a network namespace needs root, `unshare` and `ip`")
     # No interface has this address, so a Horovod that follows the host name cannot listen.
     script = 'ip link set lo up && hostname 192.0.2.1 && exec "$@"'
-    proof = process.Call(sys.executable, "bench.install.proof:prove", [sys.executable]).command()
-    passed, output = steps.ask([*isolated, "sh", "-c", script, "sh", *proof])
+    proof = process.Call(sys.executable, "bench.install.verify:verify", [sys.executable]).command()
+    passed, output = steps.run_quietly([*isolated, "sh", "-c", script, "sh", *proof])
     assert passed, output

@@ -19,7 +19,8 @@ from bench.tasks.classification import rows, scoring
 from bench.tasks.load import load_task
 from bench.tasks.own import IGNORED, Example
 from bench.tasks.protocol import Head
-from bench.tasks.text import packed, sources
+from bench.tasks.text import sources
+from bench.tasks.text.examples import Examples, write_examples
 from bench.worker import initial_state
 from tests.made_up import JOB
 
@@ -158,8 +159,8 @@ def test_the_matthews_correlation_is_pearsons_for_two_classes(pairs):
 )
 def test_examples_come_back_as_written_and_padded(tmp_path_factory, texts):
     folder = tmp_path_factory.mktemp("packed") / "examples"
-    packed.write_examples((Example(ids, ids, weight=len(ids)) for ids in texts), 6, folder)
-    examples, indices = packed.Examples(folder), np.arange(len(texts))[::-1]
+    write_examples((Example(ids, ids, weight=len(ids)) for ids in texts), 6, folder)
+    examples, indices = Examples(folder), np.arange(len(texts))[::-1]
     inputs = examples.inputs(indices, 7, pad_id=5)
     assert inputs["input_ids"].tolist() == [(ids + [5] * 7)[:7] for ids in texts[::-1]]
     assert ((examples.labels(indices, 7) != IGNORED) == inputs["attention_mask"]).all()
@@ -179,7 +180,7 @@ def test_examples_come_back_as_written_and_padded(tmp_path_factory, texts):
 )
 def test_an_example_that_cannot_be_trained_on_is_refused(tmp_path, examples, words):
     with pytest.raises(ValueError, match=words):
-        packed.write_examples(examples, 2, tmp_path / "examples")
+        write_examples(examples, 2, tmp_path / "examples")
 
 
 OWN = """

@@ -1,1 +1,1 @@
-"""Extractive question answering on SQuAD 1.1 and 2.0."""
+"""Implements extractive question answering on SQuAD 1.1 and 2.0."""

@@ -1,4 +1,4 @@
-"""Read SQuAD questions: official 1.1 or 2.0 JSON, or hub-style rows as JSON Lines or Parquet."""
+"""Reads SQuAD questions from official 1.1 or 2.0 JSON, or hub rows in JSON Lines or Parquet."""
 
 import json
 from collections.abc import Iterable, Iterator
@@ -11,7 +11,7 @@ from bench.errors import BenchError
 from bench.textfile import as_text, open_bytes, parquet_rows, parse_json
 
 _WHOLE_CHARACTERS = 2**26
-"""A larger document is parsed as a stream: whole, it would take ten times its size."""
+"""A larger document is parsed as a stream. Parsed at once, it would need ten times its size."""
 _FORMATS = (
     "Give SQuAD 1.1 or 2.0 JSON, or JSON Lines or Parquet rows with id, context, question and "
     "answers."
@@ -30,7 +30,7 @@ class Question:
     text: str
     context: str
     answers: tuple[Answer, ...]
-    """Empty when the context does not answer the question."""
+    """This is empty if the context does not answer the question."""
 
 
 def read_questions(path: Path) -> list[Question]:
@@ -58,7 +58,7 @@ def questions_from_rows(rows: Iterable[Any], source: object) -> list[Question]:
                 )
             questions[question.id] = question
     except UnicodeDecodeError:
-        raise  # the file's fault, not a question's
+        raise  # the whole file is at fault, and `open_bytes` reports that
     except (KeyError, TypeError, ValueError) as error:
         cause = f"has no field {error}" if isinstance(error, KeyError) else f"is malformed: {error}"
         raise BenchError(f"{source}: question {len(questions) + 1} {cause}. {_FORMATS}") from None
@@ -68,7 +68,7 @@ def questions_from_rows(rows: Iterable[Any], source: object) -> list[Question]:
 
 
 def check_answer_offsets(questions: Iterable[Question], source: object) -> None:
-    """Training reads answers by position, so a wrong offset would teach the wrong span."""
+    """Refuse a wrong offset. Training reads answers by position, and would learn the wrong span."""
     for question in questions:
         for answer in question.answers[:1]:
             start = answer.start

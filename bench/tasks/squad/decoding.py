@@ -1,4 +1,4 @@
-"""From logits to each window's best span, and from windows to each question's answer."""
+"""Decodes logits into each window's best span, and the spans into each question's answer."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ def best_spans(
 def answers(
     windows: Windows, spans: NDArray[Any], contexts: Sequence[str]
 ) -> list[tuple[str, float]]:
-    """Each question's best text, and its null odds: the lowest null score less the best span's."""
+    """Return each question's best text and its null odds: lowest null score minus span score."""
     spans = np.sort(spans, order="window")
     if not np.array_equal(spans["window"], np.arange(len(windows))):
         raise ValueError(

@@ -1,7 +1,7 @@
-"""Cut questions and contexts into sliding windows.
+"""Cuts questions and contexts into sliding windows.
 
-The windows are cut here, not by the tokenizer's own overflow handling: some releases of that
-lose windows, and a large stride makes it panic.
+The tokenizer's own overflow handling is not used, because some of its releases lose windows, and a
+large stride makes it panic.
 """
 
 import dataclasses
@@ -17,6 +17,7 @@ from tokenizers import Tokenizer
 from bench.errors import BenchError
 from bench.tasks.squad.data import Question
 from bench.tasks.squad.windows import NULL_POSITION, TOKEN, WINDOW, Template
+from bench.tasks.tokenizer import load_tokenizer
 
 LAYOUT_VERSION = 1
 _QUESTIONS_PER_CHUNK = 2000
@@ -33,9 +34,7 @@ class Shape:
 def write_windows(
     questions: Sequence[Question], model_dir: Path, shape: Shape, folder: Path
 ) -> None:
-    tokenizer = Tokenizer.from_file(str(model_dir / "tokenizer.json"))
-    tokenizer.no_padding()
-    tokenizer.no_truncation()
+    tokenizer = load_tokenizer(model_dir)
     # A context that spells out "[SEP]" or "</s>" is text, not structure.
     tokenizer.encode_special_tokens = True
     template = _template(tokenizer, model_dir)
@@ -54,7 +53,7 @@ def write_windows(
 
 
 def window_starts(context_length: int, room: int, stride: int) -> range:
-    """Every token is in some window: the step never exceeds what a window holds."""
+    """List the windows' offsets. The step is at most `room`, so that every token is in a window."""
     step = min(stride, room)
     return range(0, max(context_length - room, 0) + step, step)
 
@@ -94,10 +93,10 @@ def _chunk_windows(
 
 
 def _answer_tokens(question: Question, context: NDArray[Any]) -> tuple[int, int] | None:
-    """The first and last token that overlap the answer.
+    """Find the first and last token that overlap the answer.
 
-    Overlap leaves out the zero-width tokens of extra spaces, and takes in all the tokens that
-    share the offset of one multi-byte character.
+    Testing for overlap leaves out the zero-width tokens of extra spaces, and includes all the
+    tokens that share the offset of one multi-byte character.
     """
     if not question.answers or (start := question.answers[0].start) is None:
         return None

@@ -1,4 +1,4 @@
-"""Exact match and F1 as SQuAD 2.0's official evaluation defines them, under its keys."""
+"""Computes exact match and F1 as SQuAD 2.0's official evaluation does, under the same keys."""
 
 import math
 import re
@@ -33,7 +33,7 @@ def score(
     null_odds: Mapping[str, float] | None = None,
     threshold: float = 1.0,
 ) -> dict[str, float]:
-    """A question whose null odds exceed `threshold` counts as left unanswered."""
+    """Score the predictions. A question with null odds above `threshold` counts as unanswered."""
     _require_all(questions, predictions, "prediction")
     if null_odds is not None:
         _require_all(questions, null_odds, "null odds")
@@ -61,7 +61,7 @@ def score(
             result[prefix + "total"] = len(group)
     if null_odds is not None:
         for metric, scores in as_predicted.items():
-            best, best_threshold = _tune(questions, predictions, null_odds, scores)
+            best, best_threshold = _best_threshold(questions, predictions, null_odds, scores)
             result[f"best_{metric}"], result[f"best_{metric}_thresh"] = best, best_threshold
     return result
 
@@ -78,13 +78,13 @@ def read_null_odds(path: Path) -> dict[str, float]:
     return odds
 
 
-def _tune(
+def _best_threshold(
     questions: Sequence[Question],
     predictions: Mapping[str, str],
     null_odds: Mapping[str, float],
     scores: Mapping[str, float],
 ) -> tuple[float, float]:
-    """Start from abstaining on everything, then answer in order of confidence; keep the peak."""
+    """Find the best score and threshold: answer nothing, then add answers by confidence."""
     answerable = {question.id: bool(question.answers) for question in questions}
     best = total = float(sum(not known for known in answerable.values()))
     best_threshold = 0.0

@@ -1,4 +1,4 @@
-"""What `data.train` and `data.eval` can name: an official file, synthetic questions, or a path."""
+"""Resolves `data.train` and `data.eval`: an official file, synthetic questions, or a path."""
 
 import functools
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 from bench.cache import cache_dir
 from bench.checksums import file_sha256
 from bench.download import Download
-from bench.errors import BenchError
+from bench.errors import BenchError, explain_os_errors
 from bench.tasks.squad import synthetic
 from bench.tasks.squad.data import Question, read_questions
 
@@ -39,7 +39,7 @@ def fetch(source: str) -> None:
 
 @functools.lru_cache(maxsize=4)
 def questions(source: str) -> list[Question]:
-    """Read once per process, so that a file edited during a run cannot change its score."""
+    """Read the questions once per process, so that editing the file cannot change a run's score."""
     return read(source)
 
 
@@ -51,11 +51,9 @@ def read(source: str) -> list[Question]:
 
 @functools.cache
 def checksum(source: str) -> str:
-    """Of the bytes, which is far quicker than reading the questions."""
-    try:
+    """Hash the file's bytes, which is far quicker than reading its questions."""
+    with explain_os_errors(f"Cannot read {source}", "Give a readable file."):
         return file_sha256(_file(source))
-    except OSError as error:
-        raise BenchError(f"Cannot read {source}: {error.strerror}. Give a readable file.") from None
 
 
 def _file(source: str) -> Path:

@@ -1,4 +1,4 @@
-"""Seeded SQuAD-format questions that a 2-layer encoder can learn in under a hundred steps."""
+"""Generates seeded SQuAD questions that a 2-layer encoder learns in under a hundred steps."""
 
 import random
 
@@ -13,7 +13,7 @@ _FILLERS = [
     "It appears on several old maps, though not on all of them.",
     "The road that leads there is narrow.",
 ]
-# A sentence, the question it answers, and the values its blank can take.
+# Each fact is a sentence, the question that it answers, and the values that can fill its blank.
 _FACTS = [
     ("It opened in {}.", "When did the {} open?", [str(year) for year in range(1850, 1990)]),
     (
@@ -40,7 +40,7 @@ _FACTS = [
 
 
 def generate(split: str) -> list[Question]:
-    """A third of the questions ask for a fact that their context leaves out, as in SQuAD 2.0."""
+    """Generate a split. As in SQuAD 2.0, a third of the questions have no answer."""
     rng = random.Random(f"synthetic-squad-{split}")
     return [_question(f"{split}-{n}", rng, answerable=n % 3 > 0) for n in range(SIZES[split])]
 

@@ -1,21 +1,22 @@
-"""SQuAD outside the ranks: data, cached windows, and the final score."""
+"""Runs SQuAD outside the ranks: checks the data, caches the windows and computes the scores."""
 
 import dataclasses
 import functools
 import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import ClassVar, Literal
+from types import MappingProxyType
 
 import numpy as np
 
 from bench.cache import cache_dir, ensure
-from bench.checksums import content_key, file_sha256, text_digest
+from bench.checksums import content_key, text_digest
 from bench.job_keys import Job, Keys, Number, Positive
-from bench.tasks.protocol import Head, Split, used_data
+from bench.tasks.protocol import Split, Task, used_data
 from bench.tasks.squad import decoding, features, scoring, sources
 from bench.tasks.squad.data import Question, check_answer_offsets
 from bench.tasks.squad.windows import Windows
+from bench.tasks.tokenizer import tokenizer_checksums
 
 
 class SquadSettings(Keys):
@@ -26,15 +27,11 @@ class SquadSettings(Keys):
     null_threshold: Number
 
 
-class Squad:
+class Squad(Task):
     Settings = SquadSettings
     workload = "bench.tasks.squad.training:SquadWorkload"
     model_class = "AutoModelForQuestionAnswering"
-    reference = code_digest = None
-    scores: ClassVar[dict[str, Literal["higher", "lower"]]] = {"f1": "higher", "exact": "higher"}
-
-    def head(self, job: Job) -> Head:
-        return Head(self.model_class)
+    scores = MappingProxyType({"f1": "higher", "exact": "higher"})
 
     def is_synthetic(self, job: Job) -> bool:
         return any(source in sources.SYNTHETIC for source, _ in used_data(job).values())
@@ -56,9 +53,20 @@ class Squad:
             sources.fetch(source)
 
     def prepare(self, job: Job, model_dir: Path) -> tuple[Split | None, Split | None]:
-        splits = {role: _split(job, role, model_dir) for role in used_data(job)}
+        splits = super().prepare(job, model_dir)
         _training_questions.cache_clear()  # they can take a gigabyte, which the ranks now need
-        return splits.get("train"), splits.get("eval")
+        return splits
+
+    def prepare_split(self, job: Job, role: str, model_dir: Path) -> Split:
+        digest, keys = _digest(job, role), _settings(job)
+        shape = features.Shape(job.recipe.max_length, keys.doc_stride, keys.max_question_length)
+        tokenizer = tokenizer_checksums(model_dir)
+        key = content_key(features.LAYOUT_VERSION, digest, tokenizer, dataclasses.asdict(shape))
+        folder = ensure(
+            cache_dir() / "features" / key,
+            lambda draft: features.write_windows(_questions(job, role), model_dir, shape, draft),
+        )
+        return Split(folder, digest, len(Windows(folder)))
 
     def score(
         self, job: Job, split: Split, outputs: Sequence[Path], run_dir: Path
@@ -98,7 +106,7 @@ def _training_questions(source: str, limit: int | None) -> list[Question]:
 
 
 def _digest(job: Job, role: str) -> str:
-    """Of the questions used. A training file that has been checked before is not read again."""
+    """Hash the questions that the job uses. A training file checked before is not read again."""
 
     def digest() -> str:
         return text_digest(
@@ -111,16 +119,3 @@ def _digest(job: Job, role: str) -> str:
         return digest()
     note = cache_dir() / "checked" / content_key(sources.checksum(source), limit)
     return ensure(note, lambda partial: partial.write_text(digest())).read_text()
-
-
-def _split(job: Job, role: str, model_dir: Path) -> Split:
-    digest = _digest(job, role)
-    settings = _settings(job)
-    shape = features.Shape(job.recipe.max_length, settings.doc_stride, settings.max_question_length)
-    tokenizer = [file_sha256(model_dir / name) for name in ("tokenizer.json", "facts.json")]
-    key = content_key(features.LAYOUT_VERSION, digest, tokenizer, dataclasses.asdict(shape))
-    folder = ensure(
-        cache_dir() / "features" / key,
-        lambda partial: features.write_windows(_questions(job, role), model_dir, shape, partial),
-    )
-    return Split(folder, digest, len(Windows(folder)))

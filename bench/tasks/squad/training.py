@@ -1,4 +1,4 @@
-"""SQuAD inside a rank: batches, the loss, and decoding."""
+"""Runs SQuAD inside a rank: builds the batches, computes the loss and decodes the logits."""
 
 from __future__ import annotations
 
@@ -16,28 +16,22 @@ from bench.tasks.squad.windows import Integers, Windows
 from bench.worker.protocol import Batch
 
 
-class SquadWorkload:
+class SquadWorkload(Windows):
     def __init__(self, folder: Path, settings: Mapping[str, Any]) -> None:
-        self._windows = Windows(folder)
+        super().__init__(folder)
         self._settings = settings
-
-    def __len__(self) -> int:
-        return len(self._windows)
-
-    def lengths(self, indices: Integers) -> Integers:
-        return self._windows.lengths(indices)
 
     def weight(self, indices: Integers) -> float:
         return len(indices)
 
     def collate(self, indices: Integers, width: int) -> Batch:
-        windows, positions = self._windows, np.arange(width)
-        real = positions < windows.lengths(indices)[:, None]
-        inputs = {"input_ids": windows.input_ids(indices, width), "attention_mask": real}
-        if windows.template.context_type:
-            in_context = real & (positions >= windows.context_starts(indices)[:, None])
-            inputs["token_type_ids"] = in_context * windows.template.context_type
-        rows = windows.rows[indices]
+        positions = np.arange(width)
+        real = positions < self.lengths(indices)[:, None]
+        inputs = {"input_ids": self.input_ids(indices, width), "attention_mask": real}
+        if self.template.context_type:
+            in_context = real & (positions >= self.context_starts(indices)[:, None])
+            inputs["token_type_ids"] = in_context * self.template.context_type
+        rows = self.rows[indices]
         return Batch.from_numpy(inputs, {"start": rows["start"], "end": rows["end"]})
 
     def loss(self, outputs: Any, batch: Batch) -> torch.Tensor:
@@ -55,4 +49,4 @@ class SquadWorkload:
     def predict(self, outputs: Any, batch: Batch, indices: Integers) -> NDArray[Any]:
         start, end = (x.float().cpu().numpy() for x in (outputs.start_logits, outputs.end_logits))
         n_best, longest = self._settings["n_best"], self._settings["max_answer_length"]
-        return best_spans(self._windows, indices, (start, end), n_best, longest)
+        return best_spans(self, indices, (start, end), n_best, longest)

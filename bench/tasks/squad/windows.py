@@ -1,6 +1,6 @@
-"""The stored form of sliding windows, which every rank memory-maps.
+"""Defines and reads the stored form of sliding windows, which every rank memory-maps.
 
-Each question and each context is stored once; a window is a row of positions into them.
+Each question and each context is stored once. A window is a row of positions that point into them.
 """
 
 from __future__ import annotations
@@ -33,7 +33,7 @@ TOKEN = np.dtype([("id", "<i4"), ("first_char", "<i4"), ("end_char", "<i4")])
 
 @dataclass(frozen=True)
 class Template:
-    """How the tokenizer joins two texts: prefix, question, middle, context, suffix."""
+    """Describes how the tokenizer joins two texts: prefix, question, middle, context, suffix."""
 
     prefix: list[int]
     middle: list[int]
@@ -54,7 +54,7 @@ NULL_POSITION = 0
 class Windows:
     def __init__(self, folder: Path) -> None:
         self.template = Template(**json.loads((folder / "template.json").read_text()))
-        # As plain arrays: indexing numpy's memmap subclass is several times slower.
+        # These are plain arrays, because indexing numpy's memmap subclass is several times slower.
         self.rows = np.asarray(np.memmap(folder / "windows.bin", WINDOW, mode="r"))
         self.tokens = np.asarray(np.memmap(folder / "tokens.bin", TOKEN, mode="r"))
 
@@ -86,7 +86,7 @@ class Windows:
         return batch
 
     def characters(self, index: int, start: int, end: int) -> slice:
-        """The part of the context that input positions `start` to `end` of a window cover."""
+        """Return the characters of the context that a window's positions `start` to `end` cover."""
         shift = self.rows[index]["context_at"] - self.context_starts(np.array([index]))[0]
         first, last = self.tokens[shift + start], self.tokens[shift + end]
         return slice(int(first["first_char"]), int(last["end_char"]))

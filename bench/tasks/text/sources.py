@@ -1,11 +1,11 @@
-"""What a text task's `data.train` and `data.eval` can name: CoLA, or a file."""
+"""Resolves a text task's `data.train` and `data.eval`, which name CoLA or a file."""
 
 from pathlib import Path
 
 from bench.cache import cache_dir, ensure
 from bench.checksums import file_sha256
 from bench.download import Download
-from bench.errors import BenchError
+from bench.errors import BenchError, explain_os_errors
 
 _COLA = (
     "https://raw.githubusercontent.com/nyu-mll/CoLA-baselines/master/acceptability_corpus/"
@@ -38,7 +38,7 @@ def missing(source: str) -> list[str]:
 
 
 def path(source: str) -> Path:
-    """Downloads what is missing."""
+    """Return the file that holds the data, downloading it first if it is missing."""
     if source not in NAMED:
         if not Path(source).is_file():
             raise BenchError(
@@ -52,10 +52,8 @@ def path(source: str) -> Path:
 
 
 def checksum(file: Path) -> str:
-    try:
+    with explain_os_errors(f"Cannot read {file}", "Give a readable file."):
         return file_sha256(file)
-    except OSError as error:
-        raise BenchError(f"Cannot read {file}: {error.strerror}. Give a readable file.") from None
 
 
 def _cached(part: Download) -> Path:

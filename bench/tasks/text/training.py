@@ -1,4 +1,4 @@
-"""A text task inside a rank."""
+"""Runs a text task inside a rank: builds its batches and calls its loss and prediction."""
 
 from __future__ import annotations
 
@@ -11,27 +11,19 @@ import torch
 from numpy.typing import NDArray
 
 from bench.tasks.own import TextTask, load_class
-from bench.tasks.text.packed import Examples, Integers
+from bench.tasks.text.examples import Examples, Integers
 from bench.worker.protocol import Batch
 
 
-class TextWorkload:
+class TextWorkload(Examples):
     def __init__(self, folder: Path, settings: Mapping[str, Any]) -> None:
-        self._examples, self._pad_id = Examples(folder), int((folder / "pad_id").read_text())
+        super().__init__(folder)
+        self._pad_id = int((folder / "pad_id").read_text())
         self._task: TextTask = load_class(settings["task_class"])(settings)
 
-    def __len__(self) -> int:
-        return len(self._examples)
-
-    def lengths(self, indices: Integers) -> Integers:
-        return self._examples.lengths(indices)
-
-    def weight(self, indices: Integers) -> float:
-        return self._examples.weight(indices)
-
     def collate(self, indices: Integers, width: int) -> Batch:
-        inputs = Batch.from_numpy(self._examples.inputs(indices, width, self._pad_id), {}).inputs
-        return Batch(inputs, {"labels": torch.from_numpy(self._examples.labels(indices, width))})
+        inputs = Batch.from_numpy(self.inputs(indices, width, self._pad_id), {}).inputs
+        return Batch(inputs, {"labels": torch.from_numpy(self.labels(indices, width))})
 
     def loss(self, outputs: Any, batch: Batch) -> torch.Tensor:
         loss: torch.Tensor = self._task.loss(outputs, batch)

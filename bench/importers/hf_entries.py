@@ -1,4 +1,4 @@
-"""The Hugging Face Trainer's log entries, and what its closing summary really measured."""
+"""Collects the Hugging Face Trainer's log entries, and works out what its summary measured."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -7,7 +7,7 @@ import numpy as np
 
 from bench import units
 from bench.importers import values
-from bench.importers.protocol import LoggedRun, Series, is_figure
+from bench.importers.protocol import LoggedRun, Series, is_plausible
 
 STACK = "Hugging Face Trainer"
 _SCORE_PREFIXES = ("eval_", "test_", "predict_")
@@ -25,10 +25,10 @@ _NOT_SCORES = (
 
 @dataclass
 class LossSum:
-    """The loss summed over positions. Each entry is the mean since the entry before."""
+    """Sums the loss over positions. Each logged loss is the mean since the one before it."""
 
     totals: Series = field(default_factory=Series)
-    """Since the first entry."""
+    """The running sum, counted from the first entry."""
     first_loss: float = 0
     last_loss: float = 0
     first_gap: float = 0
@@ -57,34 +57,33 @@ class LossSum:
 
 
 @dataclass
-class Account:
-    """One launch's entries. Positions are steps, or on the console epochs until `rescale`."""
+class TrainerEntries:
+    """Holds one launch's entries by step. A console gives epochs, until `rescale` converts them."""
 
     run: LoggedRun
     summary: dict[str, float] = field(default_factory=dict)
     evaluation_seconds: Series = field(default_factory=Series)
-    """Running total, by position."""
+    """A running total, by position."""
     losses: LossSum = field(default_factory=LossSum)
 
-    def take(self, entry: Mapping[str, float], at: float | None) -> None:
+    def add(self, entry: Mapping[str, float], at: float | None) -> None:
         if "train_runtime" in entry:
-            self.summary |= {name: value for name, value in entry.items() if is_figure(value)}
+            self.summary |= {name: value for name, value in entry.items() if is_plausible(value)}
             self.run.status = "completed"
         elif "loss" in entry and at is not None:
             self.run.log_loss(at, entry["loss"])
-            if is_figure(entry["loss"]):
+            if is_plausible(entry["loss"]):
                 self.losses.add(at, entry["loss"])
         scores = {
             name: value
             for name, value in entry.items()
             if name.startswith(_SCORE_PREFIXES) and not name.endswith(_NOT_SCORES)
         }
-        # What is evaluated after training may be the best checkpoint, and is outside its time.
+        # An evaluation after training may use the best checkpoint, and is not in train_runtime.
         self.run.score(None if self.summary else at, values.with_squad_names(scores))
         spent = sum(v for k, v in entry.items() if k.startswith("eval_") and k.endswith("_runtime"))
         if spent > 0 and at and not self.summary:
-            total = self.evaluation_seconds
-            total.add(at, spent + (total.y[-1] if total else 0))
+            self.evaluation_seconds.accumulate(at, spent)
 
     def rescale(self, steps_per_position: float) -> None:
         self.losses.rescale(steps_per_position)
@@ -92,8 +91,8 @@ class Account:
             for index, position in enumerate(series.x):
                 series.x[index] = round(position * steps_per_position)
 
-    def settle(self) -> None:
-        """Call this once the run's steps, planned steps and any known resume are set."""
+    def complete_run(self) -> None:
+        """Fill in the batch and times, once the steps, the plan and any known resume are set."""
         run, runtime = self.run, self.summary.get("train_runtime", 0)
         if not runtime > 0:
             return
@@ -102,8 +101,8 @@ class Account:
         counted = self._counted_steps(runtime)
         if run.logged_rate and counted:
             self._set_batch(run.logged_rate * runtime / counted)
-        elif run.logged_rate and _near(run.logged_rate * runtime, run.planned_steps, runtime):
-            run.logged_rate_unit = "steps/s"  # what releases before 4.7 called samples
+        elif run.logged_rate and _rate_fits(run.logged_rate, runtime, run.planned_steps):
+            run.logged_rate_unit = "steps/s"  # releases before 4.7 called steps samples
         if not run.steps:
             run.timed_seconds = runtime
             if run.logged_rate:
@@ -123,10 +122,7 @@ class Account:
         elif not run.resumed and not self._find_resume():
             return
         evaluations = self.evaluation_seconds
-        before = [
-            y for x, y in zip(evaluations.x, evaluations.y, strict=True) if x <= run.timed_from_step
-        ]
-        evaluating = evaluations.y[-1] - max(before, default=0) if evaluations else 0
+        evaluating = evaluations.total_at(np.inf) - evaluations.total_at(run.timed_from_step)
         run.timed_seconds = runtime - evaluating if evaluating < runtime else runtime
         if 0 < evaluating < runtime:
             run.warn(
@@ -135,28 +131,26 @@ class Account:
             )
 
     def _counted_steps(self, runtime: float) -> int | None:
-        """The steps behind the logged rates: as planned, or in late releases this launch's."""
+        """Find how many steps the rates count: the plan's, or in newer releases this launch's."""
         run, rate = self.run, self.summary.get("train_steps_per_second")
-        if not rate or not is_figure(rate * runtime):
+        if not rate or not is_plausible(rate * runtime):
             return None
         own = (run.steps or 0) - run.timed_from_step
-        known = (
-            steps for steps in (own, run.planned_steps) if _near(rate * runtime, steps, runtime)
-        )
+        known = (steps for steps in (own, run.planned_steps) if _rate_fits(rate, runtime, steps))
         return next(known, round(rate * runtime) or None)
 
     def _set_batch(self, mean: float) -> None:
-        """The mean is below the global batch where an epoch ends on a small one."""
-        run = self.run
-        if not is_figure(mean) or (run.global_batch and not 0.5 < mean / run.global_batch < 1.002):
+        """Record the mean batch size, which a small last batch puts below the global one."""
+        run, stated = self.run, self.run.global_batch
+        if not is_plausible(mean) or (stated and not 0.5 < mean / stated < 1.002):
             return
-        if abs(mean - round(mean)) < 0.001 * mean and run.global_batch in (None, round(mean)):
+        if abs(mean - round(mean)) < 0.001 * mean and stated in (None, round(mean)):
             run.global_batch = round(mean)
         else:
             run.samples_per_step = mean
 
     def _find_resume(self) -> bool:
-        """Whether it is known from which step train_runtime counts.
+        """Look for a resume, and return whether the first step of train_runtime is known.
 
         Most releases leave one trace of a resume: they divide this launch's summed loss by all
         steps, so train_loss is lower than the logged losses allow.
@@ -187,6 +181,6 @@ class Account:
         return True
 
 
-def _near(product: float, steps: int | None, runtime: float) -> bool:
-    """Rates are rounded to three decimals, and on the console to four digits."""
-    return bool(steps and abs(product - steps) <= 0.0006 * runtime + 0.0011 * steps)
+def _rate_fits(rate: float, runtime: float, steps: int | None) -> bool:
+    """Allow for rounding: rates have three decimals in files, and four digits on the console."""
+    return bool(steps and abs(rate * runtime - steps) <= 0.0006 * runtime + 0.0011 * steps)

@@ -1,4 +1,4 @@
-"""Examples as flat arrays, which every rank memory-maps."""
+"""Stores a text task's examples as flat arrays, which every rank memory-maps."""
 
 from __future__ import annotations
 
@@ -17,13 +17,14 @@ Integers = NDArray[np.int64]
 
 
 def write_examples(examples: Iterable[Example], max_length: int, folder: Path) -> None:
-    """Raises ValueError for an example that cannot be trained on."""
+    """Write the examples into `folder`. Raise ValueError for one that cannot be trained on."""
     columns: dict[str, Any] = {name: array("i") for name in ("ids", "types", "token_labels")}
     columns |= {"starts": array("q", [0]), "weights": array("d"), "labels": []}
     forms = set()
     for number, example in enumerate(examples, 1):
         length, per_token = len(example.input_ids), np.ndim(example.label) > 0
-        forms.add((per_token, example.token_type_ids is None))
+        has_types = example.token_type_ids is not None
+        forms.add((per_token, has_types))
         if not 0 < length <= max_length:
             raise ValueError(
                 f"example {number} has {length} tokens, and max_length is {max_length}"
@@ -43,10 +44,7 @@ def write_examples(examples: Iterable[Example], max_length: int, folder: Path) -
             columns["token_labels"].extend(example.label)
         else:
             columns["labels"].append(example.label)
-        for name, used in (
-            ("token_labels", per_token),
-            ("types", example.token_type_ids is not None),
-        ):
+        for name, used in (("token_labels", per_token), ("types", has_types)):
             if used and len(columns[name]) != len(columns["ids"]):
                 raise ValueError(f"example {number} has more or fewer {name} than tokens")
     if not forms:
@@ -60,6 +58,8 @@ def write_examples(examples: Iterable[Example], max_length: int, folder: Path) -
 
 
 class Examples:
+    """Reads the arrays that `write_examples` wrote."""
+
     def __init__(self, folder: Path) -> None:
         self._arrays = {path.stem: np.load(path, mmap_mode="r") for path in folder.glob("*.npy")}
         self._starts = self._arrays["starts"]

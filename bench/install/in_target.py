@@ -1,6 +1,6 @@
-"""What set-up runs in the target interpreter, which need not have bench's dependencies.
+"""Holds the functions that run in the target interpreter, which may lack bench's dependencies.
 
-Each function answers in a JSON file, since libraries print freely to standard output.
+Each writes its result to the JSON file `answer`, since libraries print freely to standard output.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ def describe_target(answer: str, packages: list[str]) -> None:
         "torch_cxx11_abi": torch.compiled_with_cxx11_abi(),
         "cuda_version": torch.version.cuda,
         "gpu_archs": ["{}{}".format(*torch.cuda.get_device_capability(gpu)) for gpu in gpus],
-        # Not get_arch_list(), which is empty on a machine without a GPU, such as a login node.
+        # get_arch_list() would be empty on a machine without a GPU, such as a login node.
         "torch_archs": torch._C._cuda_getArchFlags() if torch.version.cuda else "",
         "nccl_home": _nccl_wheel(),
         "packages": [name for name in packages if _is_installed(name)],

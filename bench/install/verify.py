@@ -1,33 +1,31 @@
-"""Prove that an interpreter's Horovod works, by a real all-reduce between two ranks."""
+"""Verifies that an interpreter's Horovod works, with a real all-reduce between two ranks."""
 
 import contextlib
 import json
-import tempfile
 import time
 from pathlib import Path
 
 from bench.errors import BenchError
+from bench.install.steps import scratch_folder
 from bench.launch import process
 
 RANKS = 2
 
 
-class ProofError(BenchError):
-    """The message is what the failing rank printed last."""
+class VerificationError(BenchError):
+    """Horovod does not work. The message is the last output of the rank that failed."""
 
 
-def prove(python: str, timeout_seconds: int = 180) -> dict[str, str]:
-    """Return `describe_horovod()` from a rank that got the right sum, or raise ProofError."""
+def verify(python: str, timeout_seconds: int = 180) -> dict[str, str]:
+    """Return `describe_horovod()` from a rank that got the right sum, or raise an error."""
     with contextlib.ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="bench-horovod-")))
+        folder = Path(stack.enter_context(scratch_folder()))
         ranks = []
         for rank in range(RANKS):
             arguments = [str(folder / f"{rank}.json"), rank, RANKS, str(folder), timeout_seconds]
-            function = "bench.install.inside:all_reduce"
+            call = process.Call(python, "bench.install.in_target:all_reduce", arguments)
             with (folder / f"{rank}.log").open("wb") as log:
-                ranks.append(
-                    process.start(process.Call(python, function, arguments).command(), log)
-                )
+                ranks.append(process.start(call.command(), log))
             stack.callback(process.kill, ranks[-1])
 
         deadline = time.monotonic() + timeout_seconds
@@ -35,11 +33,11 @@ def prove(python: str, timeout_seconds: int = 180) -> dict[str, str]:
             for rank, code in enumerate(codes):
                 if code:
                     output = process.last_lines(folder / f"{rank}.log")
-                    raise ProofError(output or f"Rank {rank} ended with code {code}.")
+                    raise VerificationError(output or f"Rank {rank} ended with code {code}.")
             if time.monotonic() > deadline:
-                raise ProofError(f"The ranks did not finish in {timeout_seconds} s.")
+                raise VerificationError(f"The ranks did not finish in {timeout_seconds} s.")
             time.sleep(0.05)
         if not all((folder / f"{rank}.json").exists() for rank in range(RANKS)):
-            raise ProofError("A rank ended before its all-reduce.")
+            raise VerificationError("A rank ended before its all-reduce.")
         description: dict[str, str] = json.loads((folder / "0.json").read_text())
         return description
