@@ -1,4 +1,4 @@
-"""Computes the checksums of files and values. Stored results and cache keys depend on each one."""
+"""Computes checksums of files and values. Stored results and cache keys depend on each one."""
 
 import hashlib
 import json

@@ -1,4 +1,4 @@
-"""`bench setup horovod`. Nothing here compiles Horovod: slow tests use the installed one."""
+"""Tests `bench setup horovod`. Nothing here compiles Horovod: slow tests use the installed one."""
 
 import importlib.metadata
 import importlib.util
@@ -191,7 +191,7 @@ def nvcc(toolkit, release, compiles="exit 0"):
 
 @pytest.fixture
 def login_node(tmp_path, monkeypatch):
-    """PyPI's torch, with its NCCL, on a machine with no GPU and no CUDA toolkit."""
+    """Describe PyPI's torch, with its NCCL, on a machine with no GPU and no CUDA toolkit."""
     monkeypatch.setenv("CUDA_HOME", str(tmp_path / "cuda"))
     write(tmp_path / "nccl/include/nccl.h", "header")
     write(tmp_path / "nccl/lib/libnccl.so.2", "library")

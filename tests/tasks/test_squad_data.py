@@ -69,7 +69,7 @@ def test_damage_gives_questions_or_a_clear_error(tmp_path_factory, text, at, len
     file = tmp_path_factory.getbasetemp() / "damaged.json"
     file.write_text(text[:at] + filler + text[at + length :])
     try:
-        assert read_questions(file)
+        assert 1 <= len(read_questions(file)) <= len(QUESTIONS)
     except BenchError as error:
         assert str(file) in str(error)
 

@@ -1,4 +1,4 @@
-"""Reading, packing and scoring for classification and for users' own tasks."""
+"""Tests how classification and users' own tasks read, store and score examples."""
 
 import csv
 import gzip

@@ -1,4 +1,4 @@
-"""The traps of each format, tables, the user's word, limits, and hostile text."""
+"""Tests each format's pitfalls, tables, facts given by the user, limits, and hostile text."""
 
 import csv
 import json
@@ -147,7 +147,7 @@ def test_time_only_stamps_cross_midnight():
 
 
 def test_a_rate_that_counts_steps_is_not_taken_for_samples():
-    """transformers before 4.7."""
+    """transformers before 4.7 logged steps per second as samples per second."""
     summary = {"step": 500, "train_runtime": 100.0, "train_samples_per_second": 5.0}
     (run,) = from_text(json.dumps({"global_step": 500, "log_history": [summary], "max_steps": 500}))
     assert (run["samples_per_second"], run["logged_rate_unit"]) == (None, "steps/s")
@@ -223,7 +223,7 @@ def test_mlperf_with_a_crash_evaluations_and_its_own_kind_of_epoch(benchmark, sp
 
 @pytest.mark.parametrize("resumed_at", [0, 4000])
 def test_a_resume_is_found_among_thousands_of_losses(resumed_at):
-    """As transformers 4 writes it: planned rates, and this launch's loss over all steps."""
+    """transformers 4 logs rates for the planned steps, and this launch's loss over all steps."""
     history = [{"step": n, "loss": 1 + 50 / n + n % 2} for n in range(1, 5001)]
     mean = sum(entry["loss"] for entry in history[resumed_at:]) / 5000
     rates = {"train_samples_per_second": 400, "train_steps_per_second": 50}

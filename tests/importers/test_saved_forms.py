@@ -1,4 +1,4 @@
-"""Every reader, on files as people really save them, and on damaged ones."""
+"""Tests every importer on files as people really save them, and on damaged ones."""
 
 import gzip
 import re

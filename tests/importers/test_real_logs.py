@@ -1,4 +1,4 @@
-"""Logs as people posted them, against the values read from them, and logs of a real Trainer."""
+"""Checks published logs against their expected values, and the logs of a real Trainer."""
 
 import json
 import shutil
