@@ -3,9 +3,8 @@ BIN := .venv/bin
 GPU_VENV := build/gpu-venv
 # The Pythons for which every version in requirements/pinned.txt has a wheel.
 PINNED_PYTHONS := 3.11 3.12 3.13 3.14
-tests = $(foreach name,$(1),tests/test_$(name).py)
-PACING := $(call tests,command explain faults lockstep planning training)
-STACKS := $(call tests,hosts installed stacks)
+PACING := tests/launch tests/planning tests/experiment
+STACKS := tests/cluster tests/install tests/runners
 
 .PHONY: run test slow-pacing slow-stacks slow-rest quick gpu gpu-environment setup system-packages lint pins
 

@@ -1,18 +1,12 @@
 """The four functions of `import bench`. docs/python.md is their manual."""
 
 import json
-import os
-import secrets
-import signal
-import subprocess
-import sys
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from bench import outcome
 from bench.errors import BenchError, suggest
 
 if TYPE_CHECKING:
@@ -35,24 +29,29 @@ def run(
     out: Where = "results",
     offline: bool = False,
 ) -> Path:
-    """`bench run`. Gives the experiment's folder, also when a run failed: `load` tells which."""
-    words = [f"--stack={stack}" for stack in ([stacks] if isinstance(stacks, str) else stacks)]
-    words += [f"--set={key}={_written(value)}" for key, value in (settings or {}).items()]
-    options = {"job": job, "workers": workers, "repeat": repeat, "seeds": seeds, "mode": mode}
-    for flag, value in (options | {"budget": budget, "name": name, "out": out}).items():
-        if value is not None:
-            many = isinstance(value, Iterable) and not isinstance(value, str)
-            words.append(f"--{flag}={','.join(map(str, value)) if many else value}")  # type: ignore[arg-type]
-    code, told = _command(["run", *words, *["--offline"] * offline])
-    # An experiment that lost a host or filled the disk has its runs, and can be resumed.
-    if "folder" in told and (told.get("concluded") or told.get("exit_code") == 1):
-        return Path(told["folder"])
-    kept = f" What it had done is in {told['folder']}." if "folder" in told else ""
-    raise BenchError(told.get("error", f"bench run ended unexpectedly, with code {code}.{kept}"))
+    """Does `bench run`, and returns the experiment's folder. `load` shows any failed run."""
+    from pydantic import ValidationError
+
+    from bench.experiment.subprocess_run import run_in_subprocess
+    from bench.planning.request import RunOptions
+
+    given: dict[str, Any] = {"job": job, "workers": workers, "repeat": repeat, "seeds": seeds}
+    given |= {"mode": mode, "budget": budget, "name": name, "out": out}
+    given = {key: _typed(key, value) for key, value in given.items() if value is not None}
+    given["stacks"] = [stacks] if isinstance(stacks, str) else list(stacks)
+    given["overrides"] = [f"{key}={_written(value)}" for key, value in (settings or {}).items()]
+    if not any(map(str.strip, given["stacks"])):
+        raise BenchError('stacks is empty. Name at least one, such as "ddp".')
+    try:
+        options = RunOptions(**given, offline=bool(offline))
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise BenchError(f"{problem['loc'][0]}={problem['input']!r}: {problem['msg']}.") from None
+    return run_in_subprocess(options)
 
 
 def load(*paths: Where, table: str = "runs") -> "pd.DataFrame":
-    """One row per run, per step or per score, as `table` is `runs`, `steps` or `scores`."""
+    """Returns one row per run, per step or per score, as `table` is `runs`, `steps` or `scores`."""
     from bench.report import frames
 
     if table not in frames.TABLES:
@@ -68,7 +67,7 @@ def compare(
     thresholds: Mapping[str, float] | None = None,
     allow: Sequence[str] = (),
 ) -> dict[str, Any]:
-    """What `bench compare --json` prints."""
+    """Returns what `bench compare --json` prints."""
     from bench.analysis.judging import judge
     from bench.report import plain, verdict_files
 
@@ -82,7 +81,7 @@ def compare(
 def report(
     *paths: Where, out: Where = "reports", baseline: str | None = None, price: float | None = None
 ) -> Path:
-    """`bench report`. Gives the path of index.html."""
+    """Does `bench report`, and returns the path of index.html."""
     from bench.report.document import report_on
 
     report_on(_paths(paths), baseline, _path(out), price, _warn)
@@ -103,8 +102,16 @@ def _warn(message: str) -> None:
     warnings.warn(message, stacklevel=2)
 
 
+def _typed(name: str, value: Any) -> str:
+    """Writes an argument as the command line takes it."""
+    many = isinstance(value, Iterable) and not isinstance(value, str)
+    if not (text := ",".join(map(str, value)) if many else str(value)).strip():
+        raise BenchError(f"The value of {name} is empty. Give a value, or leave it out.")
+    return text
+
+
 def _written(value: Any, inside: bool = False) -> str:
-    """As --set takes it."""
+    """Writes a job key's value as --set takes it."""
     if isinstance(value, Mapping):
         return "{" + ", ".join(f"{key}={_written(each, True)}" for key, each in value.items()) + "}"
     if isinstance(value, list | tuple):
@@ -112,24 +119,3 @@ def _written(value: Any, inside: bool = False) -> str:
     if value is None:
         return "none"
     return json.dumps(value) if inside or isinstance(value, bool) else str(value)
-
-
-def _command(words: Sequence[str]) -> tuple[int, dict[str, Any]]:
-    """Runs bench in a process of its own, whose signals, threads and memory are not the caller's.
-
-    Gives its exit code, and the fields that it told through `bench.outcome`.
-    """
-    mark, told = secrets.token_hex(8), dict[str, Any]()
-    command = [sys.executable, "-P", "-m", "bench", *words]
-    pipes: dict[str, Any] = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    with subprocess.Popen(command, env=os.environ | {outcome.VARIABLE: mark}, **pipes) as child:
-        try:
-            for line in child.stdout or ():
-                text, _, fields = line.partition(mark)
-                print(text, end="", file=sys.stderr)
-                told |= json.loads(fields or "{}")
-        except KeyboardInterrupt:
-            child.send_signal(signal.SIGTERM)  # a notebook interrupts only its own process
-            print(child.communicate()[0], end="", file=sys.stderr)
-            raise
-    return child.returncode, told

@@ -3,7 +3,7 @@
 import math
 import re
 import tomllib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
@@ -177,6 +177,10 @@ class Job:
         """Return every key of the job, including those at their default."""
         groups = self.recipe, self.task_settings, self.execution, self.monitoring, self.measurement
         return {k: v for group in groups for k, v in group.model_dump(by_alias=True).items()}
+
+    def changed(self, group: str, **values: Any) -> "Job":
+        """Return the job with other values in one of its groups of keys, without checking them."""
+        return replace(self, **{group: getattr(self, group).model_copy(update=values)})
 
     def values_for_runners(self) -> dict[str, Any]:
         """Return `values`, with an infinite `max_grad_norm` for "none", so that it is a number."""

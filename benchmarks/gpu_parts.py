@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import pickle
+import shutil
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -14,16 +15,19 @@ from side_by_side import Contestant, Harnessed, Script, started, take_turns
 
 from bench import plugins
 from bench.analysis import intervals
+from bench.analysis.probe_events import read_probe
 from bench.analysis.steps import join_ranks
 from bench.errors import BenchError
 from bench.jobs.arms import parse_arms
 from bench.jobs.load import FULL_JOB, read_job
-from bench.launch import runner_arm
-from bench.launch.environment import Environment, Stack
-from bench.launch.plan import ArmPlan, Plan, Request
+from bench.launch.arm import Plan
+from bench.launch.environment import Environment
+from bench.launch.runner_arm import RunnerArm
 from bench.launch.spec import LaunchSpec
 from bench.planning import assets, models
 from bench.planning.planner import make_plan
+from bench.planning.request import Request
+from bench.planning.survey import Stack, Survey
 from bench.store.replay import read_events
 from bench.store.schema import Probe
 from bench.store.write import slug
@@ -46,7 +50,6 @@ class Setup:
 
     folder: Path
     plan: Plan
-    assets: assets.Assets
     stacks: dict[str, Stack]
     peak_flops_per_second: float
     untimed_steps: int
@@ -55,8 +58,8 @@ class Setup:
     twin_repeats: int
 
     @property
-    def baseline(self) -> ArmPlan:
-        return self.plan.arms[0]
+    def baseline(self) -> RunnerArm:
+        return RunnerArm.among(self.plan)[0]
 
     @property
     def at_once(self) -> int:
@@ -67,7 +70,7 @@ class Setup:
         waiting = (gpus[0].memory_bytes // 2**30 - 35) // 6
         return max(1, min(1 + waiting, self.plan.host.cores // 2))
 
-    def arm(self, stack: str = _BASELINE, **settings: Any) -> ArmPlan:
+    def arm(self, stack: str = _BASELINE, **settings: Any) -> RunnerArm:
         """The baseline with another stack, or with other execution settings or options."""
         baseline, options = self.baseline, self.stacks[stack].options
         changes = {key: value for key, value in settings.items() if key not in options}
@@ -79,7 +82,7 @@ class Setup:
             stack=stack,
             runner=plugins.reference("stack", stack),
             options={key: settings.get(key, default) for key, default in options.items()},
-            job=replace(baseline.job, execution=baseline.job.execution.model_copy(update=changes)),
+            job=baseline.job.changed("execution", **changes),
         )
 
     def other_stacks(self) -> list[str]:
@@ -92,10 +95,10 @@ class Setup:
         sizes = range(1, (job.execution.micro_batch or 1) // 2 + 1)
         return max((n for n in sizes if job.recipe.global_batch % n == 0), default=1)
 
-    def timed_launch(self, arm: ArmPlan) -> LaunchSpec:
+    def timed_launch(self, arm: RunnerArm) -> LaunchSpec:
         steps = self.untimed_steps + _MOST_TIMED_STEPS
-        launch = runner_arm.timed_launch(arm.label, arm, self.plan, self.assets, steps)
-        return replace(launch, untimed_steps=self.untimed_steps)
+        launch = arm.timed_spec(self.plan, "", steps)
+        return replace(launch, title=arm.label, untimed_steps=self.untimed_steps)
 
     def harnessed(self, part: str, launch: LaunchSpec) -> Harnessed:
         return Harnessed(launch, self.folder / part / slug(launch.title))
@@ -131,16 +134,17 @@ def prepare(
     job = draft.updated(settings, "gpu.py").checked()
     load_task(job.recipe.task).check(job)
     drawing = ThreadPoolExecutor().submit(assets.prepare, job)  # both this and the survey are slow
-    survey = Environment().survey(plugins.references("stack"))
+    survey = Survey.of(Environment(), plugins.references("stack"))
     if not rehearse and not survey.gpus:
         raise BenchError("torch sees no CUDA GPU. Add --rehearse to try this on the CPU.")
-    prepared = drawing.result()
+    drawing.result()
     plan = make_plan(Request(parse_arms([_BASELINE]), draft, settings, 1, mode="sequential"))
-    (baseline,), stacks = plan.arms, survey.stacks
+    (baseline,), stacks = RunnerArm.among(plan), survey.stacks
+    plan.assets(baseline.job)
     where = [plan.device, baseline.job.execution.precision]
     peak = Environment().ask("rivals:peak_flops_per_second", where, ["rivals"])
     untimed, seconds, repeats = (2, 0.2, 2) if rehearse else (6, 4.0, 3)
-    file.write(Setup(file.folder, plan, prepared, stacks, peak, untimed, seconds, repeats))
+    file.write(Setup(file.folder, plan, stacks, peak, untimed, seconds, repeats))
     yield {
         "machine": plan.host.hardware,
         "versions": baseline.versions,
@@ -154,7 +158,8 @@ def _shrunk(model: str, folder: Path) -> Path:
     """The model's own tokenizer, with a configuration of one narrow layer."""
     folder.mkdir()
     models.fetch(model, pretrained=False)
-    models.copy_tokenizer(model, folder)
+    for file in models.tokenizer_files(model):
+        shutil.copy(file, folder)
     (folder / "config.json").write_text(json.dumps(models.read_config(model) | _SMALL_MODEL))
     return folder
 
@@ -274,19 +279,18 @@ def probe_deviation(setup: Setup) -> Iterator[Figures]:
         *(setup.arm(stack) for stack in setup.other_stacks()),
         setup.arm(attention="eager"),
     ]
-    own: dict[Contestant, ArmPlan] = {}
+    own: dict[Contestant, RunnerArm] = {}
     for arm in arms:
         # As the probe of an arm that trains in this precision, which on a CPU the job does not.
-        execution = arm.job.execution.model_copy(update={"precision": precision})
-        arm = replace(arm, job=replace(arm.job, execution=execution))
-        launch = runner_arm.probe_launch(arm, setup.plan, setup.assets, precision)
+        arm = replace(arm, job=arm.job.changed("execution", precision=precision))
+        launch = arm.probe_spec(setup.plan, precision)
         own[setup.harnessed("probe", replace(launch, title=arm.label))] = arm
     reference: list[Probe] = []
 
     def measure(each: Contestant) -> Figures:
-        each.train(each.launch.steps)
+        each.train(each.launch.last_step)
         each.finish()
-        probe = runner_arm.read_probe(each.folder, own[each], precision)
+        probe = read_probe(each.folder, each.launch.config)
         if own[each].label == _BASELINE:
             reference.append(probe)
         values = _quantities(probe)

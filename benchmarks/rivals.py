@@ -16,6 +16,7 @@ from transformers.trainer_pt_utils import get_length_grouped_indices
 from bench.tasks.squad.training import SquadWorkload
 from bench.wire.channel import Channel
 from bench.wire.events import EventFile
+from bench.wire.messages import Train
 from bench.wire.rank_config import RankConfig
 from bench.worker.encoders import spare_mask_check
 from bench.worker.peak_flops import matrix_product_peak
@@ -84,7 +85,7 @@ def trainer(scratch: str, rank: int, descriptor: int, events_path: str) -> None:
             assert args.world_size == config.workers and args.n_gpu <= 1
             self.memory = PeakMemory(args.device)
             self.memory.reset()
-            self.granted = channel.wait()
+            self.granted = _granted(channel)
 
         def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
             control.should_epoch_stop = state.global_step == untimed
@@ -93,7 +94,7 @@ def trainer(scratch: str, rank: int, descriptor: int, events_path: str) -> None:
                 return
             if config.device == "cuda":
                 torch.cuda.synchronize()  # the turn's clock must cover the work that is queued
-            while not (granted := channel.wait()):  # a turn of no steps asks for the peaks
+            while not (granted := _granted(channel)):  # any other request asks for the peaks
                 events.write("peaks", **self.memory.read(), flops_per_second=None)
             self.granted = granted
 
@@ -126,8 +127,12 @@ def peak_flops_per_second(device: str, precision: str) -> float:
     return matrix_product_peak(torch.device(device), DTYPES[precision])
 
 
+def _granted(channel: Channel) -> int:
+    return request.steps if isinstance(request := channel.wait(), Train) else 0
+
+
 def _join(scratch: str, rank: int) -> tuple[RankConfig, SquadWorkload, Any]:
-    config = RankConfig(**json.loads(Path(scratch, "order.json").read_text()))
+    config = RankConfig(**json.loads(Path(scratch, "config.json").read_text()))
     assert (config.job["dropout"], config.job["attention"]) == (0.1, "default"), "the model's own"
     if config.job["scheduling"] == "batch":
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))

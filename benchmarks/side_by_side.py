@@ -20,16 +20,17 @@ from bench.analysis import intervals
 from bench.collect.nvml import Nvml
 from bench.jobs.arms import parse_arms
 from bench.jobs.load import read_job
-from bench.launch import runner_arm
-from bench.launch.live_run import LiveRun
-from bench.launch.local_ranks import RankFailed, Ranks
-from bench.launch.plan import Request
+from bench.launch.local_ranks import LocalRanks, RankFailed
 from bench.launch.rank_group import RankGroup
+from bench.launch.rank_run import RankRun
+from bench.launch.runner_arm import RunnerArm
 from bench.launch.spec import LaunchSpec
 from bench.launch.turns import balanced
-from bench.planning import assets, models
+from bench.planning import models
 from bench.planning.planner import make_plan
+from bench.planning.request import Request
 from bench.report.wording import with_interval
+from bench.wire.messages import Proceed, Train
 
 DATA = Path(os.environ.get("BENCH_TEST_DATA", Path(__file__).parents[2] / "shared/data"))
 TRAIN = DATA / "squad/train-v2.0-first10.json"
@@ -44,7 +45,7 @@ class Harnessed:
     def __init__(self, launch: LaunchSpec, folder: Path) -> None:
         self.launch, self.folder = launch, folder
         nvml = Nvml.open() if launch.config.device == "cuda" else None
-        self._run = LiveRun(launch, folder, nvml, lockstep=True)
+        self._run = RankRun(launch, folder, nvml, lockstep=True)
         self._shown_at = 0.0
 
     def start(self) -> None:
@@ -56,7 +57,7 @@ class Harnessed:
 
     def finish(self) -> None:
         """Have the ranks write their peaks of memory."""
-        self._run.finish(self._tick, [])
+        self._run.finish(self._tick)
         self._check()
 
     def close(self) -> None:
@@ -67,7 +68,7 @@ class Harnessed:
             raise click.ClickException(self._run.error)
 
     def _tick(self) -> None:
-        self._run.sample([])
+        self._run.watch()
         if time.monotonic() - self._shown_at > 0.5:
             self._shown_at = time.monotonic()
             self._run.progress()
@@ -80,7 +81,7 @@ class Script:
         self.launch, self.folder = launch, folder
         job = launch.config.job
         options = {
-            "steps": launch.steps,
+            "steps": launch.last_step,
             "untimed": launch.untimed_steps,
             "grouped": name.endswith("grouped"),
             "model": str(models.fetch(job["model"], job["pretrained"])),
@@ -88,14 +89,14 @@ class Script:
         self._config = replace(launch.config, options=options)
         self._function = f"rivals:{name.split('-')[0]}"
         folder.mkdir(parents=True)
-        self._ranks = Ranks(folder)
+        self._ranks = LocalRanks(folder)
         self._error: str | None = None
 
     def start(self) -> None:
         """As in a real run, a failure here is raised by the first turn."""
         launch = self.launch
         try:
-            self._ranks.start(self._config, launch.environment, launch.controls, self._function)
+            self._ranks.start(replace(launch, config=self._config), self._function)
             RankGroup(self._ranks).wait(lambda: None, math.inf)
             self._ranks.stop()
         except RankFailed as failure:
@@ -106,7 +107,7 @@ class Script:
             raise click.ClickException(self._error)
         try:
             self._ranks.resume()
-            RankGroup(self._ranks).ask(steps, lambda: None, math.inf)
+            RankGroup(self._ranks).ask(Train(steps) if steps else Proceed(), lambda: None, math.inf)
             self._ranks.stop()
         except RankFailed as failure:
             raise click.ClickException(str(failure)) from None
@@ -161,10 +162,8 @@ def race(
     rounds = []
     for repeat in range(repeats):
         entries = []
-        for kind, arm in zip(kinds, plan.arms, strict=True):
-            launch = runner_arm.timed_launch(
-                arm.label, arm, plan, assets.prepare(arm.job), untimed + steps
-            )
+        for kind, arm in zip(kinds, RunnerArm.among(plan), strict=True):
+            launch = replace(arm.timed_spec(plan, "", untimed + steps), title=arm.label)
             config = replace(launch.config, job=launch.config.job | {"seed": repeat})
             entries.append((kind, replace(launch, config=config, untimed_steps=untimed)))
         seconds = _one_repeat(balanced(entries, repeat))
@@ -176,7 +175,7 @@ def race(
 
 
 def _one_repeat(entries: Sequence[tuple[str, LaunchSpec]]) -> dict[str, float]:
-    steps, untimed = entries[0][1].steps, entries[0][1].untimed_steps
+    steps, untimed = entries[0][1].last_step, entries[0][1].untimed_steps
     with tempfile.TemporaryDirectory() as scratch:
         contestants: list[Contestant] = [
             Script(kind, launch, Path(scratch, str(number)))

@@ -21,6 +21,7 @@ from bench.cli import main
 from bench.job_keys import GROUPS
 from bench.jobs.load import read_job
 from bench.launch.environment import Environment
+from bench.planning.survey import Survey
 from tests.commands import ROOT, invoke, show
 from tests.made_up import WOBBLE, write_experiment, write_run
 
@@ -40,7 +41,7 @@ def commands():
 
 
 @functools.cache
-def survey(survey=Environment.survey):
+def survey(survey=Survey.of):
     """Ask the interpreter for its stacks once, instead of once for every command."""
     return survey(Environment(), plugins.references("stack"))
 
@@ -79,7 +80,7 @@ def project(tmp_path, monkeypatch, data):
         (tmp_path / name).write_text("text,label\ngood,1\nbad,0\n")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PATH", f"{sys.prefix}/bin")
-    monkeypatch.setattr(Environment, "survey", lambda *_: survey())
+    monkeypatch.setattr(Survey, "of", lambda *_: survey())
 
 
 def parse(words):

@@ -14,6 +14,7 @@ from bench.errors import BenchError
 from bench.jobs.load import read_job
 from bench.launch.environment import Environment
 from bench.planning import models
+from bench.planning.survey import Survey
 from bench.plugins import references
 from bench.tasks.squad.synthetic import generate
 from bench.worker.clock import CudaClock
@@ -31,7 +32,7 @@ JOB = ["--job", "smoke", "--set", "max_eval_examples=48", "--repeat", 1, "--work
 
 @functools.cache
 def surveyed_stacks():
-    return Environment().survey(references("stack")).stacks
+    return Survey.of(Environment(), references("stack")).stacks
 
 
 def installed_stacks():

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from bench.store.events import Evaluation
+from bench.wire.events import Evaluation
 
 
 @dataclass(frozen=True)

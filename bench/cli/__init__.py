@@ -6,13 +6,13 @@ from typing import Any
 
 import click
 
-from bench import outcome
 from bench.cli import (
     calibrate,
     compare,
     explain,
     imports,
     inventory,
+    nightly,
     results,
     resume,
     run,
@@ -20,7 +20,7 @@ from bench.cli import (
     setup,
 )
 from bench.errors import BenchError
-from bench.units import printable
+from bench.exits import exit_on_error
 
 
 class _Bench(click.Group):
@@ -36,15 +36,8 @@ class _Bench(click.Group):
         return super().resolve_command(ctx, args)
 
     def invoke(self, ctx: click.Context) -> Any:
-        try:
+        with exit_on_error():
             return super().invoke(ctx)
-        except BenchError as error:
-            outcome.tell(error=str(error), exit_code=error.exit_code)
-            click.echo(f"Error: {printable(str(error))}", err=True)
-            ctx.exit(error.exit_code)
-        except KeyboardInterrupt:
-            click.echo("Interrupted.", err=True)
-            ctx.exit(run.INTERRUPTED)
 
 
 @click.group(
@@ -65,6 +58,7 @@ for _command in (
     compare.compare,
     explain.explain,
     calibrate.calibrate,
+    nightly.nightly,
     score.score,
     inventory.fetch,
     inventory.doctor,

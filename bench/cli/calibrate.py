@@ -2,15 +2,12 @@
 
 import dataclasses
 import sys
-from pathlib import Path
 from typing import Any
 
 import click
 
 from bench import units
 from bench.cli import options, output
-from bench.cli.run import run_plan
-from bench.errors import BenchError
 
 
 @click.command()
@@ -34,68 +31,31 @@ from bench.errors import BenchError
 @options.results
 @options.offline
 @options.as_json
-def calibrate(
-    job: str | None,
-    stack: str,
-    workers: int | None,
-    repeat: int,
-    delay: float,
-    threshold: str,
-    overrides: tuple[str, ...],
-    mode: Any,
-    budget: str | None,
-    out: Path,
-    offline: bool,
-    as_json: bool,
-) -> None:
+def calibrate(stack: str, delay: float, threshold: str, as_json: bool, **given: Any) -> None:
     """Find the smallest change in speed that shows on this machine.
 
     Runs one arm three times over: as `baseline`, as its `twin`, and `slowed` by a known delay.
     """
-    from bench.analysis.arms import experiments
     from bench.analysis.calibration import resolution
     from bench.analysis.comparison import Rules
-    from bench.analysis.pairing import compare_experiment
     from bench.analysis.verdicts import MOST_REPEATS, metrics_with
-    from bench.jobs.arms import parse_arm
-    from bench.jobs.load import parse_assignments, read_job
-    from bench.launch.plan import Request
-    from bench.planning.planner import make_plan
+    from bench.experiment.calibrate import calibrate
+    from bench.planning.request import RunOptions
     from bench.report import plain, verdict_files, wording
 
     rules = Rules(metrics_with([f"speed={threshold}"]))
-    arm = parse_arm(stack)
-    if arm.stack == "command":
-        raise BenchError("bench cannot slow a command down. Run it as two arms with `bench run`.")
-    arms = [
-        dataclasses.replace(arm, label=label, settings={**arm.settings, "added_delay": added})
-        for label, added in (("baseline", 0.0), ("twin", 0.0), ("slowed", delay))
-    ]
-    request = Request(
-        arms=arms,
-        job=read_job(job) if job else None,
-        overrides={"max_eval_examples": 0, **parse_assignments(overrides)},
-        workers=workers,
-        repeats=repeat,
-        mode=mode,
-        budget_seconds=units.parse_duration(budget) if budget else None,
-        offline=offline,
-    )
-    folder = run_plan(make_plan(request), out, "calibrate")
-    (experiment,) = experiments(output.load([folder]))
-    twin, slowed = compare_experiment(experiment, "baseline", rules)
+    done = calibrate(RunOptions(stacks=[stack], name="calibrate", **given), delay, rules)
+    twin, slowed = done.twin, done.slowed
     if "invalid" in (twin.verdict, slowed.verdict):
         output.note("\n".join(dict.fromkeys(wording.reasons(twin) + wording.reasons(slowed))))
         sys.exit(1)
     ratios = twin.log_speed_ratios
-    if len(ratios) < 2:
-        raise BenchError("Only one repeat fitted, and calibration needs two. Raise --budget.")
     limit = rules.metrics["speed"].threshold
     found = resolution(ratios, limit)
 
     if as_json:
         data = dataclasses.asdict(found) | {"repeats": len(ratios), "threshold": limit}
-        data |= {"delay": delay, "path": str(folder)}
+        data |= {"delay": delay, "path": str(done.folder)}
         data["comparisons"] = verdict_files.as_data([twin, slowed])["comparisons"]
         click.echo(plain.to_json(data), nl=False)
         return

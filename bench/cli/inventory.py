@@ -20,10 +20,11 @@ def doctor(python: str | None) -> None:
     from bench.collect.machine import describe_host
     from bench.collect.nvml import Nvml
     from bench.launch.environment import Environment
+    from bench.planning.survey import Survey
     from bench.worker.horovod_build import NO_NCCL_WARNING
 
     environment = Environment.of(python, {})
-    survey = environment.survey(plugins.references("stack"))
+    survey = Survey.of(environment, plugins.references("stack"))
     host, nvml = describe_host(survey.gpus), Nvml.open()
     gpu = "none; training uses the CPU, and GPU figures are null"
     if survey.gpus:
@@ -61,10 +62,11 @@ def stacks(python: str | None, checked: tuple[str, ...]) -> None:
         return _check(checked, python)
     from bench import plugins
     from bench.jobs.arms import named_arms
-    from bench.launch import command_arm
     from bench.launch.environment import Environment
+    from bench.launch.kinds import RESERVED_STACKS
+    from bench.planning.survey import Survey
 
-    rows, found = [], Environment.of(python, {}).survey(plugins.references("stack")).stacks
+    rows, found = [], Survey.of(Environment.of(python, {}), plugins.references("stack")).stacks
     for name, stack in found.items():
         rows.append([name, "no" if stack.problem else "yes", stack.problem or stack.description])
         for key, default in stack.options.items():
@@ -73,8 +75,9 @@ def stacks(python: str | None, checked: tuple[str, ...]) -> None:
             rows.append(
                 ["", "", f"  {key}={shown}" + (f" (or {', '.join(others)})" if others else "")]
             )
-    rows.append([command_arm.STACK, "yes", command_arm.DESCRIPTION])
-    rows.append(["", "", f"  {', '.join(f'{key}=' for key in command_arm.KEYS)}"])
+    for name, kind in RESERVED_STACKS.items():
+        rows.append([name, "yes", kind.description])
+        rows.append(["", "", f"  {', '.join(f'{key}=' for key in kind.keys)}"])
     for name, arm in named_arms().items():
         rows.append([name, "no" if found[arm.stack].problem else "yes", arm.description])
     output.table(["Stack", "Ready", ""], rows)

@@ -1,8 +1,9 @@
 """Printing, and reading results, as all commands do it."""
 
+import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NoReturn
 
 import click
 
@@ -24,11 +25,13 @@ def note(text: str) -> None:
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    """Aligned, and never cut to fit: half a number is a wrong number."""
-    lines = [header, *rows] if header else list(rows)
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    for line in lines:
-        say("  ".join(map(str.ljust, line, widths)).rstrip())
+    for line in units.aligned(header, rows):
+        say(line)
+
+
+def exit_with(text: str, code: int) -> NoReturn:
+    click.echo(text.removesuffix("\n"))
+    sys.exit(int(code))
 
 
 def write(path: Path, text: str) -> None:
@@ -39,8 +42,8 @@ def write(path: Path, text: str) -> None:
         raise BenchError(f"Cannot write {path}: {error.strerror}. Choose another path.") from None
 
 
-def load(paths: Iterable[Path], strict: bool = False) -> list["Result"]:
-    """With `strict` an unreadable run is an error, since a gate must not pass on what is left."""
+def load(paths: Iterable[Path]) -> list["Result"]:
+    """An unreadable run is left out, with a note."""
     from bench.analysis.results import load_results
 
-    return load_results(paths, None if strict else note)
+    return load_results(paths, note)

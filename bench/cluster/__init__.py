@@ -1,1 +1,1 @@
-"""Several hosts: a launcher starts one bench on each, and the first leads the others."""
+"""Several hosts: a launcher starts one bench on each, and the first coordinates the others."""

@@ -1,7 +1,7 @@
-"""A host that does not lead: it starts, samples and stops its own ranks, and sends what they write.
+"""Runs on each host but the first: starts, samples and stops its ranks, and sends their files.
 
-Interpreters, code, variables and data all come from its own plan. The leader only says which arm
-is next, and how far it goes.
+Interpreters, code, variables and data all come from the agent's own plan. The coordinator only says
+which arm is next, and how far it goes.
 """
 
 import base64
@@ -14,158 +14,169 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from bench.cluster.connection import Connection, ConnectionLost, Message
-from bench.cluster.coordinator import essentials
+from bench.cluster import messages
+from bench.cluster.connection import Connection, ConnectionLost
 from bench.cluster.node import Node
 from bench.cluster.remote_ranks import OUTPUTS, RUN_FILES
 from bench.collect.nvml import Nvml
 from bench.collect.sampler import Sampler
 from bench.errors import BenchError, ExperimentError
-from bench.launch import fork_server, interrupts, runner_arm
-from bench.launch.controls import controls_for
-from bench.launch.local_ranks import RankFailed, Ranks
-from bench.launch.plan import Plan
-from bench.planning import assets
+from bench.launch import fork_server, interrupts
+from bench.launch.arm import Plan
+from bench.launch.local_ranks import LocalRanks, RankFailed
+from bench.launch.runner_arm import PROBE_SETTINGS, RunnerArm
 from bench.store.replay import pids_by_gpu
 from bench.wire.events import EventFile
+from bench.wire.messages import Failed, Idle, Message, RankRequest
 from bench.wire.rank_config import RankConfig
 
 _TICK_SECONDS = 1.0
 _CHUNK_BYTES = 2**18
 
 
-def serve(member: Node, make_plan: Callable[[], Plan], say: Callable[[str], None]) -> int:
-    """Until the leader ends. Gives its exit code."""
-    line = member.report()
+def serve(node: Node, make_plan: Callable[[], Plan], say: Callable[[str], None]) -> int:
+    """Serves the coordinator until it exits, and returns its exit code."""
+    connection = node.connect()
     try:
         try:
-            plan, interface = make_plan(), member.interface_of(line)
-            facts = {"essentials": essentials(plan), "host": plan.host.model_dump()}
+            plan, interface = make_plan(), node.interface_of(connection)
+            answer = messages.HostPlan(essentials(plan), plan.host.model_dump())
         except BenchError as error:
-            line.part("refusal", text=str(error))
+            connection.send_last(messages.Exit(error.exit_code, str(error)))
             raise
-        with suppress(ConnectionLost):  # a leader that has ended meanwhile has left word of why
-            line.send("plan", **facts)
-        say(f"This is host {member.node} of {member.nodes}. The results go to host 0.")
+        with suppress(ConnectionLost):  # a coordinator that has exited has said why
+            connection.send(answer)
+        say(f"This is host {node.rank} of {node.nodes}. The results go to host 0.")
         with interrupts.handled(), interrupts.deferred():
-            farewell = _Agent(line, plan, member.node, interface, say).serve()
+            last = _Agent(connection, plan, node.rank, interface, say).serve()
     except ConnectionLost as error:
         raise ExperimentError(f"The ranks here have been ended, as {error}.") from None
-    say(farewell["text"])
-    return int(farewell["code"])
+    say(last.text)
+    return last.code
+
+
+def essentials(plan: Plan) -> dict[str, Any]:
+    """Returns what must be equal on all hosts. Data and models are compared by content."""
+    found: dict[str, Any] = {"arms": [arm.label for arm in plan.arms], "device": plan.device}
+    for arm in RunnerArm.among(plan):
+        job = arm.job
+        own = {"stack": arm.stack, "workers": arm.workers, "env": plan.stored_env(arm)}
+        own |= job.recipe.values() | job.task_settings.values() | plan.assets(job).contents
+        own |= arm.options | arm.versions
+        found |= {f"{key} of {arm.label}": value for key, value in own.items()}
+    return found
 
 
 class _Agent:
     def __init__(
-        self, line: Connection, plan: Plan, node: int, interface: str, say: Callable[[str], None]
+        self, coordinator: Connection, plan: Plan, host: int, nic: str, say: Callable[[str], None]
     ) -> None:
-        self.line, self.plan, self.node, self.interface = line, plan, node, interface
-        self.say = say
-        self.nvml = Nvml.open() if plan.host.gpus else None
+        self.coordinator, self.plan, self.host, self.interface = coordinator, plan, host, nic
+        self.say, self.nvml = say, Nvml.open() if plan.host.gpus else None
         self._relayed = False
 
-    def serve(self) -> Message:
+    def serve(self) -> messages.Exit:
         while True:
             message = self.next(_TICK_SECONDS)
-            if message and message["kind"] == "close":  # of a launch that ended before it began
-                self.line.send("close")
-            if message and message["kind"] == "launch":
+            if isinstance(message, messages.Close):  # the launch ended before it began here
+                self.coordinator.send(message)
+            if isinstance(message, messages.StartRanks):
                 with tempfile.TemporaryDirectory(prefix="bench-") as folder:
-                    message = _Share(self, Path(folder), message).serve()
-            if message and message["kind"] == "end":
+                    message = _HostLaunch(self, Path(folder), message).serve()
+            if isinstance(message, messages.Exit):
                 return message
 
     def next(self, seconds: float) -> Message | None:
         if interrupts.pending() and not self._relayed:
             self._relayed = True
-            self.line.send("interrupt")
-        return self.line.next(seconds)
+            self.coordinator.send(messages.Interrupt())
+        return self.coordinator.next(seconds)
 
 
-class _Share:
+class _HostLaunch:
     """This host's part of one launch."""
 
-    def __init__(self, agent: _Agent, folder: Path, ticket: Message) -> None:
-        self._agent, self._line, self._folder, self._ticket = agent, agent.line, folder, ticket
-        self._ranks = Ranks(folder, Path(ticket["folder"]))
+    def __init__(self, agent: _Agent, folder: Path, start: messages.StartRanks) -> None:
+        self._agent, self._folder, self._start_message = agent, folder, start
+        self._send = agent.coordinator.send
+        self._ranks = LocalRanks(folder, Path(start.folder))
         self._began = self._ticked = time.monotonic()
         self._phase, self._failed = "startup", False
         self._sampler: Sampler | None = None
         self._sent: dict[str, int] = {}
 
     def serve(self) -> Message:
-        """Gives the message that ended it."""
+        """Returns the message that ended the launch."""
         try:
             self._attempt(self._start)
             while True:
                 while message := self._agent.next(0):
-                    if message["kind"] == "close":
+                    if isinstance(message, messages.Close):
                         self._ranks.kill()
                         self._send_files()
-                        self._line.send("close")
-                    if message["kind"] in ("close", "end"):
+                        self._send(message)
+                    if isinstance(message, messages.Close | messages.Exit):
                         return message
-                    self._attempt(self._obey, message)
-                lines = [] if self._failed else self._ranks.lines
-                ready = select.select([self._line.socket, *lines], [], [], _TICK_SECONDS)[0]
-                self._attempt(self._watch, ready)
+                    self._attempt(self._handle, message)
+                sockets = [
+                    self._agent.coordinator.socket,
+                    *self._ranks.sockets * (not self._failed),
+                ]
+                self._attempt(self._watch, select.select(sockets, [], [], _TICK_SECONDS)[0])
         finally:
             self._ranks.close()
             if self._sampler:
                 self._sampler.close()
 
     def _start(self) -> None:
-        plan, theirs = self._agent.plan, RankConfig(**self._ticket["order"])
-        (arm,) = (each for each in plan.arms if each.label == self._ticket["label"])
+        agent, start = self._agent, self._start_message
+        theirs = RankConfig(**start.config)
+        (arm,) = (each for each in RunnerArm.among(agent.plan) if each.label == start.label)
         arm = arm.with_seed(theirs.job["seed"])
-        execution = arm.job.execution.model_copy(update={"threads": theirs.job["threads"]})
-        arm = replace(arm, job=replace(arm.job, execution=execution))
-        own = runner_arm.order_for(arm, plan, assets.prepare(arm.job), bool(theirs.eval_folder))
+        arm = replace(arm, job=arm.job.changed("execution", threads=theirs.job["threads"]))
         if theirs.checkpoint and not Path(theirs.checkpoint).is_dir():
             raise RankFailed(
                 f"there is no {theirs.checkpoint}. Share or copy the results folder to the same "
                 "path on all hosts.",
                 "host_lost",
             )
-        # The leader has resolved `auto`, and a probe has settings of its own.
-        settings = [*execution.names(), *runner_arm.PROBE_SETTINGS]
+        spec = arm.timed_spec(agent.plan, "", None)
+        # The coordinator has resolved `auto`, and a probe has settings of its own.
+        settings = [*arm.job.execution.names(), *PROBE_SETTINGS]
         config = replace(
-            own,
-            job=own.job | {key: theirs.job[key] for key in settings if key in theirs.job},
+            spec.config,
+            job=spec.config.job | {key: theirs.job[key] for key in settings if key in theirs.job},
+            eval_folder=theirs.eval_folder and spec.config.eval_folder,
             probe=theirs.probe,
             checkpoint=theirs.checkpoint,
             steps_done=theirs.steps_done,
             trace_folder=theirs.trace_folder and str(self._folder),
-            meeting=theirs.meeting | {"interface": self._agent.interface},
+            meeting=theirs.meeting | {"interface": agent.interface},
         )
-        self._own_ranks = config.ranks_of(self._agent.node)
+        self._own_ranks = config.ranks_of(agent.host)
         if not config.forkable:
             fork_server.release()
-        shared = Path(self._ticket["folder"], "meeting")
-        self._ranks.start(
-            config,
-            arm.environment,
-            controls_for(arm, plan),
-            host=self._agent.node,
-            meeting_dir=shared if shared.is_dir() else None,
-        )
-        samples = EventFile(self._folder / f"events/host-{self._agent.node}.jsonl")
-        self._sampler = Sampler(samples, self._ranks.pids, self._agent.nvml, shares_devices=False)
+        shared = Path(start.folder, "meeting")
+        meeting_dir = shared if shared.is_dir() else None
+        self._ranks.start(replace(spec, config=config), host=agent.host, meeting_dir=meeting_dir)
+        samples = EventFile(self._folder / f"events/host-{agent.host}.jsonl")
+        self._sampler = Sampler(samples, self._ranks.pids, agent.nvml, shares_devices=False)
 
-    def _obey(self, message: Message) -> None:
-        match message["kind"]:
-            case "request":
-                self._ranks.send(message["request"])
-            case "phase":
+    def _handle(self, message: Message) -> None:
+        match message:
+            case messages.EnterPhase(name):
                 if self._phase == "startup" and self._sampler:
                     self._sampler.watch_gpus(pids_by_gpu(self._folder, self._own_ranks))
-                self._phase = message["name"]
+                self._phase = name
                 self._sample()
-            case "stacks":
-                self._line.send("stacks", texts=self._ranks.stacks(message["ranks"]))
-            case "leave":
+            case messages.Stacks(wanted):
+                texts = self._ranks.stacks([int(rank) for rank in wanted])
+                self._send(messages.Stacks({str(rank): text for rank, text in texts.items()}))
+            case messages.Leave():
                 self._ranks.leave()
                 self._report_idle()
+            case request if isinstance(request, RankRequest):
+                self._ranks.send(request)
 
     def _watch(self, ready: list[Any]) -> None:
         was_busy = self._ranks.busy
@@ -182,7 +193,7 @@ class _Share:
             self._ticked = time.monotonic()
             self._sample()
             self._send_files()
-            self._line.send("heartbeats", heartbeats=self._ranks.heartbeats())
+            self._send(messages.Progress(self._ranks.states()))
 
     def _sample(self) -> None:
         if self._sampler and self._ranks.pids:
@@ -194,7 +205,7 @@ class _Share:
             if OUTPUTS.fullmatch(path.name):
                 self._send_file(path, path.name, 0)
                 path.unlink()
-        self._line.send("idle", problem=self._ranks.problem)
+        self._send(Idle(self._ranks.problem))
 
     def _attempt(self, action: Callable[..., None], *arguments: Any) -> None:
         if self._failed:
@@ -203,9 +214,9 @@ class _Share:
             action(*arguments)
         except (RankFailed, BenchError, OSError) as error:
             self._failed = True
+            self._agent.say(f"{self._start_message.title} failed: {error}")
             cause = error.cause if isinstance(error, RankFailed) else "host_lost"
-            self._agent.say(f"{self._ticket['title']} failed: {error}")
-            self._line.send("failed", error=str(error), cause=cause)
+            self._send(Failed(str(error), cause))
 
     def _send_files(self) -> None:
         for path in sorted(self._folder.rglob("*")):
@@ -216,8 +227,6 @@ class _Share:
         with path.open("rb") as file:
             file.seek(offset)
             while data := file.read(_CHUNK_BYTES):
-                self._line.send(
-                    "file", name=name, offset=offset, data=base64.b64encode(data).decode()
-                )
+                self._send(messages.FileChunk(name, offset, base64.b64encode(data).decode()))
                 offset += len(data)
         return offset

@@ -1,6 +1,5 @@
-"""JSON messages between two hosts' benches. Nothing that arrives is ever run as code."""
+"""The connection between the coordinator and an agent. Nothing that arrives is ever run as code."""
 
-import json
 import math
 import select
 import socket
@@ -8,9 +7,9 @@ import threading
 import time
 from collections import deque
 from contextlib import suppress
-from typing import Any
 
 from bench import units
+from bench.wire.messages import Message, decode
 
 SILENCE_SECONDS = 45
 """After this long without an answer the kernel gives a connection up."""
@@ -18,8 +17,6 @@ FROZEN_SECONDS = 300.0
 """A frozen bench's kernel still answers, so each bench also beats. The limit is long because
 loading a library from a slow file system holds up every thread."""
 _BEAT_SECONDS = 5.0
-
-Message = dict[str, Any]
 
 
 class ConnectionLost(Exception):
@@ -39,24 +36,24 @@ class Connection:
             connection.setsockopt(socket.IPPROTO_TCP, option, value)
         self.socket, self.name = connection, name
         self.lost: str | None = None
-        """Why, once it is."""
+        """The reason why the connection was lost, once it has been."""
         self._partial = b""
         self._messages: deque[Message] = deque()
         self._sending = threading.Lock()
         self._unanswered_beats = 0
         threading.Thread(target=self._beat, daemon=True).start()
 
-    def send(self, kind: str, **fields: Any) -> None:
+    def send(self, message: Message) -> None:
         self._require()
         try:
             with self._sending:
-                self.socket.sendall(json.dumps({"kind": kind, **fields}).encode() + b"\n")
+                self.socket.sendall(message.encode())
         except OSError as error:
             self.give_up(error.strerror or str(error))
         self._require()
 
     def next(self, seconds: float | None = 0) -> Message | None:
-        """None if nothing has come within `seconds`."""
+        """Returns None if nothing has come within `seconds`."""
         deadline = time.monotonic() + (math.inf if seconds is None else seconds)
         while not self._messages:
             self._require()
@@ -69,10 +66,10 @@ class Connection:
                 return None
         return self._messages.popleft()
 
-    def part(self, kind: str, **fields: Any) -> None:
-        """The last message, to a bench that may have gone already."""
+    def send_last(self, message: Message) -> None:
+        """Sends the last message, to a bench that may have gone already."""
         with suppress(ConnectionLost, OSError):
-            self.send(kind, **fields)
+            self.send(message)
             self.socket.shutdown(socket.SHUT_WR)
             while self.next(1):  # unread data would make the close discard the message
                 pass
@@ -85,7 +82,7 @@ class Connection:
         with suppress(OSError, ValueError):  # the socket has been closed
             ending = select.poll()
             ending.register(self.socket, select.POLLRDHUP)
-            # A beat to a bench that has ended would break the line before its farewell is read.
+            # A beat to an ended bench would break the connection before its Exit is read.
             while not ending.poll(1000 * _BEAT_SECONDS) and not self.lost:
                 self._unanswered_beats += 1
                 with self._sending:
@@ -96,9 +93,7 @@ class Connection:
         try:
             data = self.socket.recv(2**20)
             *lines, self._partial = (self._partial + data).split(b"\n")
-            messages = [json.loads(line) for line in lines if line]
-            if not all(isinstance(each, dict) and "kind" in each for each in messages):
-                raise ValueError("it is no bench")
+            messages = [decode(line) for line in lines if line]
         except (OSError, ValueError) as error:
             self.give_up(getattr(error, "strerror", None) or str(error))
             return

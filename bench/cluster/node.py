@@ -1,4 +1,4 @@
-"""Which of the hosts this bench is, and how they meet."""
+"""This process's place among the hosts, and how the hosts connect to each other."""
 
 import ipaddress
 import os
@@ -11,6 +11,7 @@ import psutil
 
 from bench import units
 from bench.cluster.connection import Connection, ConnectionLost
+from bench.cluster.messages import Exit, Hello
 from bench.errors import BenchError, ExperimentError, suggest
 
 _GREETING_SECONDS = 5.0
@@ -18,44 +19,42 @@ _GREETING_SECONDS = 5.0
 
 @dataclass(frozen=True)
 class Node:
-    node: int
-    nodes: int
-    address: str
-    """Of node 0, which leads."""
-    port: int
-    interface: str | None
-    join_seconds: float
+    rank: int = 0
+    nodes: int = 1
+    address: str = "localhost"
+    """The address of host 0, where the coordinator runs."""
+    port: int = 0
+    interface: str | None = None
+    join_seconds: float = 0
 
-    def gather(self) -> list[Connection]:
-        """On node 0: wait for the others."""
-        deadline, lines = time.monotonic() + self.join_seconds, dict[int, Connection]()
+    def accept_agents(self) -> list[Connection]:
+        """On host 0, waits until every other host has connected."""
+        deadline, agents = time.monotonic() + self.join_seconds, dict[int, Connection]()
         with self._listener() as listener:
-            while absent := sorted(set(range(1, self.nodes)) - lines.keys()):
+            while absent := sorted(set(range(1, self.nodes)) - agents.keys()):
                 listener.settimeout(max(deadline - time.monotonic(), 0.01))
                 try:
-                    line = Connection(listener.accept()[0], "")
+                    agent = Connection(listener.accept()[0], "")
                 except TimeoutError:
                     raise self.absence(f"host {', '.join(map(str, absent))}") from None
                 with suppress(ConnectionLost):
-                    hello = line.next(_GREETING_SECONDS) or {}
-                    if hello.get("node") in absent and hello.get("nodes") == self.nodes:
-                        line.name = f"host {hello['node']} ({hello.get('name')})"
-                        lines[hello["node"]] = line
-                        continue
-                    line.send("end", code=2, text="Host 0 expects another --nnodes or --node-rank.")
-                line.socket.close()
-        return [lines[node] for node in sorted(lines)]
+                    match agent.next(_GREETING_SECONDS):
+                        case Hello(rank, self.nodes, name) if rank in absent:
+                            agent.name, agents[rank] = f"host {rank} ({name})", agent
+                            continue
+                    agent.send(Exit(2, "Host 0 expects another --nnodes or --node-rank."))
+                agent.socket.close()
+        return [agents[rank] for rank in sorted(agents)]
 
-    def report(self) -> Connection:
-        """On the others: reach node 0."""
+    def connect(self) -> Connection:
+        """On any other host, reaches the coordinator."""
         deadline = time.monotonic() + self.join_seconds
         while time.monotonic() < deadline:
             with suppress(OSError, ConnectionLost):
-                line = Connection(
-                    socket.create_connection((self._resolved(), self.port), 5), "host 0"
-                )
-                line.send("hello", node=self.node, nodes=self.nodes, name=socket.gethostname())
-                return line
+                opened = socket.create_connection((self._resolved(), self.port), 5)
+                coordinator = Connection(opened, "host 0")
+                coordinator.send(Hello(self.rank, self.nodes, socket.gethostname()))
+                return coordinator
             time.sleep(0.2)
         raise self.absence("host 0")
 
@@ -66,12 +65,12 @@ class Node:
             "--join-timeout."
         )
 
-    def interface_of(self, line: Connection) -> str:
-        """The one that is given, or else the one by which the hosts have met."""
+    def interface_of(self, connection: Connection) -> str:
+        """Returns the interface that was given, or else the one over which the hosts met."""
         interfaces = psutil.net_if_addrs()
         inherited = os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")[0]
         if not (name := self.interface or inherited):
-            own = line.socket.getsockname()[0]
+            own = connection.socket.getsockname()[0]
             return next(
                 (n for n, all_ in interfaces.items() for a in all_ if a.address == own), "lo"
             )

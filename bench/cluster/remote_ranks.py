@@ -1,16 +1,19 @@
-"""Another host's ranks of one launch, as the leader sees them. Their files arrive as they grow."""
+"""Another host's ranks of one launch, as the coordinator sees them, and the files they send."""
 
 import base64
 import re
-import socket
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from bench.cluster.connection import Connection, ConnectionLost, Message
+from bench.cluster import messages
+from bench.cluster.connection import Connection, ConnectionLost
 from bench.launch import interrupts
-from bench.launch.local_ranks import Heartbeat, RankFailed
+from bench.launch.local_ranks import RankFailed, RankState
+from bench.launch.spec import LaunchSpec
+from bench.wire.messages import Failed, Idle, Message
 
 RUN_FILES = re.compile(
     r"events/(rank|host)-\d+\.jsonl|logs/rank-\d+\.log|rank-\d+\.trace\.json\.gz"
@@ -20,71 +23,73 @@ _ANSWER_SECONDS = 15.0
 
 
 class RemoteRanks:
-    def __init__(self, line: Connection, folder: Path, scratch: Path) -> None:
-        self._line, self._folder, self._scratch = line, folder, scratch
-        self.busy = True
+    def __init__(self, agent: Connection, folder: Path, scratch: Path) -> None:
+        self._agent, self._folder, self._scratch = agent, folder, scratch
+        self.sockets, self.busy = [agent.socket], True
         self.problem: str | None = None
-        self._heartbeats: list[Heartbeat] = []
+        self._states: list[RankState] = []
 
-    @property
-    def lines(self) -> list[socket.socket]:
-        return [self._line.socket]
+    def start(self, spec: LaunchSpec) -> None:
+        self.send(
+            messages.StartRanks(spec.title, spec.label, str(self._folder), asdict(spec.config))
+        )
 
-    def tell(self, kind: str, **fields: Any) -> None:
+    def enter(self, phase: str) -> None:
         with self._reachable():
-            self._line.send(kind, **fields)
+            self._agent.send(messages.EnterPhase(phase))
 
-    def send(self, request: int | list[Any]) -> None:
+    def send(self, request: Message) -> None:
         self.busy, self.problem = True, None
-        self.tell("request", request=request)
+        with self._reachable():
+            self._agent.send(request)
 
     def leave(self) -> None:
-        self.busy = True
-        self.tell("leave")
+        self.send(messages.Leave())
 
     def receive(self, ready: Collection[Any]) -> None:
         with self._reachable():
-            while message := self._line.next():
+            while message := self._agent.next():
                 self._take(message)
 
-    def heartbeats(self) -> list[Heartbeat]:
-        return self._heartbeats if self.busy else []
+    def states(self) -> list[RankState]:
+        return self._states if self.busy else []
 
     def stacks(self, first: Sequence[int]) -> dict[int, str]:
-        answer = self._ask("stacks", ranks=first)
-        return {int(rank): text for rank, text in answer.get("texts", {}).items()}
+        answer = self._ask(messages.Stacks({str(rank): "" for rank in first}))
+        texts = answer.texts if isinstance(answer, messages.Stacks) else {}
+        return {int(rank): text for rank, text in texts.items()}
 
     def close(self) -> None:
-        self._ask("close")
+        self._ask(messages.Close())
 
-    def _ask(self, kind: str, **fields: Any) -> Message:
+    def _ask(self, question: Message) -> Message | None:
         """The launch is ending, so nothing that goes wrong here is raised."""
         with suppress(ConnectionLost):
-            self._line.send(kind, **fields)
-            while message := self._line.next(_ANSWER_SECONDS):
-                if message["kind"] == kind:
+            self._agent.send(question)
+            while message := self._agent.next(_ANSWER_SECONDS):
+                if type(message) is type(question):
                     return message
                 with suppress(RankFailed, OSError):
                     self._take(message)
-            self._line.give_up(f"it has not answered for {_ANSWER_SECONDS:.0f} s")
-        return {}
+            self._agent.give_up(f"it has not answered for {_ANSWER_SECONDS:.0f} s")
+        return None
 
     def _take(self, message: Message) -> None:
-        match message["kind"]:
-            case "file":
-                self._write(message["name"], message["offset"], base64.b64decode(message["data"]))
-            case "heartbeats":
-                self._heartbeats = [Heartbeat(*each) for each in message["heartbeats"]]
-            case "idle":
-                self.busy, self.problem = False, message["problem"]
-            case "interrupt":
+        match message:
+            case messages.FileChunk(name, offset, data):
+                self._write(name, offset, base64.b64decode(data))
+            case messages.Progress(states):
+                self._states = [RankState(*each) for each in states]
+            case Idle(problem):
+                self.busy, self.problem = False, problem
+            case messages.Interrupt():
                 interrupts.request()
-            case "failed":
-                raise RankFailed(f"on {self._line.name}, {message['error']}", message["cause"])
+            case Failed(error, cause):
+                raise RankFailed(f"on {self._agent.name}, {error}", cause)
 
     def _write(self, name: str, offset: int, data: bytes) -> None:
         if not RUN_FILES.fullmatch(name) and not OUTPUTS.fullmatch(name):
-            raise RankFailed(f"{self._line.name} sent a file {name!r}, which is no part of a run")
+            raise RankFailed(f"{self._agent.name} sent a file {name!r}, which is no part of a run")
         path = (self._scratch if OUTPUTS.fullmatch(name) else self._folder) / name
         path.parent.mkdir(exist_ok=True)
         with path.open("ab" if offset else "wb") as file:

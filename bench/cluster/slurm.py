@@ -15,14 +15,14 @@ from bench.cluster.node import Node
 from bench.errors import BenchError
 from bench.launch import interrupts, process
 
-_BENCH = [sys.executable, "-P", "-m", "bench"]
+_PYTHON = [sys.executable, "-P", "-m"]
 _WARNING_SECONDS = 120
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0
 """The numbers of salloc's shell and of the batch script, which are no steps of ours."""
 _PER_TASK = ("SLURM_GPUS_PER_TASK", "SLURM_TRES_PER_TASK", "SLURM_NTASKS_PER_GPU")
 _BINDINGS = ("SLURM_GPU_BIND", "SLURM_TRES_BIND")
 _IN_A_SHELL = "SLURM_PTY_PORT"
-"""Of `srun --pty`, whose other tasks are idle shells."""
+"""`srun --pty` sets this variable. The other tasks of such a step are idle shells."""
 
 
 def in_allocation() -> bool:
@@ -30,8 +30,8 @@ def in_allocation() -> bool:
     return "SLURM_JOB_ID" in os.environ and bool(shutil.which("srun"))
 
 
-def member(port: int | None, interface: str | None, join_seconds: float) -> Node | None:
-    """Where srun has started this process, and one on each of the job's other nodes."""
+def node(port: int | None, interface: str | None, join_seconds: float) -> Node | None:
+    """Returns None unless srun has started one bench on each of the job's nodes."""
     env = os.environ
     step = int(env.get("SLURM_STEP_ID", -1))
     if (
@@ -45,12 +45,12 @@ def member(port: int | None, interface: str | None, join_seconds: float) -> Node
         raise BenchError("Start one bench per node, or leave srun out: bench calls it by itself.")
     if nodes == 1:
         alone = _allocated_nodes() == 1
-        return Node(0, 1, "localhost", 0, interface, join_seconds) if alone else None
+        return Node() if alone else None
     first = _scontrol("hostnames", env["SLURM_STEP_NODELIST"]).split()[0]
     address = re.search(r"NodeAddr=(\S+)", _scontrol("node", first))
     port = port or 20000 + (10 * int(env["SLURM_JOB_ID"]) + step) % 10000
-    node = int(env["SLURM_NODEID"])
-    return Node(node, nodes, address[1] if address else first, port, interface, join_seconds)
+    rank = int(env["SLURM_NODEID"])
+    return Node(rank, nodes, address[1] if address else first, port, interface, join_seconds)
 
 
 def run(words: Sequence[str]) -> int:
@@ -63,7 +63,7 @@ def run(words: Sequence[str]) -> int:
     # That one task needs all of the node's GPUs.
     for name in (*_PER_TASK, *_BINDINGS, _IN_A_SHELL):
         os.environ.pop(name, None)
-    child = process.start_launcher([*command, *_BENCH, *words])
+    child = process.start_launcher([*command, *_PYTHON, *words])
     pressed = False
 
     def relay(number: int, _: object) -> None:
@@ -94,11 +94,11 @@ def script(words: Sequence[str], name: str, log_folder: Path, arguments: Sequenc
     lines = ["#!/bin/sh", *(f"#SBATCH {directive}" for directive in directives)]
     lines.append(f"cd {shlex.quote(str(Path.cwd()))} || exit 2")
     lines.append(f"export BENCH_CACHE={shlex.quote(str(cache_dir()))}")
-    return "\n".join([*lines, f"exec {shlex.join([*_BENCH, *words])}", ""])
+    return "\n".join([*lines, f"exec {shlex.join([*_PYTHON, *words])}", ""])
 
 
 def submit(text: str) -> tuple[str, int]:
-    """The job's number, and sbatch's exit code, which under --wait is the job's."""
+    """Returns the job's number, and sbatch's exit code, which under --wait is the job's."""
     if not shutil.which("sbatch"):
         raise BenchError("sbatch is not on PATH. Submit from a Slurm login node.")
     done = subprocess.run(["sbatch"], input=text, capture_output=True, text=True)

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import runpy
 import signal
 import subprocess
 import sys
@@ -18,28 +19,28 @@ from bench.launch import interrupts, process
 DEFAULT_PORT = 29500
 
 
-def member(interface: str | None, join_seconds: float) -> Node | None:
+def node(interface: str | None, join_seconds: float) -> Node | None:
     env = os.environ
     if "TORCHELASTIC_RUN_ID" not in env:
         return None
     if env["LOCAL_WORLD_SIZE"] != "1":
         raise BenchError("Give torchrun --nproc-per-node 1: each host's bench starts its ranks.")
-    node, nodes, port = (int(env[name]) for name in ("RANK", "WORLD_SIZE", "MASTER_PORT"))
-    found = Node(node, nodes, env["MASTER_ADDR"], port + 1, interface, join_seconds)
+    rank, nodes, port = (int(env[name]) for name in ("RANK", "WORLD_SIZE", "MASTER_PORT"))
+    found = Node(rank, nodes, env["MASTER_ADDR"], port + 1, interface, join_seconds)
     for name in [name for name in env if name.startswith("TORCHELASTIC_")]:
         del env[name]  # the ranks are not torchrun's
     return found
 
 
-def run(wanted: Node, words: Sequence[str], entry: str) -> int:
-    """`entry` is called under torchrun with `words` and a file for `report_to`."""
+def run(wanted: Node, words: Sequence[str]) -> int:
+    """Runs a module with its arguments under torchrun, and returns its exit code."""
     with tempfile.TemporaryDirectory(prefix="bench-") as scratch:
         note = Path(scratch, "note")
         command = [sys.executable, "-P", "-m", "torch.distributed.run", "--nproc-per-node=1"]
-        command += [f"--nnodes={wanted.nodes}", f"--node-rank={wanted.node}"]
+        command += [f"--nnodes={wanted.nodes}", f"--node-rank={wanted.rank}"]
         command += [f"--master-addr={wanted.address}", f"--master-port={wanted.port}"]
         command += [f"--rdzv-conf=timeout={int(wanted.join_seconds) + 60}", f"--log-dir={scratch}"]
-        inner = process.Call(sys.executable, entry, [words, str(note)])
+        inner = process.Call(sys.executable, f"{__name__}:under_torchrun", [words, str(note)])
         child = process.start_launcher([*command, "--no-python", *inner.command()])
         try:
             return _wait(child, note, wanted)
@@ -48,9 +49,19 @@ def run(wanted: Node, words: Sequence[str], entry: str) -> int:
             child.wait()
 
 
-def report_to(note: str, code: int | None = None) -> None:
-    """From under torchrun: this process, and in the end its exit code."""
+def under_torchrun(words: list[str], note: str) -> None:
+    """The exit code travels in a file, since torchrun turns any but 0 into a traceback."""
     gc.enable()
+    _write_note(note)
+    sys.argv = words
+    try:
+        runpy.run_module(words[0], run_name="__main__")
+    except SystemExit as ending:
+        sys.stdout.flush()
+        _write_note(note, int(ending.code or 0))
+
+
+def _write_note(note: str, code: int | None = None) -> None:
     draft = Path(f"{note}.draft")
     draft.write_text(f"{os.getpid()} {'' if code is None else code}")
     draft.replace(note)
@@ -58,7 +69,7 @@ def report_to(note: str, code: int | None = None) -> None:
 
 def _wait(child: subprocess.Popen[bytes], note: Path, wanted: Node) -> int:
     def relay(number: int, _: object) -> None:
-        # Past torchrun, which would allow the checkpoint only 30 s.
+        # The signal bypasses torchrun, which would allow the checkpoint only 30 s.
         if not note.exists():
             raise KeyboardInterrupt
         with suppress(ProcessLookupError):

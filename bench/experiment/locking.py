@@ -11,7 +11,6 @@ from bench.errors import BenchError, ExperimentError, is_disk_full
 
 @contextmanager
 def exclusive(folder: Path) -> Iterator[None]:
-    """Only one process adds runs to an experiment."""
     lock = FileLock(folder / ".lock", timeout=0)
     try:
         lock.acquire()

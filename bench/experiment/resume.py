@@ -1,4 +1,4 @@
-"""Finish an experiment's unfinished runs, and add more."""
+"""`bench resume`: finish an experiment's unfinished runs, and add more."""
 
 import os
 from collections.abc import Callable
@@ -6,24 +6,24 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from bench import units
-from bench.cluster.coordinator import Coordinator
+from bench.cluster.coordinator import Coordinator, coordinating
+from bench.cluster.launchers import ClusterOptions
 from bench.collect.progress import Display
-from bench.errors import BenchError
+from bench.errors import BenchError, ExperimentError
 from bench.experiment.locking import exclusive
-from bench.experiment.repeats import Experiment
+from bench.experiment.repeats import Experiment, interruptible
+from bench.experiment.run import Outcome
 from bench.experiment.unfinished import unfinished_work
-from bench.job_keys import Measurement, Recipe
-from bench.jobs.arms import JOB_PREFIX, REDACTED, Arm, resupply_name
+from bench.job_keys import Recipe
+from bench.jobs.arms import REDACTED, resupply_name
 from bench.jobs.load import JobDraft, read_job
-from bench.launch import command_arm
-from bench.launch.plan import Plan, Request
-from bench.planning import assets
+from bench.launch.arm import Plan
+from bench.launch.kinds import kind_of
+from bench.launch.runner_arm import RunnerArm
 from bench.planning.planner import job_file, make_plan
+from bench.planning.request import Request
 from bench.store.read import NewerFormat, Run, read_experiments, read_record, read_run
 from bench.store.schema import EXPERIMENT_FILE, RUN_FILE, ExperimentRecord, StoredArm, StoredCommand
-
-_UNSTORED_OPTIONS = {"deepspeed": {"mixed_precision": True}}
-"""How a stack behaved before it had these options, so that an older run goes on as it began."""
 
 
 @dataclass(frozen=True)
@@ -31,37 +31,72 @@ class ResumeOptions:
     add_repeats: int
     retry_failed: bool
     offline: bool
-    hosts: int
 
 
-def find_experiments(path: Path, skip: Callable[[str], None]) -> list[Path]:
-    """The experiment at `path` or around it, or else all under it, oldest first."""
+def resume(
+    path: Path, options: ResumeOptions, cluster: ClusterOptions, show: Callable[[Outcome], None]
+) -> bool:
+    """Passes each experiment to `show` as it ends. Returns whether every run has completed."""
+    say = Display().say
+    folders, node = find_experiments(path), cluster.node()
+    latest = folders[-1]
+    with coordinating(node, lambda: _replan(latest, options, node.nodes), say) as hosts:
+        completed, refused = list[bool](), False
+        for folder in [latest] if options.add_repeats or node.nodes > 1 else folders:
+            try:
+                with interruptible(folder), Display() as display:
+                    worked = _finish(folder, options, display, hosts, node.nodes)
+                if worked:
+                    show(outcome := Outcome.read(folder))
+                    completed.append(outcome.all_completed)
+            except BenchError as error:
+                if folder == latest:
+                    raise
+                # An abandoned experiment must neither hold up the rest nor fail every later call.
+                say(f"{folder.name} is left as it is. {error}")
+                completed += [False] if isinstance(error, ExperimentError) else []
+                refused = True
+        if not completed:
+            say(
+                f"Nothing {'else ' * refused}is unfinished. --add-repeats N extends the latest "
+                "experiment, and --retry-failed goes on with runs that raised an error."
+            )
+            show(outcome := Outcome.read(latest))
+            completed.append(outcome.all_completed)
+        hosts.all_completed = all(completed)
+    return all(completed)
+
+
+def find_experiments(path: Path) -> list[Path]:
+    """Returns the experiment at `path` or around it, or else all under it, oldest first."""
     for folder in (path.absolute(), path.resolve().parent):
         if path.is_dir() and (folder / EXPERIMENT_FILE).exists():
             return [folder]
-    if not (found := read_experiments(path, skip)):
+    if not (found := read_experiments(path, Display().say)):
         raise BenchError(f"There is no experiment in {path}. Give a folder that `bench run` made.")
     return [folder.absolute() for folder in found]
 
 
-def resume(folder: Path, wish: ResumeOptions, display: Display, team: Coordinator) -> bool:
-    """Whether there was anything to do."""
+def _finish(
+    folder: Path, options: ResumeOptions, display: Display, hosts: Coordinator, nodes: int
+) -> bool:
+    """Returns whether there was anything to do."""
     with exclusive(folder):
         record = read_record(folder / EXPERIMENT_FILE, ExperimentRecord)
         if not record.repeats:
             raise BenchError(f"{folder} ended before its budget was planned. Start it anew.")
-        runs, repeats = _readable_runs(folder, display), record.repeats + wish.add_repeats
-        if not (work := unfinished_work(record, runs, repeats, wish.retry_failed)):
+        runs, repeats = _readable_runs(folder, display), record.repeats + options.add_repeats
+        if not (work := unfinished_work(record, runs, repeats, options.retry_failed)):
             return False
-        plan = replan(folder, wish)
-        team.agree(plan)
-        machines = zip([plan.host, *team.others], [record.host, *record.other_hosts], strict=True)
+        plan = _replan(folder, options, nodes)
+        here = [plan.host, *hosts.agree(plan)]
+        machines = zip(here, [record.host, *record.other_hosts], strict=True)
         if any(now.hardware != then.hardware for now, then in machines):
             raise _changed(["the machine"])
         display.say(f"Resuming {folder}")
-        experiment = Experiment(plan, folder, record, display, team)
+        experiment = Experiment(plan, folder, record, display, hosts)
         experiment.update(repeats=repeats)
-        experiment.restarts = work
+        experiment.unfinished = work
         experiment.probe({label for left in work.values() for label in left})
         if not any(run.events.phases for run in runs):
             experiment.fall_back_if_too_large()
@@ -82,29 +117,30 @@ def _readable_runs(folder: Path, display: Display) -> list[Run]:
     return runs
 
 
-def replan(folder: Path, wish: ResumeOptions) -> Plan:
-    """From what was stored, and only if it still means the same work."""
+def _replan(folder: Path, options: ResumeOptions, nodes: int) -> Plan:
+    """Plans from what was stored, and refuses if that no longer means the same work."""
     record = read_record(folder / EXPERIMENT_FILE, ExperimentRecord)
-    if (hosts := 1 + len(record.other_hosts)) != wish.hosts:
+    if (hosts := 1 + len(record.other_hosts)) != nodes:
         raise BenchError(
-            f"{folder} ran on {units.count(hosts, 'host')}, and this is {wish.hosts}. Resume it "
+            f"{folder} ran on {units.count(hosts, 'host')}, and this is {nodes}. Resume it "
             + ("with --launcher local." if hosts == 1 else "on as many hosts as it began with.")
         )
     _check_job_file(record)
     job = None
     if record.arms:
         job = JobDraft(record.job, "", {}).updated(record.arms[0].job, EXPERIMENT_FILE)
-    numbers = {label: number for number, label in enumerate(record.labels, 1)}
-    arms = [_arm(numbers[arm.label], arm, keep_seed=not record.seeds) for arm in record.arms]
-    for each in record.commands:
-        env = _env(numbers[each.label], each)
-        arms.insert(each.position, Arm(each.label, command_arm.STACK, None, env, each.settings))
+    arms = [
+        kind_of(each.stack).as_typed(each, _env(number, each), keep_seed=not record.seeds)
+        for number, each in enumerate(record.all_arms, 1)
+    ]
     plan = make_plan(
-        Request(arms, job, mode=record.mode, seeds=record.seeds, offline=wish.offline, hosts=hosts)
+        Request(
+            arms, job, mode=record.mode, seeds=record.seeds, offline=options.offline, hosts=hosts
+        )
     )
     changes = []
-    for arm, stored in zip(plan.arms, record.arms, strict=True):
-        now = arm.versions | assets.prepare(arm.job).contents
+    for arm, stored in zip(RunnerArm.among(plan), record.arms, strict=True):
+        now = arm.versions | plan.assets(arm.job).contents
         then = stored.versions | stored.contents
         changes += [f"{key} of {arm.label}" for key in then if now.get(key) != then[key]]
     if changes:
@@ -140,11 +176,3 @@ def _env(number: int, arm: StoredArm | StoredCommand) -> dict[str, str]:
             )
         env[name] = os.environ[source]
     return env
-
-
-def _arm(number: int, arm: StoredArm, keep_seed: bool) -> Arm:
-    env = _env(number, arm)
-    shared = {*Measurement.names(), *([] if keep_seed else ["seed"])}
-    job = {JOB_PREFIX + key: value for key, value in arm.job.items() if key not in shared}
-    options = _UNSTORED_OPTIONS.get(arm.stack, {}) | arm.options
-    return Arm(arm.label, arm.stack, arm.python, env, job | options | {"workers": arm.workers})

@@ -8,17 +8,19 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import load_file
 
+from bench.analysis.probe_events import read_probe
 from bench.analysis.probes import clipping_problem, compare_probes
 from bench.errors import BenchError
 from bench.jobs.arms import Arm
 from bench.jobs.load import SMOKE_JOB, read_job
-from bench.launch import runner_arm
-from bench.launch.live_run import LiveRun
-from bench.launch.plan import ArmPlan, Plan, Request
-from bench.planning import assets
+from bench.launch.arm import Plan
+from bench.launch.rank_run import RankRun
+from bench.launch.runner_arm import RunnerArm
 from bench.planning.planner import make_plan
+from bench.planning.request import Request
 from bench.report.sentences import sentence
 from bench.store.schema import Probe
+from bench.wire.messages import SaveCheckpoint
 from bench.wire.rank_config import CHECKPOINT_FILES
 
 _REFERENCE = "bench.worker.reference:Reference"
@@ -38,11 +40,11 @@ class Finding:
 def check(arms: Sequence[Arm]) -> Iterator[Finding]:
     """Runs the parity probe on each arm, with accumulation, and saves a checkpoint at its end."""
     plan = make_plan(Request(arms, read_job(SMOKE_JOB), _SETTINGS, mode="sequential"))
-    if plan.commands:
-        raise BenchError("A command is no runner, so it cannot be checked. Name a stack.")
+    for noun in (arm.noun for arm in plan.arms if not arm.trains_the_job):
+        raise BenchError(f"A {noun} is no runner, so it cannot be checked. Name a stack.")
     references: dict[str, tuple[Probe, Path]] = {}
     with tempfile.TemporaryDirectory(prefix="bench-") as scratch:
-        for number, arm in enumerate(plan.arms):
+        for number, arm in enumerate(RunnerArm.among(plan)):
             if (recipe := arm.job.recipe.model_dump_json()) not in references:
                 folder = Path(scratch, f"reference-{number}")
                 references[recipe] = _run(_reference(arm), plan, folder)[0], folder
@@ -55,33 +57,30 @@ def check(arms: Sequence[Arm]) -> Iterator[Finding]:
                 yield _judge(arm, (probe, folder), references[recipe], problem)
 
 
-def _reference(arm: ArmPlan) -> ArmPlan:
-    whole = arm.job.execution.model_copy(update={"micro_batch": arm.job.recipe.global_batch})
-    return replace(
-        arm, runner=_REFERENCE, options={}, workers=1, job=replace(arm.job, execution=whole)
-    )
+def _reference(arm: RunnerArm) -> RunnerArm:
+    job = arm.job.changed("execution", micro_batch=arm.job.recipe.global_batch)
+    return replace(arm, runner=_REFERENCE, options={}, workers=1, job=job)
 
 
-def _run(arm: ArmPlan, plan: Plan, folder: Path) -> tuple[Probe, str | None]:
-    """Also gives why there is no checkpoint, if there is none."""
-    launch = runner_arm.probe_launch(arm, plan, assets.prepare(arm.job), "fp32")
-    run, problem = LiveRun(launch, folder, None, lockstep=False), None
+def _run(arm: RunnerArm, plan: Plan, folder: Path) -> tuple[Probe, str | None]:
+    """Returns the probe, and the reason why there is no checkpoint, if there is none."""
+    run, problem = RankRun(arm.probe_spec(plan, "fp32"), folder), None
     try:
         run.start(_nothing)
-        run.train(launch.steps, _nothing)
+        run.train(run.last_step, _nothing)
         if run.status == "running":
             with run.turn(_nothing):
-                problem = run.ask(["save", str(folder), launch.steps], _nothing)
-        run.finish(_nothing, [])
+                problem = run.ask(SaveCheckpoint(str(folder), run.last_step), _nothing)
+        run.finish(_nothing)
     finally:
         run.end("interrupted")
     if run.error:
         raise BenchError(run.error)
-    return runner_arm.read_probe(folder, arm, "fp32"), problem
+    return read_probe(folder, run.spec.config), problem
 
 
 def _judge(
-    arm: ArmPlan, ours: tuple[Probe, Path], reference: tuple[Probe, Path], problem: str | None
+    arm: RunnerArm, ours: tuple[Probe, Path], reference: tuple[Probe, Path], problem: str | None
 ) -> Finding:
     agreement = compare_probes(reference[0], ours[0])
     faults = [f"against the reference, {sentence(note)}" for note in agreement.problems]

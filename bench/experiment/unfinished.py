@@ -1,27 +1,13 @@
 """Which runs of an experiment are unfinished, and from where each goes on."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
 from bench.analysis.steps import join_ranks
 from bench.store import checkpoints
-from bench.store.read import Run
+from bench.store.read import ResumePoint, Run, Unfinished
 from bench.store.schema import ExperimentRecord, Mode
 
 _FROM_OUTSIDE = ("killed", "hang", "host_lost", "disk_full")
-
-
-@dataclass(frozen=True)
-class Restart:
-    run: Run
-    step: int
-    alone: bool
-    passed_over: list[str]
-    """Sentences on later checkpoints that cannot be used."""
-
-
-Work = dict[str, Restart | None]
-"""By label. None stands for a new run."""
 
 
 def is_unfinished(run: Run, retry_failed: bool) -> bool:
@@ -33,8 +19,8 @@ def is_unfinished(run: Run, retry_failed: bool) -> bool:
 
 def unfinished_work(
     record: ExperimentRecord, runs: Sequence[Run], repeats: int, retry_failed: bool
-) -> dict[int, Work]:
-    """By repeat."""
+) -> dict[int, Unfinished]:
+    """Returns what is left to do, by repeat."""
     by_attempt = sorted(runs, key=lambda run: run.record.attempt)
     # An arm that failed its probe has that one run, and would fail again in every repeat.
     first = {run.record.label: run for run in by_attempt if run.record.repeat == 1}
@@ -58,7 +44,7 @@ def unfinished_work(
 
 def _work(
     mode: Mode, labels: Sequence[str], left: Mapping[str, Run | None], latest: Mapping[str, Run]
-) -> Work:
+) -> Unfinished:
     # A command keeps no checkpoint of ours, and starts anew.
     runs = {label: run for label, run in left.items() if run and not run.record.origin}
     faults = {label: _checkpoint_faults(run) for label, run in runs.items()}
@@ -66,7 +52,7 @@ def _work(
         label: {step for step, fault in own.items() if not fault} for label, own in faults.items()
     }
     steps = {label: max(own, default=0) for label, own in usable.items()}
-    work: Work = dict.fromkeys(left)
+    work: Unfinished = dict.fromkeys(left)
     alone = False
     if mode == "lockstep" and not any(steps.values()):
         work = dict.fromkeys(labels)  # nothing is saved, so all can take turns again
@@ -77,7 +63,7 @@ def _work(
         alone = bool(rivals) or not common
     for label, run in runs.items():
         later = [fault for step, fault in faults[label].items() if fault and step > steps[label]]
-        work[label] = Restart(run, steps[label], alone, later)
+        work[label] = ResumePoint(run, steps[label], alone, later)
     return work
 
 

@@ -4,7 +4,7 @@ import re
 import tomllib
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from bench.errors import BenchError
@@ -25,7 +25,6 @@ _NEXT_KEY = re.compile(r"\s([A-Za-z_][\w.]*)\s*=")
 _NEXT_KEY_OF_A_COMMAND = re.compile(
     r"\s(label|log|cwd|workers|global_batch|micro_batch|precision|padding|env\.\w+)\s*="
 )
-_DEFAULTS_IF_EMPTY = ("python", "log", "cwd")
 
 
 @dataclass(frozen=True)
@@ -68,7 +67,7 @@ def resupply_name(arm_number: int, variable: str) -> str:
 
 
 def without_secrets(word: str) -> str:
-    """A word of a command line, to be shown."""
+    """Hides the secret variables in one word of a command line, so that it can be shown."""
 
     def shown(option: re.Match[str]) -> str:
         value = option[2] or option[3] or option[4] or ""
@@ -79,24 +78,25 @@ def without_secrets(word: str) -> str:
     return stack + colon + _OPTION.sub(shown, rest) if word.startswith("--stack=") else word
 
 
-def swept(arms: Sequence[Arm], workers: Sequence[int]) -> list[Arm]:
-    """Each arm at each of several worker counts, unless it has one of its own."""
-    found = []
-    for arm in arms:
-        if len(workers) < 2 or "workers" in arm.settings or arm.stack == "command":
-            found.append(arm)
-            continue
-        for count in workers:
-            label = f"{arm.label}{',' if ':' in arm.label else ':'}workers={count}"
-            found.append(replace(arm, label=label, settings={**arm.settings, "workers": count}))
-    return _distinct(found)
+def per_host(workers: int, hosts: int) -> int:
+    """Ranks are spread evenly, over as many of the hosts as that allows."""
+    return workers // max(count for count in range(1, hosts + 1) if workers % count == 0)
+
+
+def refuse_if_empty(stack: str, options: Mapping[str, str], *keys: str) -> None:
+    """An empty value for one of these keys would silently mean its default."""
+    for key in (key for key in keys if not options.get(key, "absent").strip()):
+        raise BenchError(
+            f"--stack {stack}: {key}= is empty, perhaps from a shell variable that is not set. "
+            f"Give it a value, or leave {key} out to use the default."
+        )
 
 
 def parse_arms(texts: Iterable[str]) -> list[Arm]:
-    return _distinct([parse_arm(text) for text in texts])
+    return require_distinct([parse_arm(text) for text in texts])
 
 
-def _distinct(arms: list[Arm]) -> list[Arm]:
+def require_distinct(arms: list[Arm]) -> list[Arm]:
     for label, count in Counter(arm.label for arm in arms).items():
         if count > 1:
             raise BenchError(
@@ -125,12 +125,7 @@ def parse_arm(text: str) -> Arm:
         secret = key.startswith("env.") and not is_safe_to_store(key[4:], options[key])
         rest = rest[match.end() :]
         shown += f"{key}={REDACTED}{',' if rest else ''}" if secret else match[0]
-    for key in _DEFAULTS_IF_EMPTY:
-        if not options.get(key, "absent").strip() and (key == "python" or stack == "command"):
-            raise BenchError(
-                f"--stack {stack}: {key}= is empty, perhaps from a shell variable that is not "
-                f"set. Give it a value, or leave {key} out to use the default."
-            )
+    refuse_if_empty(stack, options, "python")
     label = options.pop("label", shown)
     if not label.strip() or not label.isprintable():
         raise BenchError(f"--stack {stack}: the label must be printable text. Set label=NAME.")

@@ -1,24 +1,49 @@
-"""The keys of a `command` arm."""
+"""The `command` arm: a user's own training command, sampled from outside and read by its log."""
 
+import contextlib
 import os
 import shlex
 import shutil
+import subprocess
+import time
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from bench.errors import BenchError, suggest
-from bench.importers.storing import check_given
-from bench.jobs.arms import Arm
+import psutil
 
-STACK = "command"
-DESCRIPTION = "Your own training command, sampled from outside and read by its log"
-KEYS = ("run", "log", "cwd", "workers", "global_batch", "micro_batch", "precision", "padding")
+from bench.collect.nvml import Nvml
+from bench.collect.progress import RunProgress
+from bench.collect.sampler import SAMPLE_SECONDS, Sampler
+from bench.errors import BenchError, suggest
+from bench.importers import reading
+from bench.importers.protocol import LoggedRun
+from bench.importers.storing import check_given, write_log_events
+from bench.jobs.arms import Arm, refuse_if_empty
+from bench.launch import process
+from bench.launch.arm import ExperimentState, Plan, PlannedArm
+from bench.launch.live_run import LiveRun
+from bench.launch.rank_group import Tick
+from bench.launch.spec import Controls
+from bench.store import owner, write
+from bench.store.schema import Origin, StoredCommand
+from bench.wire.events import EventFile, Phase
+
+_OUTPUT = "logs/output.log"
+_NOTE = (
+    "bench did not run this training, and knows it only from its log: warm-up is in its speed, "
+    "and its memory is sampled twice a second."
+)
 
 
 @dataclass(frozen=True)
-class CommandArm:
+class CommandArm(PlannedArm):
+    noun = "command"
+    trains_the_job = is_paced = False
+    description = "Your own training command, sampled from outside and read by its log"
+    keys = ("run", "log", "cwd", "workers", "global_batch", "micro_batch", "precision", "padding")
+
     label: str
     words: list[str]
     folder: str
@@ -26,33 +51,148 @@ class CommandArm:
     """A file or folder to read in place of the command's output."""
     env: Mapping[str, str]
     given: dict[str, Any]
+    """What the user said about the training, such as its global batch."""
+
+    @classmethod
+    def from_typed(cls, arm: Arm) -> "CommandArm":
+        where, settings = f"--stack {arm.label}", {key: str(v) for key, v in arm.settings.items()}
+        refuse_if_empty(arm.stack, settings, "log", "cwd")
+        for key in [*settings, *(["python"] if arm.python else [])]:
+            if key not in cls.keys:
+                hint = suggest(key, cls.keys)
+                raise BenchError(f"{where}: a command takes no key {key!r}. {hint}")
+        try:
+            words = shlex.split(settings.pop("run", ""))
+        except ValueError as error:
+            raise BenchError(f"{where}: run cannot be split into words: {error}.") from None
+        if not words:
+            example = """'command:run="python train.py"'"""
+            raise BenchError(f"{where}: say what to run, as in {example}.")
+        folder = Path(settings.pop("cwd", ".")).expanduser().absolute()
+        if not folder.is_dir():
+            raise BenchError(f"{where}: cwd={folder} is not a folder. Check the path.")
+        program = folder / words[0] if os.sep in words[0] else words[0]
+        if not shutil.which(program, path=arm.env.get("PATH")):
+            raise BenchError(
+                f"{where}: {words[0]} is not a program. There is no shell: for pipes or variables, "
+                "write run=\"bash -c '...'\"."
+            )
+        log = settings.pop("log", None)
+        return cls(arm.label, words, str(folder), log, arm.env, check_given(settings, where))
+
+    @classmethod
+    def as_typed(cls, stored: StoredCommand, env: Mapping[str, str], keep_seed: bool) -> Arm:
+        return Arm(stored.label, stored.stack, None, env, stored.settings)
 
     @property
-    def settings(self) -> dict[str, Any]:
-        """As an arm's keys, for `bench resume`."""
+    def variables(self) -> Mapping[str, str]:
+        return self.env
+
+    def stored(self, plan: Plan) -> StoredCommand:
         log = {"log": self.log} if self.log else {}
-        return {"run": shlex.join(self.words), "cwd": self.folder, **log, **self.given}
+        settings = {"run": shlex.join(self.words), "cwd": self.folder, **log, **self.given}
+        position, env = plan.arms.index(self), plan.stored_env(self)
+        return StoredCommand(label=self.label, position=position, settings=settings, env=env)
 
+    def describe(self, plan: Plan) -> str:
+        return f"{self.label}: {shlex.join(self.words)} (in {self.folder})"
 
-def plan_command(arm: Arm) -> CommandArm:
-    where, settings = f"--stack {arm.label}", {key: str(v) for key, v in arm.settings.items()}
-    for key in [*settings, *(["python"] if arm.python else [])]:
-        if key not in KEYS:
-            raise BenchError(f"{where}: a command takes no key {key!r}. {suggest(key, KEYS)}")
-    try:
-        words = shlex.split(settings.pop("run", ""))
-    except ValueError as error:
-        raise BenchError(f"{where}: run cannot be split into words: {error}.") from None
-    if not words:
-        raise BenchError(f"""{where}: say what to run, as in 'command:run="python train.py"'.""")
-    folder = Path(settings.pop("cwd", ".")).expanduser().absolute()
-    if not folder.is_dir():
-        raise BenchError(f"{where}: cwd={folder} is not a folder. Check the path.")
-    program = folder / words[0] if os.sep in words[0] else words[0]
-    if not shutil.which(program, path=arm.env.get("PATH")):
-        raise BenchError(
-            f"{where}: {words[0]} is not a program. There is no shell: for pipes or variables, "
-            "write run=\"bash -c '...'\"."
+    def open_run(self, experiment: ExperimentState, repeat: int) -> LiveRun:
+        stored = self.stored(experiment.plan)
+        record = write.run_record(
+            experiment.record,
+            self.label,
+            repeat,
+            stack=stored.stack,
+            options=stored.settings,
+            env=stored.env,
+            controls=Controls().recorded(),
+            hosts=[experiment.record.host],
+            notes=[_NOTE],
+            origin=Origin(format="command", file=self.log or _OUTPUT, given=self.given),
         )
-    log = settings.pop("log", None)
-    return CommandArm(arm.label, words, str(folder), log, arm.env, check_given(settings, where))
+        folder = write.new_attempt(experiment.folder, record)
+        return _CommandRun(self, f"{self.label} (repeat {repeat})", folder, experiment.nvml)
+
+
+class _CommandRun(LiveRun):
+    """bench cannot pace a command, so `start` runs it to its end."""
+
+    def __init__(self, arm: CommandArm, title: str, folder: Path, nvml: Nvml | None) -> None:
+        super().__init__(title, folder)
+        self._arm, self._nvml, self._seconds = arm, nvml, 0.0
+        self.on_end.enter_context(owner.hold(folder))
+
+    @property
+    def seconds(self) -> float:
+        return self._seconds
+
+    def progress(self) -> RunProgress:
+        memory = self.sampler.largest_memory_bytes if self.sampler else None
+        return RunProgress(self.title, "running", 0, 0, None, None, memory, None)
+
+    def start(self, tick: Tick) -> None:
+        self.events.record(Phase("training", 0))
+        started_at, output = time.time(), self.folder / _OUTPUT
+        try:
+            if code := self._execute(output, tick):
+                tail = process.last_lines(output, 3)
+                raise BenchError(f"the command exited with code {code} (see {output})\n{tail}")
+            write_log_events(self.folder, self._read_log(started_at))
+        except (BenchError, OSError) as problem:
+            self.end("failed", str(problem))
+        self.end("completed")
+
+    def _execute(self, output: Path, tick: Tick) -> int:
+        arm, began = self._arm, time.monotonic()
+        output.parent.mkdir()
+        with output.open("wb") as log:
+            env = {"PYTHONUNBUFFERED": "1", **arm.env}
+            child = process.start(arm.words, log, env=env, cwd=Path(arm.folder))
+        samples, groups = EventFile(self.folder / "events/host-0.jsonl"), set[int]()
+        self.sampler = Sampler(samples, [], self._nvml, shares_devices=False)
+        try:
+            while True:
+                family = _family(child.pid)
+                self.sampler.follow(family)
+                self.sampler.sample(time.monotonic() - began, "training", [])
+                # torchrun gives each rank a session of its own, which would outlive the command's.
+                groups |= process.adopt_groups(family, {child.pid, *groups})
+                # The number of a group that has ended could go to a stranger's process.
+                groups = set(filter(process.group_lives, groups))
+                tick()
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    return child.wait(SAMPLE_SECONDS)
+        finally:
+            process.kill(child)
+            for group in groups:
+                process.kill_group(group)
+            self._seconds = time.monotonic() - began
+
+    def _read_log(self, started_at: float) -> LoggedRun:
+        arm = self._arm
+        source = Path(arm.folder, arm.log) if arm.log else self.folder / _OUTPUT
+        try:
+            found = reading.read_paths([source], {}, lambda _: None)
+        except BenchError as error:
+            raise BenchError(
+                f"the command ran, but its log cannot be read. Name one with log=PATH. {error}"
+            ) from None
+        # File times can lag the clock a little.
+        found = [each for each in found if each.files[0].stat().st_mtime > started_at - 2]
+        if not found:
+            raise BenchError(
+                f"the command did not write {source}, so that is an earlier run's. Check log=."
+            )
+        if arm.log and source.is_file():
+            shutil.copy(source, self.folder / "logs/read.log")  # the next repeat may overwrite it
+        runs = [run for each in found for run in each.runs]
+        last = next((run for run in reversed(runs) if run.steps), runs[-1])
+        return replace(last, shows_launches=True)
+
+
+def _family(pid: int) -> list[int]:
+    try:
+        return [pid, *(each.pid for each in psutil.Process(pid).children(recursive=True))]
+    except psutil.Error:
+        return []

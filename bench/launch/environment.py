@@ -1,4 +1,4 @@
-"""Ask an arm's interpreter what it has. bench itself never imports torch."""
+"""An arm's interpreter, in which bench calls whatever needs torch. bench never imports it."""
 
 import json
 import shutil
@@ -9,31 +9,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel
-
 from bench.errors import BenchError
 from bench.launch import process
-from bench.store.schema import Gpu
 
 # Everything is downloaded before a child starts, so none of them may touch the network.
 OFFLINE_ENV = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
-
-
-class Stack(BaseModel, frozen=True):
-    problem: str | None = None
-    description: str = ""
-    versions: dict[str, str] = {}
-    options: dict[str, Any] = {}
-    choices: dict[str, list[Any]] = {}
-    variables: dict[str, str] = {}
-    may_refuse: bool = False
-
-
-class Survey(BaseModel, frozen=True):
-    versions: dict[str, str]
-    packages: dict[str, str]
-    gpus: list[Gpu]
-    stacks: dict[str, Stack]
 
 
 @dataclass(frozen=True)
@@ -51,16 +31,6 @@ class Environment:
             )
         # Not resolved: a virtual environment's python is a link to one outside it.
         return cls(str(Path(found).absolute()), tuple(sorted(variables.items())))
-
-    def survey(self, runners: Mapping[str, str]) -> Survey:
-        try:
-            answer = self.ask("bench.worker.survey:survey", [runners], runners.values())
-        except BenchError as error:
-            raise BenchError(
-                f"{self.python} cannot run a rank: {error}\n"
-                "It needs Python 3.10 or later with torch, transformers and numpy."
-            ) from None
-        return Survey.model_validate(answer)
 
     def ask(self, function: str, arguments: Sequence[Any], plugins: Iterable[str] = ()) -> Any:
         """Call `module:function` in this environment. Arguments and result travel as JSON."""

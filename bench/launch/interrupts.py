@@ -19,24 +19,25 @@ _state = _State()
 
 
 def heeded() -> list[signal.Signals]:
-    """SIGINT too where it was ignored, as it is in a script's background job; SIGHUP not."""
+    """An ignored SIGHUP (nohup) stays ignored. An ignored SIGINT (a background job) does not."""
     return [n for n in SIGNALS if n != signal.SIGHUP or signal.getsignal(n) != signal.SIG_IGN]
 
 
 @contextmanager
 def handled() -> Iterator[None]:
-    raise_if_requested()  # in the last moments of the experiment before
+    """Makes a scheduler's signals and a closed terminal act as Ctrl-C does."""
+    raise_if_requested()  # a signal may have come as the experiment before was ending
     earlier = {number: signal.signal(number, lambda n, _: request(n)) for number in heeded()}
     try:
         yield
     finally:
-        if not _state.requested:  # or a scheduler's next signal could cut the farewell short
+        if not _state.requested:  # a scheduler's next signal must not cut the shutdown short
             for number, handler in earlier.items():
                 signal.signal(number, handler)
 
 
 def request(number: int = signal.SIGTERM) -> None:
-    """Only a second Ctrl-C is impatient: a scheduler sends several signals for one warning."""
+    """Only a second Ctrl-C ends a deferral, since a scheduler repeats its signals by itself."""
     first, again = not _state.requested, number == signal.SIGINT and _state.pressed
     _state.requested = True
     _state.pressed |= number == signal.SIGINT
@@ -46,7 +47,7 @@ def request(number: int = signal.SIGTERM) -> None:
 
 @contextmanager
 def deferred(on: bool = True) -> Iterator[None]:
-    """Inside, a request is only noted, for `pending` to tell."""
+    """Inside this block an interrupt is only noted, and `pending` reports it."""
     _state.deferred = on
     try:
         yield

@@ -1,5 +1,6 @@
-"""One host's processes of one launch: start them, send them requests, and see them fail."""
+"""The ranks of one launch on this host: starts them, sends them requests, and sees them fail."""
 
+import contextlib
 import dataclasses
 import json
 import os
@@ -16,10 +17,8 @@ from typing import Any, NamedTuple
 import psutil
 
 from bench.launch import fork_server, process
-from bench.launch.controls import Controls
-from bench.launch.environment import Environment
-from bench.store.events import Cause
-from bench.wire.rank_config import RankConfig
+from bench.launch.spec import LaunchSpec
+from bench.wire.messages import Cause, Failed, Idle, Message, Proceed, RankRequest, decode
 
 RANK_MAIN = "bench.worker.rank:main"
 _EXIT_SECONDS = 60.0
@@ -35,22 +34,22 @@ class RankFailed(Exception):
         self.cause = cause
 
 
-class Heartbeat(NamedTuple):
+class RankState(NamedTuple):
     rank: int
     beats: int
     stopped: bool
 
 
-class Ranks:
+class LocalRanks:
     def __init__(self, folder: Path, shown_as: Path | None = None) -> None:
         """`shown_as` is where the logs end up, if that is on another host."""
         self._folder, self._shown_as = folder, shown_as or folder
         self._temporary = tempfile.TemporaryDirectory(prefix="bench-", ignore_cleanup_errors=True)
         self.scratch = Path(self._temporary.name)
         self.problem: str | None = None
-        """What kept a rank from the last errand."""
+        """Why a rank could not meet the last request, if one could not."""
         self._processes: dict[int, process.Child] = {}
-        self._lines: dict[int, socket.socket] = {}
+        self._sockets: dict[int, socket.socket] = {}
         self._busy: set[int] = set()
 
     @property
@@ -58,8 +57,8 @@ class Ranks:
         return [child.pid for child in self._processes.values()]
 
     @property
-    def lines(self) -> list[socket.socket]:
-        return list(self._lines.values())
+    def sockets(self) -> list[socket.socket]:
+        return list(self._sockets.values())
 
     @property
     def busy(self) -> bool:
@@ -67,73 +66,67 @@ class Ranks:
 
     def start(
         self,
-        config: RankConfig,
-        environment: Environment,
-        controls: Controls,
+        spec: LaunchSpec,
         function: str = RANK_MAIN,
         host: int = 0,
         meeting_dir: Path | None = None,
     ) -> None:
+        config = spec.config
         if meeting_dir:
             (self.scratch / "meeting").symlink_to(meeting_dir)
         else:
             (self.scratch / "meeting").mkdir()
-        (self.scratch / "order.json").write_text(json.dumps(dataclasses.asdict(config)))
+        (self.scratch / "config.json").write_text(json.dumps(dataclasses.asdict(config)))
         (self._folder / "logs").mkdir(exist_ok=True)
-        variables = controls.variables | dict(environment.variables)
-        plugins = [
-            function,
-            config.runner,
-            config.workload,
-            config.job.get("task_class") or function,
-        ]
+        plugins = [function, config.runner, config.workload]
+        plugins.append(config.job.get("task_class") or function)
+        start = fork_server.start if config.forkable else process.start_call
         for local, rank in enumerate(config.ranks_of(host)):
-            self._lines[rank], theirs = socket.socketpair()
+            ours, theirs = socket.socketpair()
             (self.scratch / f"heartbeat-{rank}").write_bytes(bytes(8))
             events = self._folder / f"events/rank-{rank}.jsonl"
-            call = process.Call(
-                environment.python,
-                function,
-                [str(self.scratch), rank, theirs.fileno(), str(events)],
-                plugins,
-                controls.cores[local] if controls.cores else (),
-            )
+            arguments = [str(self.scratch), rank, theirs.fileno(), str(events)]
+            cores = spec.controls.cores[local] if spec.controls.cores else ()
+            call = process.Call(spec.environment.python, function, arguments, plugins, cores)
             with theirs, (self._folder / _log(rank)).open("wb") as log:
-                start = fork_server.start if config.forkable else process.start_call
-                self._processes[rank] = start(call, log, variables, theirs.fileno())
-        self._busy = set(self._lines)
+                self.attach(rank, start(call, log, spec.variables, theirs.fileno()), ours)
 
-    def send(self, request: int | list[Any]) -> None:
-        """A number of steps, 0 to move on, or an errand."""
-        self._busy, self.problem = set(self._lines), None
-        for rank, line in self._lines.items():
+    def attach(self, rank: int, child: process.Child, connection: socket.socket) -> None:
+        """Takes charge of a running rank, which need not be a direct child of bench."""
+        self._processes[rank], self._sockets[rank] = child, connection
+        self._busy.add(rank)
+
+    def send(self, request: RankRequest) -> None:
+        self._busy, self.problem = set(self._sockets), None
+        for rank, each in self._sockets.items():
             try:
-                line.sendall(json.dumps(request).encode() + b"\n")
+                each.sendall(request.encode())
             except OSError:
                 raise self._death(rank) from None
 
     def receive(self, ready: Collection[Any]) -> None:
-        """Take what the ranks have said. With no `ready` line, only see whether they live."""
-        messages = {rank: _receive(line) for rank, line in self._lines.items() if line in ready}
+        """Reads the sockets that are `ready`. If none is, checks that the ranks are alive."""
+        messages = {rank: _receive(each) for rank, each in self._sockets.items() if each in ready}
         if not messages:
             self.check()
-        # A silent death comes first: the errors of its peers are only its consequence.
+        # A silent death comes first: the errors of the other ranks are only its consequence.
         if silent := [rank for rank, message in messages.items() if message is None]:
             raise self._death(silent[0])
         for rank, message in messages.items():
             self._busy.discard(rank)
-            self._raise_error(rank, message or {})
-            self.problem = self.problem or (message or {})["problem"]
+            self._raise_if_failed(rank, message)
+            if isinstance(message, Idle):
+                self.problem = self.problem or message.problem
 
     def check(self) -> None:
         dead = [rank for rank, child in self._processes.items() if child.poll() is not None]
         if failures := [self._death(rank) for rank in dead]:
             raise min(failures, key=lambda failure: failure.cause != "killed")
 
-    def heartbeats(self) -> list[Heartbeat]:
-        """Of the ranks that are at work."""
+    def states(self) -> list[RankState]:
+        """Returns the progress of each rank that is at work."""
         return [
-            Heartbeat(
+            RankState(
                 rank,
                 int.from_bytes((self.scratch / f"heartbeat-{rank}").read_bytes(), sys.byteorder),
                 psutil.Process(self._processes[rank].pid).status() == psutil.STATUS_STOPPED,
@@ -142,7 +135,7 @@ class Ranks:
         ]
 
     def stacks(self, first: Sequence[int]) -> dict[int, str]:
-        """Have every rank log where its threads are. Gives the main thread's of those asked for."""
+        """Has every rank log its stacks. Returns the main thread's for the ranks in `first`."""
         logs = {rank: self._folder / _log(rank) for rank in self._processes}
         sizes = {rank: log.stat().st_size for rank, log in logs.items()}
         for child in self._processes.values():
@@ -153,25 +146,25 @@ class Ranks:
         return {rank: _main_thread(dump.decode(errors="replace")) for rank, dump in dumps.items()}
 
     def stop(self) -> None:
-        """Return once no thread of any rank runs. Idle is not enough: Horovod keeps polling."""
+        """Returns once no thread of any rank runs. An idle Horovod would keep polling."""
         self.check()
         for child in self._processes.values():
             process.send_signal(child, signal.SIGSTOP)
         for child in self._processes.values():
-            os.waitid(os.P_PID, child.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
+            process.wait_until_stopped(child)
 
     def resume(self) -> None:
         for child in self._processes.values():
             process.send_signal(child, signal.SIGCONT)
 
     def leave(self) -> None:
-        self.send(0)
+        self.send(Proceed())
         deadline = time.monotonic() + _EXIT_SECONDS
-        for rank, line in self._lines.items():
-            if not select.select([line], [], [], max(0, deadline - time.monotonic()))[0]:
+        for rank, each in self._sockets.items():
+            if not select.select([each], [], [], max(0, deadline - time.monotonic()))[0]:
                 raise RankFailed(f"rank {rank} did not exit within {_EXIT_SECONDS:.0f} s", "hang")
-            self._raise_error(rank, _receive(line) or {})
-            if self._processes[rank].wait() != 0:
+            self._raise_if_failed(rank, _receive(each))
+            if self._processes[rank].wait() not in (0, process.EXIT_CODE_UNKNOWN):
                 raise self._death(rank)
         self.kill()
 
@@ -180,24 +173,22 @@ class Ranks:
             process.send_signal(child, signal.SIGKILL)
         for child in self._processes.values():
             process.kill(child)
-        for line in self._lines.values():
-            line.close()
-        self._processes, self._lines, self._busy = {}, {}, set()
+        for each in self._sockets.values():
+            each.close()
+        self._processes, self._sockets, self._busy = {}, {}, set()
 
     def close(self) -> None:
         self.kill()
         self._temporary.cleanup()
 
-    def _raise_error(self, rank: int, message: dict[str, Any]) -> None:
-        if message.get("cause") == "task":
-            raise RankFailed(message["error"], "task")
-        if "error" in message:
-            where = self._shown_as / _log(rank)
-            raise RankFailed(f"rank {rank}: {message['error']} (see {where})", message["cause"])
+    def _raise_if_failed(self, rank: int, message: Message | None) -> None:
+        if isinstance(message, Failed):
+            text = f"rank {rank}: {message.error} (see {self._shown_as / _log(rank)})"
+            raise RankFailed(message.error if message.cause == "task" else text, message.cause)
 
     def _death(self, rank: int) -> RankFailed:
         code = self._processes[rank].wait()
-        how = f"exited with code {code}"
+        how = "ended" if code == process.EXIT_CODE_UNKNOWN else f"exited with code {code}"
         if code < 0:
             how = f"was killed by signal {-code} ({signal.strsignal(-code)})"
         if code == -signal.SIGKILL:
@@ -212,21 +203,14 @@ def _log(rank: int) -> str:
 
 
 def _main_thread(dump: str) -> str:
-    """faulthandler writes it last, innermost call first."""
+    """faulthandler writes the main thread last, with its innermost call first."""
     calls = dump.strip().split("\n\n")[-1].splitlines()[1:]
     return "\n".join(calls[:12]) or "  It did not answer the request for its stack."
 
 
-def _receive(line: socket.socket) -> dict[str, Any] | None:
-    """One message, or nothing if the rank is gone. A rank never has two under way."""
-    message = b""
-    while not message.endswith(b"\n"):
-        try:
-            part = line.recv(65536)
-        except ConnectionError:
-            part = b""
-        if not part:
-            return None
-        message += part
-    fields: dict[str, Any] = json.loads(message)
-    return fields
+def _receive(connection: socket.socket) -> Message | None:
+    """Returns None if the rank is gone. A rank never has two messages under way."""
+    with contextlib.suppress(ConnectionError), connection.makefile("rb") as file:
+        if (line := file.readline()).endswith(b"\n"):
+            return decode(line)
+    return None

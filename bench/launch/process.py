@@ -8,14 +8,18 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, Protocol
 
+import psutil
+
 from bench.errors import BenchError
 
 _WORKER = Path(__file__).parent.parent / "worker"
+EXIT_CODE_UNKNOWN = 256
 
 
 class Child(Protocol):
@@ -25,6 +29,25 @@ class Child(Protocol):
     def poll(self) -> int | None: ...
 
     def wait(self) -> int: ...
+
+
+class Descendant:
+    """A process below bench that `start` did not start: an adopted fork, or a launcher's rank.
+
+    Only its parent can learn its exit code. If that is not bench, the code is EXIT_CODE_UNKNOWN.
+    """
+
+    def __init__(self, pid: int) -> None:
+        self.pid, self.handle = pid, psutil.Process(pid)
+
+    def poll(self) -> int | None:
+        with contextlib.suppress(psutil.TimeoutExpired):
+            return self.wait(0)
+        return None
+
+    def wait(self, seconds: float | None = None) -> int:
+        code = self.handle.wait(seconds)
+        return EXIT_CODE_UNKNOWN if code is None else int(code)
 
 
 def start(
@@ -56,7 +79,7 @@ def start(
 
 @dataclass(frozen=True)
 class Call:
-    """Of `module:function`, in any interpreter, with or without bench in it."""
+    """A call of `module:function` in any interpreter, with or without bench in it."""
 
     python: str
     function: str
@@ -88,8 +111,8 @@ def start_call(
 
 
 def start_launcher(command: Sequence[str]) -> subprocess.Popen[bytes]:
-    """srun or torchrun, with our output. The terminal's Ctrl-C does not reach it, and it is
-    killed alone when bench ends, so that what it has started can clean up."""
+    """Starts srun or torchrun with bench's own output. The terminal's Ctrl-C does not reach it.
+    When bench ends, only the launcher is killed, so that what it has started can clean up."""
     tied = Call(sys.executable, "os:execvp", [command[0], command])
     return subprocess.Popen(tied.command(), stdin=subprocess.DEVNULL, start_new_session=True)
 
@@ -99,8 +122,25 @@ def end_with_bench(group: int) -> None:
 
 
 def send_signal(process: Child, number: signal.Signals) -> None:
-    with contextlib.suppress(ProcessLookupError):
+    """Signals the group that the process leads, or else the process alone."""
+    try:
         os.killpg(process.pid, number)
+    except ProcessLookupError:
+        if isinstance(process, Descendant):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.handle.send_signal(number)
+
+
+def wait_until_stopped(process: Child) -> None:
+    """Returns when every thread has obeyed SIGSTOP, or the process has ended."""
+    try:
+        os.waitid(os.P_PID, process.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
+    except ChildProcessError:  # the kernel tells only a parent, so anyone else has to look
+        halted = {psutil.STATUS_STOPPED, psutil.STATUS_ZOMBIE}
+        with contextlib.suppress(psutil.NoSuchProcess):
+            handle = psutil.Process(process.pid)
+            while {psutil.Process(each.id).status() for each in handle.threads()} - halted:
+                time.sleep(0.0002)
 
 
 def kill(process: Child) -> None:
@@ -122,7 +162,7 @@ def adopt_groups(pids: Iterable[int], known: Collection[int]) -> set[int]:
 
 
 def group_lives(group: int) -> bool:
-    """One that has ended is given up."""
+    """A group that has ended is also taken off the list of those that end with bench."""
     try:
         os.killpg(group, 0)
     except (ProcessLookupError, PermissionError):

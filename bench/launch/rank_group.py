@@ -2,84 +2,112 @@
 
 import select
 import time
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Sequence
+from pathlib import Path
+from socket import socket
+from typing import Any, Protocol
 
 from bench import units
-from bench.cluster.remote_ranks import RemoteRanks
-from bench.launch.local_ranks import Heartbeat, RankFailed, Ranks
+from bench.launch.local_ranks import LocalRanks, RankFailed, RankState
+from bench.launch.spec import LaunchSpec
+from bench.wire.messages import RankRequest
+
+Tick = Callable[[], None]
+"""Is called regularly while bench waits, to take samples and to redraw the display."""
 
 _TICK_SECONDS = 1.0
 _BLAME_SECONDS = {False: 0.1, True: 1.5}
 """How long a failure waits for news of its cause, on one host and across several."""
 
 
+class RanksElsewhere(Protocol):
+    """Another host's ranks. The members that LocalRanks also has mean the same here."""
+
+    busy: bool
+    problem: str | None
+    sockets: list[socket]
+
+    def start(self, spec: LaunchSpec) -> None: ...
+    def enter(self, phase: str) -> None: ...
+    def send(self, request: RankRequest) -> None: ...
+    def receive(self, ready: Collection[Any]) -> None: ...
+    def states(self) -> list[RankState]: ...
+    def stacks(self, first: Sequence[int]) -> dict[int, str]: ...
+    def leave(self) -> None: ...
+    def close(self) -> None: ...
+
+
+class OtherHosts(Protocol):
+    """What a launch needs of bench.cluster."""
+
+    def ranks(self, spec: LaunchSpec, folder: Path, scratch: Path) -> Sequence[RanksElsewhere]: ...
+    def with_rendezvous(self, spec: LaunchSpec) -> LaunchSpec: ...
+
+
 class RankGroup:
-    def __init__(self, local: Ranks, remote: Sequence[RemoteRanks] = ()) -> None:
+    def __init__(self, local: LocalRanks, remote: Sequence[RanksElsewhere] = ()) -> None:
         self._local, self._remote = local, remote
-        self._sites: list[Ranks | RemoteRanks] = [local, *remote]
+        self._hosts: list[LocalRanks | RanksElsewhere] = [local, *remote]
 
-    def ask(
-        self, request: int | list[Any], tick: Callable[[], None], hang_seconds: float
-    ) -> str | None:
-        """Gives what kept a rank from the errand, if anything."""
-        for site in reversed(self._sites):  # the far ones first
-            site.send(request)
+    def ask(self, request: RankRequest, tick: Tick, hang_seconds: float) -> str | None:
+        """Returns why a rank could not meet the request, if one could not."""
+        for host in reversed(self._hosts):  # the remote ones first, since they take longer to hear
+            host.send(request)
         self.wait(tick, hang_seconds)
-        return next((site.problem for site in self._sites if site.problem), None)
+        return next((host.problem for host in self._hosts if host.problem), None)
 
-    def wait(self, tick: Callable[[], None], hang_seconds: float) -> None:
+    def wait(self, tick: Tick, hang_seconds: float) -> None:
         """Return when every rank is idle. `tick` is called about once a second meanwhile."""
-        ticked, still, heartbeats = time.monotonic(), 0.0, list[Heartbeat]()
-        while any(site.busy for site in self._sites):
+        ticked, still, states = time.monotonic(), 0.0, list[RankState]()
+        while any(host.busy for host in self._hosts):
             self._listen(_TICK_SECONDS)
             if (passed := time.monotonic() - ticked) < _TICK_SECONDS:
                 continue
-            ticked, earlier = time.monotonic(), heartbeats
-            heartbeats = [heartbeat for site in self._sites for heartbeat in site.heartbeats()]
+            ticked, earlier = time.monotonic(), states
+            states = [state for host in self._hosts for state in host.states()]
             # Time for which bench itself was suspended is no rank's fault.
-            still = still + min(passed, 2 * _TICK_SECONDS) if heartbeats == earlier else 0
+            still = still + min(passed, 2 * _TICK_SECONDS) if states == earlier else 0
             if still > hang_seconds:
-                raise self._hang(heartbeats, hang_seconds)
+                raise self._hang(states, hang_seconds)
             tick()
 
     def leave(self, hang_seconds: float) -> None:
-        for site in self._remote:
-            site.leave()
+        for host in self._remote:
+            host.leave()
         self._local.leave()
         self.wait(lambda: None, hang_seconds)
 
     def close(self) -> None:
         self._local.close()
-        for site in self._remote:
-            site.close()
+        for host in self._remote:
+            host.close()
 
     def _listen(self, seconds: float) -> None:
-        lines = [line for site in self._sites for line in site.lines]
-        ready = select.select(lines, [], [], seconds)[0]
+        sockets = [each for host in self._hosts for each in host.sockets]
+        ready = select.select(sockets, [], [], seconds)[0]
         try:
-            for site in self._sites:
-                site.receive(ready)
+            for host in self._hosts:
+                host.receive(ready)
         except RankFailed as failure:
-            raise self._root_of(failure) from None
+            raise self._root_cause(failure) from None
 
-    def _root_of(self, failure: RankFailed) -> RankFailed:
+    def _root_cause(self, failure: RankFailed) -> RankFailed:
         """The peers of a rank that was killed may report their broken connections first."""
         deadline = time.monotonic() + _BLAME_SECONDS[bool(self._remote)]
         while failure.cause == "error" and time.monotonic() < deadline:
-            ready = select.select([site.lines[0] for site in self._remote], [], [], 0.05)[0]
-            for site in self._sites:
+            ready = select.select([host.sockets[0] for host in self._remote], [], [], 0.05)[0]
+            for host in self._hosts:
                 try:
-                    site.receive(ready)
+                    host.receive(ready)
                 except RankFailed as other:
                     failure = other if failure.cause == "error" != other.cause else failure
         return failure
 
-    def _hang(self, heartbeats: Sequence[Heartbeat], seconds: float) -> RankFailed:
-        least = min((heartbeat.beats for heartbeat in heartbeats), default=0)
-        stopped = [heartbeat.rank for heartbeat in heartbeats if heartbeat.stopped]
-        ranks = stopped or [heartbeat.rank for heartbeat in heartbeats if heartbeat.beats == least]
-        stacks = {rank: text for site in self._sites for rank, text in site.stacks(ranks).items()}
+    def _hang(self, states: Sequence[RankState], seconds: float) -> RankFailed:
+        least = min((state.beats for state in states), default=0)
+        stopped = [state.rank for state in states if state.stopped]
+        ranks = stopped or [state.rank for state in states if state.beats == least]
+        stacks = {rank: text for host in self._hosts for rank, text in host.stacks(ranks).items()}
         who = f"rank {ranks[0]}" if len(ranks) == 1 else f"ranks {', '.join(map(str, ranks))}"
         shown = next(iter(stacks), None)
         return RankFailed(

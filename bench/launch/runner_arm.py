@@ -1,227 +1,261 @@
-"""Turn a planned arm into what its ranks are told, and into what is stored about it."""
+"""The runner arm: bench's own training loop on one stack."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import replace
+import shutil
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from bench.analysis.goal import Goal
-from bench.analysis.steps import join_ranks, replicas_agree
-from bench.jobs.arms import redacted
+from bench.analysis.probe_events import read_probe
+from bench.errors import BenchError
+from bench.job_keys import Job, Measurement
+from bench.jobs.arms import JOB_PREFIX, Arm, per_host
 from bench.jobs.calendar import Calendar
-from bench.launch.controls import controls_for
-from bench.launch.plan import ArmPlan, Plan
-from bench.launch.spec import Duties, LaunchSpec
-from bench.planning.assets import Assets
-from bench.store.events import Probed
-from bench.store.owner import current_owner
+from bench.launch.arm import ExperimentState, Plan, PlannedArm
+from bench.launch.environment import Environment
+from bench.launch.rank_run import RankRun
+from bench.launch.spec import Controls, LaunchSpec
+from bench.launch.timed_run import Monitor, TimedRun
+from bench.launch.turns import drive
+from bench.store import checkpoints, owner, write
 from bench.store.replay import read_events
-from bench.store.schema import (
-    ExperimentRecord,
-    Probe,
-    ProbeStep,
-    RunRecord,
-    StoredArm,
-    StoredCommand,
-)
-from bench.store.write import now, slug
+from bench.store.schema import Probe, RunRecord, StoredArm
 from bench.tasks.load import load_task
-from bench.wire.rank_config import (
-    PROBE_CLIP_LIMIT,
-    PROBE_STEPS,
-    SKIPPED_STEPS,
-    TRACED_STEPS,
-    RankConfig,
-)
+from bench.wire.events import Resumed
+from bench.wire.rank_config import PROBE_CLIP_LIMIT, PROBE_STEPS, TRACE_LAST_STEP, RankConfig
 
 PROBE_SETTINGS = ("dropout", "max_grad_norm", "timed_tf32", "timed_micro_batch")
-"""What `probe_launch` sets beside the execution settings."""
+"""The keys that `probe_spec` sets beside the execution settings."""
+_UNSTORED_OPTIONS = {"deepspeed": {"mixed_precision": True}}
+"""How a stack behaved before it had these options, so that an older run goes on as it began."""
 
 
-def timed_launch(
-    title: str, arm: ArmPlan, plan: Plan, assets: Assets, cap: int | None
-) -> LaunchSpec:
-    steps = min(assets.job_steps, cap or assets.job_steps)
-    # At least two, since DDP rebuilds its buckets in the second step.
-    untimed = min(
-        arm.job.measurement.untimed_steps, max(2, math.ceil(steps / 4)), max(steps - 1, 0)
-    )
-    # The score of a run that was cut short says nothing about the job.
-    config = order_for(arm, plan, assets, evaluates=steps == assets.job_steps)
-    return _launch(title, config, arm, plan, steps, untimed)
+@dataclass(frozen=True)
+class RunnerArm(PlannedArm):
+    noun = "runner"
+    trains_the_job = is_paced = True
 
+    label: str
+    stack: str
+    runner: str
+    environment: Environment
+    workers: int
+    options: dict[str, Any]
+    job: Job
+    versions: dict[str, str]
+    packages: dict[str, str]
+    default_options: dict[str, Any]
 
-def duties(arm: ArmPlan, assets: Assets, launch: LaunchSpec) -> Duties:
-    job, task = arm.job, load_task(arm.job.recipe.task)
-    split = assets.eval if launch.config.eval_folder else None
-    samples = assets.train.samples if assets.train else 0
-    return Duties(
-        Calendar(job.monitoring, samples, job.recipe.global_batch, evaluates=split is not None),
-        Goal.of(job.monitoring.values(), task.scores),
-        partial(task.score, job, split) if split else None,
-        job.recipe.model,
-    )
+    @classmethod
+    def among(cls, plan: Plan) -> list["RunnerArm"]:
+        """Returns the arms that train bench's job, for code that reads or changes that job."""
+        return [arm for arm in plan.arms if isinstance(arm, cls)]
 
+    @classmethod
+    def as_typed(cls, stored: StoredArm, env: Mapping[str, str], keep_seed: bool) -> Arm:
+        shared = {*Measurement.names(), *([] if keep_seed else ["seed"])}
+        keys = {JOB_PREFIX + key: value for key, value in stored.job.items() if key not in shared}
+        keys |= _UNSTORED_OPTIONS.get(stored.stack, {}) | stored.options
+        keys["workers"] = stored.workers
+        return Arm(stored.label, stored.stack, stored.python, env, keys)
 
-def probe_precisions(arm: ArmPlan) -> list[str]:
-    """Low precision moves a large model's gradients too far to check a stack's arithmetic, so
-    every arm is probed in fp32, and in its own precision too."""
-    return list(dict.fromkeys(["fp32", str(arm.job.execution.precision)]))
+    @property
+    def variables(self) -> Mapping[str, str]:
+        return dict(self.environment.variables)
 
+    def with_seed(self, seed: int) -> "RunnerArm":
+        return replace(self, job=self.job.changed("recipe", seed=seed))
 
-def probe_launch(arm: ArmPlan, plan: Plan, assets: Assets, precision: str) -> LaunchSpec:
-    changes: dict[str, object] = {"precision": precision, "dropout": 0.0, "tf32": False}
-    changes["timed_tf32"] = arm.job.execution.tf32
-    changes["timed_micro_batch"] = arm.job.execution.micro_batch
-    changes["max_grad_norm"] = _probe_limit(arm) or math.inf
-    if precision != arm.job.execution.precision:
-        # fp32 activations take twice the room that the arm's micro-batch was chosen for.
-        changes["micro_batch"] = math.ceil((arm.job.execution.micro_batch or 1) / 2)
-    config = order_for(arm, plan, assets)
-    config = replace(config, job=config.job | changes, probe=True)
-    return _launch(f"{arm.label} ({precision} probe)", config, arm, plan, PROBE_STEPS, 1)
+    def stored(self, plan: Plan) -> StoredArm:
+        return StoredArm(label=self.label, job=self.job.values(), **self._recorded(plan))
 
-
-def trace_launch(arm: ArmPlan, plan: Plan, assets: Assets, folder: Path) -> LaunchSpec:
-    config = replace(order_for(arm, plan, assets), trace_folder=str(folder))
-    return _launch(f"{arm.label} (profile)", config, arm, plan, SKIPPED_STEPS + TRACED_STEPS, 0)
-
-
-def read_probe(folder: Path, arm: ArmPlan, precision: str) -> Probe:
-    events = read_events(folder, arm.workers)
-    steps = join_ranks(events.ranks, untimed=1)
-    peaks = [rank.peaks for rank in events.ranks if rank.peaks]
-    assert events.end
-    phase_starts = {phase.name: phase.t for phase in events.phases}
-    # Between its steps a probe copies the weights, which a timed launch does not.
-    copying = phase_starts["shutdown"] - phase_starts["training"] - steps.seconds.sum()
-    step_seconds = float(np.median(steps.seconds[steps.timed]))
-    probed = {each.step: each for each in events.ranks[0].probed}
-    return Probe(
-        precision=precision,
-        seed=arm.job.recipe.seed,
-        steps=[_probe_step(row, probed.get(row["step"]), precision) for row in steps.table],
-        replicas_agree=replicas_agree(events.ranks),
-        max_grad_norm=_probe_limit(arm),
-        step_seconds=step_seconds,
-        overhead_seconds=max(0, events.end.t - copying - len(steps) * step_seconds),
-        host_memory_bytes=sum(peak.host_bytes or 0 for peak in peaks),
-        gpu_memory_bytes=max(peak.gpu_reserved_bytes or 0 for peak in peaks) or None,
-        peak_flops_per_second=sum(peak.flops_per_second or 0 for peak in peaks) or None,
-    )
-
-
-def _probe_limit(arm: ArmPlan) -> float | None:
-    limit = arm.job.recipe.max_grad_norm
-    return None if limit == "none" else min(limit, PROBE_CLIP_LIMIT)
-
-
-def _probe_step(row: Any, probed: Probed | None, precision: str) -> ProbeStep:
-    fields = {name: row[name].item() for name in ProbeStep.model_fields if name in row.dtype.names}
-    if probed:
-        fields["loss_factor"] = probed.loss_factor
-    if probed and probed.received_norms:
-        fields["received_norm"] = math.hypot(*probed.received_norms.values())
-        fields["received_norms"] = probed.received_norms if precision == "fp32" else {}
-    return ProbeStep(**fields)
-
-
-def run_record(
-    experiment: ExperimentRecord,
-    plan: Plan,
-    arm: ArmPlan,
-    assets: Assets,
-    launch: LaunchSpec,
-    probes: Sequence[Probe],
-    repeat: int,
-    attempt: int,
-) -> RunRecord:
-    labels = experiment.labels
-    name = f"{labels.index(arm.label) + 1}-{slug(arm.label)}-r{repeat}"
-    return RunRecord(
-        id=f"{experiment.id}/{name}" + (f"-a{attempt}" if attempt > 1 else ""),
-        created=now(),
-        label=arm.label,
-        stack=arm.stack,
-        job=arm.job.name,
-        synthetic=load_task(arm.job.recipe.task).is_synthetic(arm.job),
-        experiment=experiment.id,
-        arms=labels,
-        mode=plan.mode,
-        repeat=repeat,
-        attempt=attempt,
-        workers=arm.workers,
-        device=plan.device,
-        recipe=arm.job.recipe.values() | arm.job.task_settings.values(),
-        contents=assets.contents,
-        execution=arm.job.execution.values(),
-        course=arm.job.monitoring.values(),
-        scores=dict(load_task(arm.job.recipe.task).scores),
-        options=arm.options,
-        env=plan.stored_env(arm),
-        controls=launch.controls.recorded(),
-        job_steps=assets.job_steps,
-        planned_steps=launch.steps,
-        untimed_steps=launch.untimed_steps,
-        hosts=[experiment.host, *experiment.other_hosts][: launch.hosts],
-        python=arm.environment.python,
-        versions=arm.versions,
-        packages=dict(sorted(arm.packages.items())),
-        probes=list(probes),
-        notes=experiment.notes,
-        owner=current_owner(),
-    )
-
-
-def stored_arm(arm: ArmPlan, plan: Plan, assets: Assets) -> StoredArm:
-    return StoredArm(
-        label=arm.label,
-        stack=arm.stack,
-        python=arm.environment.python,
-        env=plan.stored_env(arm),
-        workers=arm.workers,
-        options=arm.options,
-        job=arm.job.values(),
-        versions=arm.versions,
-        contents=assets.contents,
-    )
-
-
-def stored_commands(plan: Plan) -> list[StoredCommand]:
-    envs = [arm.env for arm in plan.commands.values()]
-    return [
-        StoredCommand(
-            label=arm.label, position=n, settings=arm.settings, env=redacted(arm.env, envs)
+    def describe(self, plan: Plan) -> dict[str, Any]:
+        job: dict[str, Any] = {k: "all" if v is None else v for k, v in self.job.values().items()}
+        return (
+            {"stack": self.stack, "workers": self.workers}
+            | {"accumulation": job["global_batch"] // self.workers // job["micro_batch"]}
+            | job
+            | {"repeat": plan.repeats or "by budget"}
+            | ({"seed": ",".join(map(str, plan.seeds))} if plan.seeds else {})
+            | {f"option {key}" if key in job else key: v for key, v in self.options.items()}
+            | {f"env.{name}": value for name, value in plan.stored_env(self).items()}
+            | {"interpreter": self.environment.python}
+            | self.versions
         )
-        for n, arm in plan.commands.items()
-    ]
 
+    def job_steps(self, plan: Plan) -> int:
+        return plan.assets(self.job).job_steps
 
-def order_for(arm: ArmPlan, plan: Plan, assets: Assets, evaluates: bool = False) -> RankConfig:
-    task = load_task(arm.job.recipe.task)
-    return RankConfig(
-        runner=arm.runner,
-        options=arm.options,
-        workload=task.workload,
-        job=arm.job.values_for_runners() | {"task_class": task.reference},
-        workers=arm.workers,
-        device=plan.device,
-        initial_state=str(assets.state.folder),
-        train_folder=str(assets.train.folder) if assets.train else None,
-        eval_folder=str(assets.eval.folder) if assets.eval and evaluates else None,
-        schedule_steps=assets.job_steps,
-        probe=False,
-        timeout_seconds=controls_for(arm, plan).timeout_seconds,
-        model_class=assets.state.model_class,
-    )
+    def evaluation_steps(self, plan: Plan) -> float:
+        if not (split := plan.assets(self.job).eval):
+            return 0
+        count = self._calendar(plan, evaluates=True).evaluations(self.job_steps(plan))
+        # A forward pass is about a third of a step.
+        return count * split.samples / self.job.recipe.global_batch / 3
 
+    def probe(self, experiment: ExperimentState) -> list[Probe] | None:
+        """Low precision moves a large model's gradients too far to check a stack's arithmetic, so
+        every arm is probed in fp32, and in its own precision too."""
+        precisions = dict.fromkeys(["fp32", str(self.job.execution.precision)])
+        name, probes = write.folder_name(experiment.record, self.label), []
+        for precision in precisions if experiment.plan.assets(self.job).train else ():
+            spec = self.probe_spec(experiment.plan, precision)
+            folder = experiment.folder / "probes" / f"{name}-{precision}"
+            end = read_events(folder, 0).end
+            if not (
+                (end and end.status == "completed") or self._run_probe(experiment, spec, folder)
+            ):
+                return None
+            probes.append(read_probe(folder, spec.config))
+        return probes
 
-def _launch(
-    title: str, config: RankConfig, arm: ArmPlan, plan: Plan, steps: int, untimed: int
-) -> LaunchSpec:
-    controls, hosts = controls_for(arm, plan), plan.hosts_of(arm)
-    return LaunchSpec(title, arm.label, config, arm.environment, controls, steps, untimed, hosts)
+    def profile(self, experiment: ExperimentState) -> None:
+        folder = experiment.folder / "profiles" / write.folder_name(experiment.record, self.label)
+        spec = self.spec(experiment.plan, "profile", TRACE_LAST_STEP, 0, trace_folder=str(folder))
+        experiment.before_launch()
+        run = RankRun(spec, folder, experiment.nvml, hosts=experiment.hosts)
+        drive([run], spec.last_step, experiment.display)
+        experiment.display.say(f"{spec.title} {run.status}: {run.error or folder}")
+
+    def open_run(self, experiment: ExperimentState, repeat: int) -> TimedRun:
+        resumed = experiment.unfinished.get(repeat, {}).get(self.label)
+        plan, step = experiment.plan, resumed.step if resumed else 0
+        cap = experiment.record.shortened_steps
+        cap = resumed.run.record.planned_steps if resumed and step else cap
+        spec = self.timed_spec(plan, f"repeat {repeat}", cap)
+        record = self._run_record(experiment, repeat, spec)
+        if resumed:
+            home = resumed.run.path
+            folder, record = write.reopen_run(home, resumed.run.record, record, step)
+        else:
+            home = folder = write.new_attempt(experiment.folder, record)
+        if step:
+            saved = str(checkpoints.folder_of(home, step))
+            config = replace(spec.config, checkpoint=saved, steps_done=step)
+            spec = replace(spec, config=config, title=f"{spec.title} from step {step}")
+        earlier = [e for e in resumed.run.events.evaluations if e.step <= step] if resumed else []
+        lock = owner.hold(home)
+        run = TimedRun(spec, folder, experiment, self._monitor(plan, spec, home, record), earlier)
+        run.on_end.enter_context(lock)
+        if resumed:
+            run.events.record(Resumed(step, resumed.alone))
+            for text in resumed.passed_over:
+                run.note(text)
+        return run
+
+    def spec(self, plan: Plan, role: str, last_step: int, untimed: int, **more: Any) -> LaunchSpec:
+        """`more` holds fields of RankConfig that differ from those of a plain training launch."""
+        job, assets, task = self.job, plan.assets(self.job), load_task(self.job.recipe.task)
+        threads = job.execution.threads or 1
+        # The stack waits longer than bench does, so that bench is the one to name a hang.
+        controls = Controls.sequential(threads)
+        timeout = max(3600, int(2 * job.measurement.hang_seconds))
+        if plan.mode == "lockstep":  # a stopped arm must outlast the others' turns
+            controls = Controls.lockstep(threads, self.workers, max(a.workers for a in plan.arms))
+            timeout = 7 * 86400
+        config = RankConfig(
+            runner=self.runner,
+            options=self.options,
+            workload=task.workload,
+            job=job.values_for_runners() | {"task_class": task.reference},
+            workers=self.workers,
+            device=plan.device,
+            initial_state=str(assets.state.folder),
+            train_folder=str(assets.train.folder) if assets.train else None,
+            schedule_steps=assets.job_steps,
+            timeout_seconds=timeout,
+            model_class=assets.state.model_class,
+            **more,
+        )
+        title, hosts = f"{self.label} ({role})", self.workers // per_host(self.workers, plan.hosts)
+        environment, label = self.environment, self.label
+        return LaunchSpec(title, label, config, environment, controls, last_step, untimed, hosts)
+
+    def timed_spec(self, plan: Plan, role: str, cap: int | None) -> LaunchSpec:
+        assets = plan.assets(self.job)
+        steps = min(assets.job_steps, cap or assets.job_steps)
+        # At least two steps are untimed, since DDP rebuilds its buckets in the second.
+        most_untimed = min(max(2, math.ceil(steps / 4)), max(steps - 1, 0))
+        untimed = min(self.job.measurement.untimed_steps, most_untimed)
+        # The score of a run that was cut short says nothing about the job.
+        data = str(assets.eval.folder) if assets.eval and steps == assets.job_steps else None
+        return self.spec(plan, role, steps, untimed, eval_folder=data)
+
+    def probe_spec(self, plan: Plan, precision: str) -> LaunchSpec:
+        spec = self.spec(plan, f"{precision} probe", PROBE_STEPS, 1, probe=True)
+        job = spec.config.job
+        changes = {"precision": precision, "dropout": 0.0, "tf32": False}
+        changes |= {"timed_tf32": job["tf32"], "timed_micro_batch": job["micro_batch"]}
+        if math.isfinite(job["max_grad_norm"]):
+            changes["max_grad_norm"] = min(job["max_grad_norm"], PROBE_CLIP_LIMIT)
+        if precision != job["precision"]:
+            # fp32 activations take twice the room that the arm's micro-batch was chosen for.
+            changes["micro_batch"] = math.ceil(job["micro_batch"] / 2)
+        return replace(spec, config=replace(spec.config, job=job | changes))
+
+    def _run_probe(self, experiment: ExperimentState, spec: LaunchSpec, folder: Path) -> bool:
+        shutil.rmtree(folder, ignore_errors=True)
+        experiment.before_launch()
+        run = RankRun(spec, folder, experiment.nvml, hosts=experiment.hosts)
+        try:
+            # Each turn is one step. Otherwise the other ranks would begin a step, and time it,
+            # while rank 0 is still copying the weights after the step before.
+            drive([run], 1, experiment.display)
+        finally:
+            if run.status != "completed":
+                # An arm that ends here still gets a run, so that no report can overlook it.
+                failed = self.open_run(experiment, repeat=1)
+                failed.end(run.status, run.error and f"in the parity probe, {run.error}", run.cause)
+                experiment.display.say(failed.outcome())
+        if run.cause == "task":
+            raise BenchError(run.error)
+        return run.status == "completed"
+
+    def _calendar(self, plan: Plan, evaluates: bool) -> Calendar:
+        job, train = self.job, plan.assets(self.job).train
+        samples = train.samples if train else 0
+        return Calendar(job.monitoring, samples, job.recipe.global_batch, evaluates)
+
+    def _monitor(self, plan: Plan, spec: LaunchSpec, home: Path, record: RunRecord) -> Monitor:
+        job, assets, task = self.job, plan.assets(self.job), load_task(self.job.recipe.task)
+        split = assets.eval if spec.config.eval_folder else None
+        return Monitor(
+            self._calendar(plan, evaluates=split is not None),
+            Goal.of(job.monitoring.values(), task.scores),
+            partial(task.score, job, split) if split else None,
+            assets.state.tokenizer_files,
+            home,
+            checkpoints.job_digest(record),
+        )
+
+    def _recorded(self, plan: Plan) -> dict[str, Any]:
+        """Returns the fields that the experiment's record and each run's record share."""
+        found = {name: getattr(self, name) for name in ("stack", "workers", "options", "versions")}
+        found |= {"python": self.environment.python, "env": plan.stored_env(self)}
+        return found | {"contents": plan.assets(self.job).contents}
+
+    def _run_record(self, experiment: ExperimentState, repeat: int, spec: LaunchSpec) -> RunRecord:
+        job, task, stored = self.job, load_task(self.job.recipe.task), experiment.record
+        return write.run_record(
+            stored,
+            self.label,
+            repeat,
+            **self._recorded(experiment.plan),
+            synthetic=task.is_synthetic(job),
+            device=spec.config.device,
+            recipe=job.recipe.values() | job.task_settings.values(),
+            execution=job.execution.values(),
+            course=job.monitoring.values(),
+            scores=dict(task.scores),
+            controls=spec.controls.recorded(),
+            job_steps=spec.config.schedule_steps,
+            planned_steps=spec.last_step,
+            untimed_steps=spec.untimed_steps,
+            hosts=[stored.host, *stored.other_hosts][: spec.hosts],
+            packages=dict(sorted(self.packages.items())),
+            probes=experiment.probes.get(self.label, []),
+            notes=stored.notes,
+        )

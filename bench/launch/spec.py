@@ -1,14 +1,48 @@
-"""All that is decided about a launch before it starts."""
+"""Everything that is decided about a launch of ranks before it starts."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from pathlib import Path
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
-from bench.analysis.goal import Goal
-from bench.jobs.calendar import Calendar
-from bench.launch.controls import Controls
-from bench.launch.environment import Environment
+from bench.collect.machine import physical_cores
+from bench.jobs.arms import is_safe_to_store
+from bench.launch.environment import OFFLINE_ENV, Environment
 from bench.wire.rank_config import RankConfig
+
+# glibc then keeps freed memory, instead of faulting it in again by rules that differ per launch.
+_FIXED_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
+
+
+@dataclass(frozen=True)
+class Controls:
+    """What bench holds constant so that arms are measured alike. It is stored with each run."""
+
+    variables: dict[str, str] = field(default_factory=dict)
+    cores: list[list[int]] = field(default_factory=list)
+    """The cores of each rank. The list is empty when ranks are not pinned."""
+
+    @classmethod
+    def sequential(cls, threads: int) -> "Controls":
+        counts = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(threads))
+        return cls(OFFLINE_ENV | {"PYTHONHASHSEED": "0"} | counts)
+
+    @classmethod
+    def lockstep(cls, threads: int, workers: int, most_workers: int) -> "Controls":
+        cores = physical_cores()
+        # Every arm gets the same width, so that equal ranks sit on equal cores.
+        width = max(threads, len(cores) // most_workers)
+        pinned = [
+            sorted({cpu for n in range(width) for cpu in cores[(rank * width + n) % len(cores)]})
+            for rank in range(workers)
+        ]
+        return cls(cls.sequential(threads).variables | _FIXED_ALLOCATOR, pinned)
+
+    def recorded(self) -> dict[str, object]:
+        return {
+            "variables": self.variables,
+            "pinned_cores": self.cores or None,
+            "inherited_variables": inherited_variables(),
+        }
 
 
 @dataclass(frozen=True)
@@ -18,18 +52,15 @@ class LaunchSpec:
     config: RankConfig
     environment: Environment
     controls: Controls
-    steps: int
-    """The number of the last one."""
+    last_step: int
     untimed_steps: int
     hosts: int
 
+    @property
+    def variables(self) -> Mapping[str, str]:
+        return self.controls.variables | dict(self.environment.variables)
 
-@dataclass(frozen=True)
-class Duties:
-    """What a timed launch does beside training."""
 
-    calendar: Calendar
-    goal: Goal
-    score: Callable[[list[Path], Path], dict[str, float]] | None
-    """Takes the ranks' evaluation outputs and a folder for the predictions."""
-    model: str
+def inherited_variables() -> dict[str, str]:
+    """The libraries' tuning switches in bench's own environment, which every rank inherits."""
+    return {name: value for name, value in os.environ.items() if is_safe_to_store(name, value)}

@@ -1,4 +1,4 @@
-"""Whose turn it is: drive live runs side by side, in an order that favours none."""
+"""Gives live runs their turns, in an order that favours none of them."""
 
 import itertools
 import time
@@ -8,7 +8,6 @@ from typing import TypeVar
 from bench.collect.progress import Display
 from bench.launch import interrupts
 from bench.launch.live_run import LiveRun
-from bench.launch.timed_run import TimedRun
 
 T = TypeVar("T")
 
@@ -25,26 +24,15 @@ def balanced(items: Sequence[T], number: int) -> list[T]:
 
 
 def drive(
-    runs: Sequence[LiveRun],
-    turn_steps: int,
-    display: Display,
-    upkeeps: Sequence[TimedRun] = (),
-    deadline: float | None = None,
+    runs: Sequence[LiveRun], turn_steps: int, display: Display, deadline: float | None = None
 ) -> None:
-    """Take `runs` from launch to exit. Past `deadline` they all stop at the same step.
-
-    Timed runs have an upkeep each, and an interrupt waits for their checkpoints.
-    """
+    """Takes `runs` from launch to exit. Past `deadline` they all stop at the same step."""
     warned = False
-
-    def siblings(run: LiveRun) -> list[LiveRun]:
-        return [other for other in runs if other is not run]
 
     def tick() -> None:
         nonlocal warned
         for run in runs:
-            run.check()
-            run.sample(siblings(run))
+            run.watch()
         if interrupts.pending() and not warned:
             warned = True
             display.say("Stopping after this turn, with a checkpoint. Ctrl-C again stops at once.")
@@ -53,36 +41,35 @@ def drive(
 
     def heed_interrupt() -> None:
         if interrupts.pending():
-            for upkeep in upkeeps:
-                upkeep.save(tick)
+            for run in runs:
+                run.save(tick)
             raise KeyboardInterrupt
 
     try:
         for run in runs:
+            run.siblings = [other for other in runs if other is not run]
             run.start(tick)
-        with interrupts.deferred(bool(upkeeps)):
+        with interrupts.deferred(any(run.saves_checkpoints for run in runs)):
             for number in itertools.count():
-                time_to_save = any(upkeep.is_time_to_save for upkeep in upkeeps)
-                for upkeep in upkeeps:
-                    upkeep.between_turns(tick, time_to_save)
+                # Arms in lockstep need a checkpoint in common, so one that is due has all save.
+                time_to_save = any(run.is_time_to_save() for run in runs)
+                for run in runs:
+                    run.between_turns(tick, time_to_save)
                 heed_interrupt()
                 unfinished = [run for run in runs if run.has_steps_left]
-                timed = all(run.steps_done > run.launch.untimed_steps for run in unfinished)
+                timed = all(run.steps_done > run.untimed_steps for run in unfinished)
                 if not unfinished or (deadline and timed and time.monotonic() > deadline):
                     break
-                due = (u.steps_until_due(turn_steps) for u in upkeeps if u.run.has_steps_left)
-                steps = min(due, default=turn_steps)
+                steps = min(run.steps_until_due(turn_steps) for run in unfinished)
                 for run in balanced(runs, number):
                     run.train(steps, tick)
-            # All are scored before any ends, so that an interrupt leaves them in step.
-            for upkeep in upkeeps:
-                upkeep.conclude(tick)
-                if upkeep is not upkeeps[-1]:
+            # All are scored before any ends, so that an interrupt leaves them at the same step.
+            for run in runs:
+                run.conclude(tick)
+                if run is not runs[-1]:
                     heed_interrupt()
             for run in runs:
-                run.finish(tick, siblings(run))
+                run.finish(tick)
     finally:
         for run in runs:
             run.end("interrupted")
-        for upkeep in upkeeps:
-            upkeep.tidy()

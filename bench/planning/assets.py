@@ -3,31 +3,13 @@
 import math
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
 
 from bench.cache import cache_dir
 from bench.errors import BenchError
 from bench.job_keys import Job
+from bench.jobs.assets import Assets
 from bench.planning import models
 from bench.tasks.load import load_task
-from bench.tasks.protocol import Split
-
-
-@dataclass(frozen=True)
-class Assets:
-    state: models.InitialState
-    train: Split | None
-    eval: Split | None
-    job_steps: int
-    task_digest: str | None
-
-    @property
-    def contents(self) -> dict[str, str | None]:
-        return {
-            "model": self.state.model_digest,
-            "data.train": self.train.digest if self.train else None,
-            "data.eval": self.eval.digest if self.eval else None,
-        } | ({"task": self.task_digest} if self.task_digest else {})
 
 
 def missing(jobs: Iterable[Job]) -> list[str]:
@@ -66,6 +48,15 @@ def prepare(job: Job) -> Assets:
         assert train
         steps = math.ceil(round(recipe.epochs * train.samples / recipe.global_batch, 9)) or 1
     return Assets(state, train, evaluation, steps, task.code_digest)
+
+
+class Prepared(dict[str, Assets]):
+    """Stands in for `prepare`, and reads each job's files only once."""
+
+    def __call__(self, job: Job) -> Assets:
+        if (key := repr(job.values())) not in self:
+            self[key] = prepare(job)
+        return self[key]
 
 
 def _check_groups(job: Job, names: list[str]) -> None:

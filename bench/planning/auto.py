@@ -1,19 +1,14 @@
 """Resolve `auto` settings, once for all arms, so that no arm gets an advantage from them."""
 
-import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from bench.collect.machine import allows_batch_scheduling
 from bench.job_keys import Job
+from bench.jobs.arms import per_host
 from bench.store.schema import Host
 
 _GPU_THREADS = 4
-
-
-def per_host(workers: int, hosts: int) -> int:
-    """Ranks are spread evenly, over as many of the hosts as that allows."""
-    return workers // max(count for count in range(1, hosts + 1) if workers % count == 0)
 
 
 def resolve(
@@ -35,4 +30,4 @@ def resolve(
 def filled(job: Job, chosen: Mapping[str, Any]) -> Job:
     """The job with the `chosen` values for those execution settings that are still `auto`."""
     unset = {key: value for key, value in chosen.items() if getattr(job.execution, key) is None}
-    return dataclasses.replace(job, execution=job.execution.model_copy(update=unset))
+    return job.changed("execution", **unset)

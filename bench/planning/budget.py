@@ -17,7 +17,7 @@ _MARGIN = 0.95
 
 @dataclass(frozen=True)
 class Cost:
-    """Of one repeat, summed over its arms."""
+    """The time that one repeat takes, summed over its arms."""
 
     overhead_seconds: float
     step_seconds: float
@@ -34,8 +34,8 @@ def measured_cost(runs: Sequence[LiveRun]) -> Cost | None:
     """Evaluation, where there was one, is part of the overhead here."""
     overhead = step = 0.0
     for run in runs:
-        ranks = read_events(run.folder, run.launch.config.workers).ranks
-        steps = join_ranks(ranks, run.launch.untimed_steps)
+        workers = len([*run.folder.glob("events/rank-*.jsonl")])
+        steps = join_ranks(read_events(run.folder, workers).ranks, run.untimed_steps)
         if not steps.mean_seconds:
             return None
         step += steps.mean_seconds
@@ -46,7 +46,7 @@ def measured_cost(runs: Sequence[LiveRun]) -> Cost | None:
 def first_fit(
     seconds: float, cost: Cost, job_steps: int, repeats: int | None
 ) -> tuple[int, int | None]:
-    """Repeats, and the step at which to stop; None if the whole job fits.
+    """Returns the number of repeats, and the step to stop at, or None if the whole job fits.
 
     Repeats come before steps: the interval rests on launches, not on the steps inside them.
     """

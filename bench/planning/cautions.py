@@ -4,17 +4,17 @@ from collections.abc import Iterator, Sequence
 
 from bench.analysis.cautions import same_packages
 from bench.analysis.switches import slowing_switches
-from bench.launch.controls import inherited_variables
-from bench.launch.plan import ArmPlan
-from bench.planning import auto
+from bench.jobs.arms import per_host
+from bench.launch.runner_arm import RunnerArm
+from bench.launch.spec import inherited_variables
 from bench.report.sentences import sentence
 from bench.store.schema import Host
 
 
-def stored_warnings(arms: Sequence[ArmPlan], host: Host, hosts: int) -> Iterator[str]:
+def stored_warnings(arms: Sequence[RunnerArm], host: Host, hosts: int) -> Iterator[str]:
     """These are kept with every run, so that the verdict and the report repeat them."""
     for arm in arms:
-        threads = auto.per_host(arm.workers, hosts) * (arm.job.execution.threads or 1)
+        threads = per_host(arm.workers, hosts) * (arm.job.execution.threads or 1)
         if threads > host.cores:
             yield (
                 f"{arm.label} has more threads ({threads}) than there are cores ({host.cores}), "
@@ -28,18 +28,15 @@ def stored_warnings(arms: Sequence[ArmPlan], host: Host, hosts: int) -> Iterator
             )
 
 
-def early_warnings(arms: Sequence[ArmPlan], host: Host) -> Iterator[str]:
+def early_warnings(arms: Sequence[RunnerArm], host: Host) -> Iterator[str]:
     """Analysis finds these in the stored runs too. Here they come before the hours are spent."""
     if all(arm.versions["python"] == arms[0].versions["python"] for arm in arms[1:]):
-        yield from map(
-            sentence, same_packages({arm.environment.python: arm.packages for arm in arms})
-        )
+        packages = {arm.environment.python: arm.packages for arm in arms}
+        yield from map(sentence, same_packages(packages))
     for arm in arms:
         if host.gpus and arm.versions.get("horovod_nccl") == "none":
             yield (
                 f"The Horovod of {arm.label} has no NCCL, so its gradients go through the CPU. "
                 "That is an unfair race: see `bench doctor` for the fix."
             )
-        yield from map(
-            sentence, slowing_switches(inherited_variables() | dict(arm.environment.variables))
-        )
+        yield from map(sentence, slowing_switches({**inherited_variables(), **arm.variables}))

@@ -12,7 +12,7 @@ LOCKSTEP_MARGIN = 1.25
 
 
 def shortfall(probes: Sequence[Probe], host: Host) -> str | None:
-    """What is lacking, in words, given one probe per arm."""
+    """Takes one probe for each arm, and says in words which memory is lacking, if any is."""
     needs = {"host": (sum(p.host_memory_bytes for p in probes), available_memory_bytes())}
     if host.gpus:
         needs["GPU"] = (

@@ -3,9 +3,7 @@
 import functools
 import json
 import re
-import shutil
 import sys
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +11,7 @@ from bench.cache import cache_dir, ensure
 from bench.checksums import content_key, file_sha256
 from bench.download import with_retries
 from bench.errors import BenchError
+from bench.jobs.assets import InitialState
 from bench.launch.environment import Environment
 from bench.tasks.protocol import Head
 from bench.textfile import parse_json, read_text
@@ -23,15 +22,6 @@ _FILES_WITHOUT_WEIGHTS = ["config.json", *_TOKENIZER_FILES]
 _SMALL_FILES = [*_FILES_WITHOUT_WEIGHTS, "*.index.json"]
 _WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
 _STATE_VERSION = 2
-
-
-@dataclass(frozen=True)
-class InitialState:
-    folder: Path
-    model_digest: str
-    max_length: int | None
-    model_class: str
-    parameters: list[str]
 
 
 def location(model: str) -> Path:
@@ -99,12 +89,12 @@ def initial_state(model: str, head: Head, seed: int, pretrained: bool = True) ->
     key = content_key(_STATE_VERSION, digest, head.model_class, head.settings, seed, *drawn)
     folder = ensure(cache_dir() / "initial-states" / key, save)
     facts = json.loads((folder / "facts.json").read_text())
-    return InitialState(folder, digest, facts["max_length"], head.model_class, facts["parameters"])
+    tokenizer, names = tokenizer_files(model), facts["parameters"]
+    return InitialState(folder, digest, facts["max_length"], head.model_class, names, tokenizer)
 
 
-def copy_tokenizer(model: str, folder: Path) -> None:
-    for file in _files(_source(model, pretrained=False), _TOKENIZER_FILES):
-        shutil.copyfile(file, folder / file.name)
+def tokenizer_files(model: str) -> list[Path]:
+    return sorted(_files(_source(model, pretrained=False), _TOKENIZER_FILES))
 
 
 def _files(folder: Path, patterns: list[str]) -> set[Path]:
@@ -129,7 +119,7 @@ def _download(model: str, folder: Path, small_files: list[str], weights: bool) -
         disable_progress_bars()
 
     def attempt() -> None:
-        # Into a plain folder, not the hub's tree of links, so that the cache can be copied.
+        # A plain folder, unlike the hub's tree of links, survives copying the cache.
         snapshot_download(model, local_dir=folder, allow_patterns=small_files)
         for pattern in _WEIGHTS if weights else ():
             snapshot_download(model, local_dir=folder, allow_patterns=[pattern])

@@ -1,4 +1,4 @@
-"""From what the user asked for to a resolved plan. Whatever can be refused is refused here."""
+"""Resolves a request into a plan. Whatever can be refused is refused here."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -10,50 +10,58 @@ from bench import plugins
 from bench.collect.machine import describe_host, physical_cores
 from bench.errors import BenchError, suggest
 from bench.job_keys import Execution, Job, Measurement, Monitoring
-from bench.jobs.arms import JOB_PREFIX, Arm
+from bench.jobs.arms import JOB_PREFIX, Arm, per_host
 from bench.jobs.load import FULL_JOB, SMOKE_JOB, JobDraft, read_job
-from bench.launch import command_arm
-from bench.launch.environment import Environment, Stack, Survey
-from bench.launch.plan import NO_LOCKSTEP, ArmPlan, Plan, Request
+from bench.launch.arm import Plan
+from bench.launch.environment import Environment
+from bench.launch.kinds import kind_of
+from bench.launch.runner_arm import RunnerArm
 from bench.planning import assets, auto, cautions, micro_batch
+from bench.planning.request import Request
+from bench.planning.survey import Stack, Survey
 from bench.store.schema import Host, JobFile
 from bench.tasks.load import load_task
 
+NO_LOCKSTEP = "Lockstep cannot span hosts, so the repeats are sequential, in balanced order."
 _CPU_WORKERS = 2
 
 
 def make_plan(request: Request) -> Plan:
-    commands = {
-        position: command_arm.plan_command(arm)
-        for position, arm in enumerate(request.arms)
-        if arm.stack == command_arm.STACK
-    }
-    if not commands:
-        return _plan_ranks(request)
-    if request.hosts > 1:
-        raise BenchError(
-            "A command starts its own processes, so bench cannot spread it over hosts. "
-            "Drop the command arm, or add --launcher local."
-        )
-    if request.mode == "lockstep" or request.budget_seconds or request.seeds:
-        raise BenchError(
-            "bench cannot pace, shorten or seed a command. Drop --mode lockstep, --budget and "
-            "--seeds, or the command arm."
-        )
-    if arms := [arm for arm in request.arms if arm.stack != command_arm.STACK]:
-        plan = _plan_ranks(dataclasses.replace(request, arms=arms, mode="sequential"))
-        return dataclasses.replace(plan, commands=commands)
+    trainers = _training_the_job(request)
+    others = [kind_of(arm.stack).from_typed(arm) for arm in request.arms if arm not in trainers]
+    for other in others:
+        if request.hosts > 1:
+            raise BenchError(
+                f"A {other.noun} starts its own processes, so bench cannot spread it over hosts. "
+                f"Drop the {other.noun} arm, or add --launcher local."
+            )
+        paces = request.mode == "lockstep" or request.budget_seconds or request.seeds
+        if paces and not other.is_paced:
+            raise BenchError(
+                f"bench cannot pace, shorten or seed a {other.noun}. Drop --mode lockstep, "
+                f"--budget and --seeds, or the {other.noun} arm."
+            )
+    mode = request.mode if all(other.is_paced for other in others) else "sequential"
+    if trainers:
+        plan = _plan_job(dataclasses.replace(request, arms=trainers, mode=mode))
+        planned = {arm.label: arm for arm in (*plan.arms, *others)}
+        return dataclasses.replace(plan, arms=[planned[arm.label] for arm in request.arms])
     if request.job or request.overrides or request.workers:
         raise BenchError(
-            "A command brings its own job, so --job, --set and --workers would change nothing. "
-            "Drop them; say what it does with the arm's workers= and global_batch=."
+            f"A {others[0].noun} brings its own job, so --job, --set and --workers would change "
+            "nothing. Drop them; say what it does with the arm's workers= and global_batch=."
         )
-    host = describe_host(Environment().survey({}).gpus)
-    return Plan([], host, "sequential", request.repeats or 1, (), None, [], commands)
+    host = describe_host(Survey.of(Environment(), {}).gpus)
+    repeats = request.repeats or 1
+    return Plan(others, others[0].noun, host, mode or "sequential", repeats, assets.Prepared())
 
 
-def _plan_ranks(request: Request) -> Plan:
-    if request.job:  # before the seconds that a survey takes
+def _training_the_job(request: Request) -> list[Arm]:
+    return [arm for arm in request.arms if kind_of(arm.stack).trains_the_job]
+
+
+def _plan_job(request: Request) -> Plan:
+    if request.job:  # a mistyped key is refused before the seconds that a survey takes
         request.job.updated(request.overrides, "--set").checked()
     environments = [Environment.of(arm.python, arm.env) for arm in request.arms]
     surveys = _survey(request.arms, environments)
@@ -103,27 +111,29 @@ def _plan_ranks(request: Request) -> Plan:
         )
     return Plan(
         arms,
+        draft.name,
         host,
         mode,
         repeats,
+        assets.Prepared(),
         request.seeds,
         request.budget_seconds,
+        request.hosts,
+        job_file(request.job),
         notes,
-        hosts=request.hosts,
-        job_file=job_file(request.job),
-        warnings=list(dict.fromkeys(warnings)),
+        list(dict.fromkeys(warnings)),
     )
 
 
 def _with_micro_batches(
-    arms: list[ArmPlan], request: Request, host: Host, warn: Callable[[str], None]
-) -> list[ArmPlan]:
+    arms: list[RunnerArm], request: Request, host: Host, warn: Callable[[str], None]
+) -> list[RunnerArm]:
     demands = {
         arm.label: micro_batch.Demand(
             arm.job,
             arm.environment,
             arm.job.recipe.global_batch // arm.workers,
-            auto.per_host(arm.workers, request.hosts),
+            per_host(arm.workers, request.hosts),
         )
         for arm in arms
         if not arm.job.execution.micro_batch
@@ -148,9 +158,9 @@ def job_file(draft: JobDraft | None) -> JobFile | None:
 
 
 def unresolved_jobs(request: Request) -> list[Job]:
-    """Checked as far as they can be away from the machine that will run them."""
+    """Returns the arms' jobs, checked as far as is possible away from their machine."""
     assert request.job
-    arms = [arm for arm in request.arms if arm.stack != command_arm.STACK]
+    arms = _training_the_job(request)
     environments = [Environment.of(arm.python, arm.env) for arm in arms]
     draft = request.job.updated(request.overrides, "--set")
     return [
@@ -165,7 +175,7 @@ def _survey(arms: Sequence[Arm], environments: Sequence[Environment]) -> list[Su
     runners: dict[Environment, dict[str, str]] = {environment: {} for environment in environments}
     for arm, environment in zip(arms, environments, strict=True):
         runners[environment][arm.stack] = plugins.reference("stack", arm.stack)
-    surveys = {environment: environment.survey(used) for environment, used in runners.items()}
+    surveys = {environment: Survey.of(environment, used) for environment, used in runners.items()}
     for arm, environment in zip(arms, environments, strict=True):
         if problem := surveys[environment].stacks[arm.stack].problem:
             raise BenchError(f"The stack {arm.stack} cannot run in {environment.python}: {problem}")
@@ -185,7 +195,7 @@ def _common_gpus(arms: Sequence[Arm], surveys: Sequence[Survey]) -> Survey:
 
 def _plan_arm(
     arm: Arm, environment: Environment, survey: Survey, draft: JobDraft, workers: int
-) -> ArmPlan:
+) -> RunnerArm:
     where, stack = f"--stack {arm.label}", survey.stacks[arm.stack]
     settings = dict(arm.settings)
     workers = _typed(where, "workers", settings.pop("workers", workers), int)
@@ -205,7 +215,7 @@ def _plan_arm(
             raise BenchError(f"{where}: the option {key} sets {variable}. Write {key}=N instead.")
     check_batch(where, job, workers)
     runner, versions = plugins.reference("stack", arm.stack), survey.versions | stack.versions
-    return ArmPlan(
+    return RunnerArm(
         label=arm.label,
         stack=arm.stack,
         runner=runner,
@@ -262,9 +272,9 @@ def check_batch(where: str, job: Job, workers: int) -> None:
         raise BenchError(f"{where}: max_steps and max_eval_examples are both 0. Raise one.")
 
 
-def _check_hardware(arm: ArmPlan, survey: Survey, hosts: int) -> None:
+def _check_hardware(arm: RunnerArm, survey: Survey, hosts: int) -> None:
     where, gpus = f"--stack {arm.label}", len(survey.gpus)
-    if gpus and auto.per_host(arm.workers, hosts) > gpus:
+    if gpus and per_host(arm.workers, hosts) > gpus:
         each = f" on each of {hosts} hosts, which take equal shares" if hosts > 1 else ""
         raise BenchError(
             f"{where}: {arm.workers} workers need a GPU each, and there are {gpus}{each}. "
@@ -274,9 +284,9 @@ def _check_hardware(arm: ArmPlan, survey: Survey, hosts: int) -> None:
         raise BenchError(f"{where}: {survey.gpus[0].name} has no bf16. Set precision=fp16.")
 
 
-def _ask_runners(arms: Sequence[ArmPlan], surveys: Sequence[Survey]) -> None:
-    """Whether they refuse, in one process per environment."""
-    choosy: dict[Environment, list[ArmPlan]] = {}
+def _ask_runners(arms: Sequence[RunnerArm], surveys: Sequence[Survey]) -> None:
+    """Gives each runner the chance to refuse its job, in one process for each environment."""
+    choosy: dict[Environment, list[RunnerArm]] = {}
     for arm, survey in zip(arms, surveys, strict=True):
         if survey.stacks[arm.stack].may_refuse:
             choosy.setdefault(arm.environment, []).append(arm)

@@ -1,12 +1,23 @@
 """The events of a run, as they are read back."""
 
 from dataclasses import dataclass, field
-from typing import Literal
 
 import numpy as np
 from pydantic import Field
 
-from bench.store.schema import Status, Stored
+from bench.store.schema import Stored
+from bench.wire.events import (
+    Checkpoint,
+    End,
+    Evaluation,
+    Peaks,
+    Phase,
+    Probed,
+    Quality,
+    Resumed,
+    Start,
+    Trained,
+)
 
 STEP = np.dtype(
     [
@@ -38,9 +49,9 @@ OPTIONAL_STEP_FIELDS = (
     "reduced_bytes",
     "flops",
 )
-"""NaN where the event does not have them."""
+"""These columns are NaN where the event does not have them."""
 
-# In these two, too, what is unknown is NaN.
+# An unknown figure is NaN in the tables of samples too.
 SAMPLE = np.dtype(
     [
         ("t", "f8"),
@@ -62,80 +73,13 @@ GPU_FIGURES = (
 GPU_SAMPLE = np.dtype([("card", "i8"), ("training", "?"), *((name, "f8") for name in GPU_FIGURES)])
 
 
-Cause = Literal["error", "task", "out_of_memory", "killed", "hang", "host_lost", "disk_full"]
-"""Of a failure. The first three would happen again; the others came from outside the job."""
-
-
-class Start(Stored):
-    rank: int
-    host: int
-    pid: int
-    gpu_uuid: str | None
-    threads: int
-    cores: list[int]
-    weights_digest: str
-
-
-class Trained(Stored):
-    weights_digest: str
-    conduct: dict[str, str] = Field(default_factory=dict)
-
-
-class Probed(Stored):
-    """What the parity probe did and saw in one step, beyond that step's own event."""
-
-    step: int
-    loss_factor: float
-    received_norms: dict[str, float] | None = None
-
-
-class Peaks(Stored):
-    host_bytes: int | None
-    gpu_reserved_bytes: int | None
-    gpu_allocated_bytes: int | None
-    flops_per_second: float | None = None
-
-
-class Phase(Stored):
-    name: str
-    t: float
-    """Seconds since launch, less pauses."""
-
-
-class Quality(Stored):
-    scores: dict[str, int | float]
-
-
-class End(Stored):
-    status: Status
-    t: float
-    error: str | None = None
-    cause: str | None = None
-
-
-class Evaluation(Quality):
-    step: int
-
-
-class Checkpoint(Stored):
-    step: int
-    t: float
-
-
-class Resumed(Stored):
-    step: int
-    """That of the checkpoint, or 0."""
-    alone: bool = False
-    """In lockstep: without the other arms at the same step."""
-
-
 @dataclass(frozen=True)
 class Restart:
     resumed: Resumed
     after: End | None
-    """Of the launch before; None if that was killed."""
+    """The end of the launch before this one, or None if that launch was killed."""
     stepped: bool
-    """Whether any of the run's steps come from it."""
+    """Whether any of the run's steps come from this launch."""
 
 
 @dataclass
@@ -185,7 +129,6 @@ class RankEvents:
     trained: Trained | None = None
     peaks: Peaks | None = None
     peaks_so_far: Peaks | None = None
-    """At the latest checkpoint."""
     probed: list[Probed] = field(default_factory=list)
 
 
@@ -194,7 +137,7 @@ class Events:
     ranks: list[RankEvents] = field(default_factory=list)
     phases: list[Phase] = field(default_factory=list)
     hosts: dict[str, np.ndarray] = field(default_factory=dict)
-    """Each one's samples."""
+    """The samples of each host."""
     gpus: np.ndarray = field(default_factory=lambda: np.empty(0, GPU_SAMPLE))
     quality: Quality | None = None
     end: End | None = None
@@ -210,13 +153,13 @@ class Events:
 
     @property
     def samples(self) -> np.ndarray:
-        """Of all hosts, each by its own seconds since launch."""
+        """The samples of all hosts, ordered by each host's own seconds since launch."""
         samples = np.concatenate([np.empty(0, SAMPLE), *self.hosts.values()])
         return samples[np.argsort(samples["t"], kind="stable")]
 
     @property
     def seconds_by_phase(self) -> dict[str, float]:
-        """The time in each, but for the one that an unfinished run is in."""
+        """The time spent in each phase, leaving out the one that an unfinished run is in."""
         ends = [phase.t for phase in self.phases[1:]] + ([self.end.t] if self.end else [])
         seconds: dict[str, float] = {}
         for phase, end in zip(self.phases, ends, strict=False):
@@ -224,7 +167,7 @@ class Events:
         return seconds
 
     def add_gpus(self, gpus: np.ndarray) -> None:
-        """Of another host or launch, whose energy counts apart."""
+        """Adds another host's or launch's samples as new cards, whose energy counts apart."""
         renumbered = gpus.copy()
         renumbered["card"] += self.gpus["card"].max(initial=-1) + 1
         self.gpus = np.concatenate([self.gpus, renumbered])

@@ -18,10 +18,10 @@ from bench.store.schema import (
     RUN_FILE,
     ExperimentRecord,
     RunRecord,
-    Status,
     Stored,
 )
 from bench.textfile import parse_json, read_text
+from bench.wire.events import Status
 
 S = TypeVar("S", bound=Stored)
 
@@ -36,6 +36,21 @@ class Run:
     record: RunRecord
     events: ev.Events
     status: Status
+
+
+@dataclass(frozen=True)
+class ResumePoint:
+    """An unfinished run, and the step from which it goes on."""
+
+    run: Run
+    step: int
+    alone: bool
+    passed_over: list[str]
+    """A sentence for each later checkpoint that cannot be used."""
+
+
+Unfinished = dict[str, ResumePoint | None]
+"""What is left of one repeat, by label. None stands for a run that starts anew."""
 
 
 def read_runs(paths: Iterable[Path], skip: Callable[[str], None] | None = None) -> Iterator[Run]:

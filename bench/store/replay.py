@@ -1,16 +1,21 @@
 """Read a run's event files back. A damaged line or file is named, and costs only itself."""
 
 import contextlib
+import functools
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from pydantic import TypeAdapter
+
 from bench.store import events as ev
 from bench.store import lines, packed
 from bench.store.lines import Parsed
+from bench.wire import events as wire
 
 LARGE_BYTES = 2**18
 """Below this, reading line by line is quick enough."""
+_adapter = functools.cache(TypeAdapter)
 
 
 def read_events(folder: Path, workers: int) -> ev.Events:
@@ -45,7 +50,7 @@ def pids_by_gpu(folder: Path, ranks: Iterable[int]) -> dict[str, list[int]]:
 
 
 def pack(folder: Path) -> None:
-    """Make an ended run quick to read. It is only slower without, so a full disk is no fault."""
+    """Saves an ended run's events in parsed form. That only saves time, so errors are ignored."""
     with contextlib.suppress(OSError):
         for path in (folder / "events").glob("*.jsonl"):
             if path.stat().st_size >= LARGE_BYTES:
@@ -83,20 +88,24 @@ def _parse(data: bytes, path: Path) -> Parsed:
     return lines.parse(data)
 
 
+def _checked(kind: Any, fields: dict[str, Any]) -> Any:
+    return _adapter(kind).validate_python(fields)
+
+
 def _take(fields: dict[str, Any], events: ev.Events, rank: ev.RankEvents) -> None:
     match fields["event"]:
         case "phase":
-            events.phases.append(ev.Phase(**fields))
+            events.phases.append(_checked(wire.Phase, fields))
         case "quality":
-            events.quality = ev.Quality(**fields)
+            events.quality = _checked(wire.Quality, fields)
         case "end":
-            events.end = ev.End(**fields)
+            events.end = _checked(wire.End, fields)
         case "evaluation":
-            events.evaluations.append(ev.Evaluation(**fields))
+            events.evaluations.append(_checked(wire.Evaluation, fields))
         case "checkpoint":
-            events.checkpoints.append(ev.Checkpoint(**fields))
+            events.checkpoints.append(_checked(wire.Checkpoint, fields))
         case "resumed":
-            events.resumed = ev.Resumed(**fields)
+            events.resumed = _checked(wire.Resumed, fields)
         case "note":
             events.notes.append(str(fields["text"]))
         case "totals":
@@ -106,12 +115,12 @@ def _take(fields: dict[str, Any], events: ev.Events, rank: ev.RankEvents) -> Non
         case "scores":
             events.scores[fields["name"]] = ev.Points(**fields)
         case "start":
-            rank.start = ev.Start(**fields)
+            rank.start = _checked(wire.Start, fields)
         case "probed":
-            rank.probed.append(ev.Probed(**fields))
+            rank.probed.append(_checked(wire.Probed, fields))
         case "trained":
-            rank.trained = ev.Trained(**fields)
+            rank.trained = _checked(wire.Trained, fields)
         case "peaks":
-            rank.peaks = ev.Peaks(**fields)
+            rank.peaks = _checked(wire.Peaks, fields)
         case "peaks_so_far":
-            rank.peaks_so_far = ev.Peaks(**fields)
+            rank.peaks_so_far = _checked(wire.Peaks, fields)

@@ -1,12 +1,14 @@
-"""Join the launches of a resumed run into one account, in which each step stands once."""
+"""Joins the launches of a resumed run into one list of events, in which each step occurs once."""
 
 from collections.abc import Sequence
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import numpy as np
 
 from bench.store import events as ev
 from bench.store.replay import read_events
+from bench.wire.events import Peaks, Phase
 
 LOST = "lost"
 """The phase from a launch's last useful checkpoint until its end."""
@@ -25,7 +27,7 @@ def next_launch_folder(run: Path) -> Path:
 
 def read_launches(run: Path, workers: int) -> ev.Events:
     first, *later = (read_events(folder, workers) for folder in launch_folders(run))
-    # One that was killed before its first event did nothing.
+    # A launch that was killed before its first event did nothing.
     later = [launch for launch in later if launch.resumed or launch.end]
     return _joined([first, *later]) if later else first
 
@@ -52,12 +54,12 @@ def _joined(launches: Sequence[ev.Events]) -> ev.Events:
             whole.damage += [text for text in launch.damage if "launcher.jsonl" in text]
             for rank, part in zip(whole.ranks, launch.ranks, strict=True):
                 rank.peaks = rank.peaks and _higher(rank.peaks, part.peaks_so_far)
-        whole.phases += [ev.Phase(name=phase.name, t=elapsed + phase.t) for phase in phases]
+        whole.phases += [Phase(name=phase.name, t=elapsed + phase.t) for phase in phases]
         if launch.resumed:
             before = launches[number - 1].end
             whole.restarts.append(ev.Restart(launch.resumed, before, _stepped(launch, kept)))
         if launch is last and last.end:
-            whole.end = last.end.model_copy(update={"t": elapsed + end})
+            whole.end = replace(last.end, t=elapsed + end)
         elapsed += end
     whole.evaluations = list({each.step: each for each in whole.evaluations}.values())
     used = {min(starts[number:]) for number in range(len(starts))} - {0}
@@ -68,9 +70,10 @@ def _joined(launches: Sequence[ev.Events]) -> ev.Events:
     return whole
 
 
-def _higher(peaks: ev.Peaks, earlier: ev.Peaks | None) -> ev.Peaks:
-    higher = {key: size for key, size in earlier or () if (size or 0) > (getattr(peaks, key) or 0)}
-    return peaks.model_copy(update=higher)
+def _higher(peaks: Peaks, earlier: Peaks | None) -> Peaks:
+    before = asdict(earlier) if earlier else {}
+    higher = {key: size for key, size in before.items() if (size or 0) > (getattr(peaks, key) or 0)}
+    return replace(peaks, **higher)
 
 
 def _add_steps(whole: ev.Events, launch: ev.Events, kept: float, from_the_start: bool) -> None:
@@ -91,11 +94,11 @@ def _add_samples(whole: ev.Events, launch: ev.Events, elapsed: float) -> None:
     whole.add_gpus(launch.gpus)
 
 
-def _until_lost(launch: ev.Events, kept: float, start: int, end: float) -> list[ev.Phase]:
+def _until_lost(launch: ev.Events, kept: float, start: int, end: float) -> list[Phase]:
     training = (phase.t for phase in launch.phases if phase.name == "training")
     saved = (each.t for each in launch.checkpoints if start < each.step <= kept)
     useful = max(saved, default=next(training, end))
-    return [*(phase for phase in launch.phases if phase.t < useful), ev.Phase(name=LOST, t=useful)]
+    return [*(phase for phase in launch.phases if phase.t < useful), Phase(name=LOST, t=useful)]
 
 
 def _stepped(launch: ev.Events, kept: float) -> bool:

@@ -1,6 +1,6 @@
 """Defines format version 1 of run.json and experiment.json. See docs/results.md."""
 
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict
 
@@ -9,7 +9,6 @@ RUN_FILE = "run.json"
 EXPERIMENT_FILE = "experiment.json"
 
 Mode = Literal["sequential", "lockstep"]
-Status = Literal["completed", "running", "failed", "interrupted"]
 
 
 class Stored(BaseModel):
@@ -154,6 +153,7 @@ class StoredArm(Stored):
 
 
 class StoredCommand(Stored):
+    stack: ClassVar[str] = "command"
     label: str
     position: int
     """The arm's index among all arms, from 0."""
@@ -185,10 +185,20 @@ class ExperimentRecord(Stored):
     arms: list[StoredArm]
     commands: list[StoredCommand] = []
 
+    @classmethod
+    def with_arms(cls, all_arms: list[Any], **fields: Any) -> "ExperimentRecord":
+        """The format keeps each kind of arm in a list of its own."""
+        commands = [arm for arm in all_arms if isinstance(arm, StoredCommand)]
+        return cls(arms=[a for a in all_arms if a not in commands], commands=commands, **fields)
+
+    @property
+    def all_arms(self) -> list[StoredArm | StoredCommand]:
+        """The arms of every kind, in the order in which they were typed."""
+        found: list[StoredArm | StoredCommand] = [*self.arms]
+        for command in self.commands:
+            found.insert(command.position, command)
+        return found
+
     @property
     def labels(self) -> list[str]:
-        """List the labels of all arms, in the order in which the user gave them."""
-        labels = [arm.label for arm in self.arms]
-        for command in self.commands:
-            labels.insert(command.position, command.label)
-        return labels
+        return [arm.label for arm in self.all_arms]

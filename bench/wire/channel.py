@@ -1,12 +1,12 @@
-"""A rank's line to the launcher, which paces it, and the heartbeat by which it shows progress."""
+"""A rank's end of its connection to the launcher, and the heartbeat that shows its progress."""
 
 from __future__ import annotations
 
-import json
 import mmap
 import socket
 from pathlib import Path
-from typing import Any
+
+from bench.wire.messages import Failed, Idle, Message, decode
 
 
 class Channel:
@@ -15,28 +15,25 @@ class Channel:
         connection.set_inheritable(False)
         self._file = connection.makefile("rwb")
 
-    def wait(self, problem: str | None = None) -> Any:
-        """Say that this rank is idle, and what kept it from its last errand, if anything.
+    def wait(self, problem: str | None = None) -> Message:
+        """Reports that this rank is idle, and returns the launcher's next request."""
+        return decode(self._exchange(Idle(problem)))
 
-        The answer is a number of steps (0: move on), or an errand's name and arguments.
+    def fail(self, failure: Failed) -> None:
+        """Reports an error and waits to be killed.
+
+        Exiting would break the other ranks' connections, and their errors could hide this one.
         """
-        return json.loads(self._ask({"problem": problem}))
+        self._exchange(failure)
 
-    def fail(self, message: str, cause: str) -> None:
-        """Report an error and wait to be killed.
-
-        Exiting would break the peers' connections, and their errors could hide this one.
-        """
-        self._ask({"error": message, "cause": cause})
-
-    def _ask(self, report: dict[str, Any]) -> bytes:
-        self._file.write(json.dumps(report).encode() + b"\n")
+    def _exchange(self, message: Message) -> bytes:
+        self._file.write(message.encode())
         self._file.flush()
         return self._file.readline()
 
 
 class Heartbeat:
-    """A counter in a mapped file. All ranks count the same points, so the lowest is behind."""
+    """A counter in a mapped file. All ranks beat at the same points, so the lowest is behind."""
 
     def __init__(self, path: Path | None = None) -> None:
         memory = mmap.mmap(-1, 8)

@@ -1,4 +1,4 @@
-"""Everything that the launcher tells a rank."""
+"""Everything that the launcher tells a rank before it starts."""
 
 from __future__ import annotations
 
@@ -9,8 +9,9 @@ PROBE_STEPS = 4
 PROBE_CLIP_LIMIT = 256.0
 """The probe clips at no more than this, so that a gradient beyond the limit still fits in fp16."""
 SKIPPED_STEPS = 2
-"""Before a trace. The first makes the optimizer's state, and the second DDP's buckets."""
+"""A trace leaves these out: the first creates the optimizer's state, the second DDP's buckets."""
 TRACED_STEPS = 3
+TRACE_LAST_STEP = SKIPPED_STEPS + TRACED_STEPS
 CHECKPOINT_FILES = ("model.safetensors", "optimizer.safetensors", "state.json")
 
 
@@ -25,11 +26,11 @@ class RankConfig:
     device: str
     initial_state: str
     train_folder: str | None
-    eval_folder: str | None
     schedule_steps: int
     """The length of the learning-rate schedule, however many steps are granted."""
-    probe: bool
     timeout_seconds: int
+    eval_folder: str | None = None
+    probe: bool = False
     trace_folder: str | None = None
     """Where a profiler trace goes, in a launch that is made for one."""
     model_class: str = "AutoModelForQuestionAnswering"
@@ -37,11 +38,11 @@ class RankConfig:
     """The folder to go on from, which was written after step `steps_done`."""
     steps_done: int = 0
     meeting: dict[str, Any] = field(default_factory=dict)
-    """Across hosts: the fields of Place that say how to reach the others."""
+    """On several hosts, the fields of Place that say how to reach the other ranks."""
 
     @property
     def forkable(self) -> bool:
-        """Only what is not timed. CUDA may not survive a fork."""
+        """Only ranks that are not timed are forked, and only on a CPU: CUDA may not survive it."""
         return self.probe and self.device == "cpu"
 
     @property
@@ -53,5 +54,5 @@ class RankConfig:
 
     @property
     def micro_batches(self) -> int:
-        """Per rank and step, rounded up: the last one may be smaller."""
+        """The number that one rank takes in one step. The last of them may be smaller."""
         return int(-(-self.job["global_batch"] // (self.workers * self.job["micro_batch"])))

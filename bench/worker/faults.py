@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from bench.errors import is_disk_full
+from bench.wire.messages import Failed
 from bench.wire.rank_config import RankConfig
 
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "cublas_status_alloc_failed")
@@ -12,16 +13,16 @@ class TaskError(Exception):
     """The job's task breaks its contract, which is no fault of the stack that noticed."""
 
 
-def describe(error: Exception, config: RankConfig | None) -> tuple[str, str]:
-    """The message, and the cause as bench.store.events.Cause names it."""
+def describe(error: Exception, config: RankConfig | None) -> Failed:
     if isinstance(error, TaskError):
-        return str(error), "task"
+        return Failed(str(error), "task")
     message = f"{type(error).__name__}: {error}"
     if is_out_of_memory(error):
-        return f"{message.splitlines()[0]} {_less_memory(config)}", "out_of_memory"
+        return Failed(f"{message.splitlines()[0]} {_less_memory(config)}", "out_of_memory")
     if is_disk_full(error):
-        return f"the disk is full ({error}). Free some room, then run `bench resume`", "disk_full"
-    return message, "error"
+        fix = "Free some room, then run `bench resume`"
+        return Failed(f"the disk is full ({error}). {fix}", "disk_full")
+    return Failed(message, "error")
 
 
 def is_out_of_memory(error: Exception) -> bool:

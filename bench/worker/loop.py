@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from bench.wire.events import Probed
 from bench.wire.rank_config import RankConfig
 from bench.worker import checkpoint
 from bench.worker.probe import Probe
@@ -55,9 +56,7 @@ def steps(
             with recorder.paused():
                 recorder.note(update_norm=probe.update_norm())
                 received = probe.received_norms(recorder.gradient_norm)
-                requests.events.write(
-                    "probed", step=number, loss_factor=factor, received_norms=received
-                )
+                requests.events.record(Probed(number, factor, received))
         elif job["added_delay"]:
             recorder.drain()
             _spin(job["added_delay"] * (time.perf_counter() - began))

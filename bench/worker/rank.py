@@ -15,7 +15,7 @@ from pathlib import Path
 import torch
 
 from bench.wire.channel import Channel, Heartbeat
-from bench.wire.events import EventFile
+from bench.wire.events import EventFile, Peaks, Start, Trained
 from bench.wire.rank_config import RankConfig
 from bench.worker import checkpoint, faults, loop, probe, recipe
 from bench.worker.digests import weights_digest
@@ -33,13 +33,13 @@ from bench.worker.tracing import traced
 def main(scratch: str, rank: int, descriptor: int, events_path: str) -> None:
     channel, config = Channel(descriptor), None
     try:
-        config = RankConfig(**json.loads(Path(scratch, "order.json").read_text()))
+        config = RankConfig(**json.loads(Path(scratch, "config.json").read_text()))
         _run(config, rank, Path(scratch), channel, EventFile(Path(events_path)))
     except Exception as error:
         with suppress(OSError):  # the log may be on the disk that is full
             traceback.print_exc()
             sys.stderr.flush()
-        channel.fail(*faults.describe(error, config))
+        channel.fail(faults.describe(error, config))
         os._exit(1)
     sys.stdout.flush()
     sys.stderr.flush()
@@ -80,8 +80,7 @@ def _run(config: RankConfig, rank: int, scratch: Path, channel: Channel, events:
     recorder.watch(model)
     heartbeat.beat()
     runner.prepare(model, lambda model: recipe.make_optimizer(model, job), config.micro_batches)
-    events.write(
-        "start",
+    start = Start(
         rank=rank,
         host=place.host,
         pid=os.getpid(),
@@ -90,6 +89,7 @@ def _run(config: RankConfig, rank: int, scratch: Path, channel: Channel, events:
         cores=sorted(os.sched_getaffinity(0)),
         weights_digest=weights_digest(runner.weights()),
     )
+    events.record(start)
     memory = PeakMemory(device)
     memory.reset()  # a stack that shards has had the whole model so far
     # Each full collection would otherwise walk torch's million import-time objects mid-step.
@@ -110,8 +110,8 @@ def _run(config: RankConfig, rank: int, scratch: Path, channel: Channel, events:
     requests.until_granted()  # the final evaluation, for which a runner may gather its model
     peaks = memory.read()  # before the weights are gathered
     digest = weights_digest(runner.weights())
-    events.write("trained", weights_digest=digest, conduct=runner.conduct())
-    events.write("peaks", **peaks, flops_per_second=_peak_speed(config, device))
+    events.record(Trained(digest, runner.conduct()))
+    events.record(Peaks(**peaks, flops_per_second=_peak_speed(config, device)))
     channel.wait()
     runner.close()
 

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import shutil
-from collections.abc import Callable
-from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from bench.wire.channel import Channel, Heartbeat
-from bench.wire.events import EventFile
+from bench.wire.events import EventFile, PeaksSoFar
+from bench.wire.messages import Evaluate, ExportModel, SaveCheckpoint, Train
 from bench.wire.rank_config import RankConfig
 from bench.worker import checkpoint
 from bench.worker.evaluation import evaluate
@@ -23,7 +22,7 @@ class RequestHandler:
     config: RankConfig
     runner: Runner
     model: Any
-    """As it was before the stack wrapped it."""
+    """The model as it was before the stack wrapped it."""
     scaler: Any
     eval_data: Workload | None
     scratch: Path
@@ -33,18 +32,23 @@ class RequestHandler:
     memory: PeakMemory
 
     def until_granted(self) -> int:
-        """The number of steps to take next; 0 when training is over."""
-        requests: dict[str, Callable[..., str | None]] = {
-            "evaluate": self._evaluate,
-            "save": self._save,
-            "export": self._export,
-        }
+        """Serves requests until one grants steps. Returns their number, or 0 on `Proceed`."""
         problem = None
-        while isinstance(request := self.channel.wait(problem), list):
-            name, *arguments = request
-            with nullcontext() if name == "evaluate" else self.memory.excluding():
-                problem = requests[name](*arguments)
-        return int(request)
+        while True:
+            request, problem = self.channel.wait(problem), None
+            match request:
+                case Train(steps):
+                    return steps
+                case Evaluate():
+                    self._evaluate()
+                case SaveCheckpoint(folder, step):
+                    with self.memory.excluding():
+                        problem = self._save(folder, step)
+                case ExportModel(folder):
+                    with self.memory.excluding():
+                        problem = self._export(folder)
+                case _:
+                    return 0
 
     def _evaluate(self) -> None:
         assert self.eval_data is not None
@@ -52,7 +56,7 @@ class RequestHandler:
         evaluate(self.config, self.runner, self.eval_data, self.events, self.heartbeat, output)
 
     def _save(self, folder: str, step: int) -> str | None:
-        self.events.write("peaks_so_far", **self.memory.read())
+        self.events.record(PeaksSoFar(**self.memory.read()))
         self.events.sync()  # a checkpoint is of no use without the steps that led to it
         problem = None if self.runner.resumable else "the runner does not set resumable"
         if problem and not self.config.probe:  # `bench stacks --check` reads the state all the same

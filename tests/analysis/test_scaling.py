@@ -8,8 +8,8 @@ import pytest
 from bench.analysis.groups import groups
 from bench.analysis.results import load_results
 from bench.analysis.scaling import sweeps
-from bench.jobs.arms import parse_arms, swept
-from bench.planning.auto import per_host
+from bench.jobs.arms import parse_arms, per_host
+from bench.planning.request import swept
 from bench.report import scaling, wording
 from tests.commands import invoke
 from tests.made_up import HOST, write_run

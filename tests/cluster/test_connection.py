@@ -1,4 +1,4 @@
-"""The line between two hosts' benches, with a real process at its other end."""
+"""The connection between two hosts' benches, with a real process at its other end."""
 
 import signal
 import socket
@@ -10,17 +10,19 @@ import pytest
 
 from bench.cluster import connection as lines
 from bench.cluster.connection import Connection, ConnectionLost
-from tests.cluster import daemon
+from bench.wire.messages import Idle, Proceed, Train
+from tests.cluster.machines import daemon
 
 BEAT_SECONDS, FROZEN_SECONDS = 0.05, 1.5
 PEER = f"""
 import socket, sys, time
 from bench.cluster import connection as lines
+from bench.wire.messages import Idle, Proceed
 lines._BEAT_SECONDS = {BEAT_SECONDS}
 line = lines.Connection(socket.create_connection(("127.0.0.1", int(sys.argv[1]))), "test")
-line.send("hello")
-time.sleep(line.next(None)["seconds"])
-line.part("end")
+line.send(Idle())
+time.sleep(line.next(None).steps / 100)
+line.send_last(Proceed())
 """
 
 
@@ -38,7 +40,7 @@ def peer():
         server.accept()[0] as connection,
     ):
         line = Connection(connection, "host 0")
-        assert line.next(None) == {"kind": "hello"}
+        assert line.next(None) == Idle()
         yield line, process
 
 
@@ -54,23 +56,23 @@ def test_a_frozen_bench_is_given_up():
 def test_a_busy_bench_is_waited_for():
     with peer() as (line, _):
         assert line.next(4 * BEAT_SECONDS) is None  # beats are no messages, and prolong no wait
-        line.send("work", seconds=1.5 * FROZEN_SECONDS)
-        assert line.next(None) == {"kind": "end"}
+        line.send(Train(round(150 * FROZEN_SECONDS)))
+        assert line.next(None) == Proceed()
 
 
-def test_a_farewell_waits_for_a_bench_that_was_busy():
+def test_a_last_message_waits_for_a_bench_that_was_busy():
     with peer() as (line, process):
-        line.send("work", seconds=0)
+        line.send(Train(0))
         process.wait(60)
         time.sleep(4 * BEAT_SECONDS)
-        line.send("plan")
-        assert line.next(None) == {"kind": "end"}
+        line.send(Idle())
+        assert line.next(None) == Proceed()
 
 
-def test_a_farewell_to_a_bench_that_has_gone_is_no_error():
+def test_a_last_message_to_a_bench_that_has_gone_is_no_error():
     with peer() as (line, process):
         process.kill()
         process.wait()
-        line.part("end")
+        line.send_last(Proceed())
         with pytest.raises(ConnectionLost):
             line.next(60)

@@ -13,9 +13,9 @@ from bench.errors import BenchError
 from bench.jobs.arms import parse_arms
 from bench.jobs.load import read_job
 from bench.launch.environment import Environment
-from bench.launch.plan import Request
-from bench.planning.ablation import walk
+from bench.planning.ablation import changes_between
 from bench.planning.planner import make_plan
+from bench.planning.request import Request
 from bench.report import explanation as answer
 from tests.commands import bench, invoke, show, stacks
 from tests.made_up import WOBBLE, write_experiment
@@ -35,13 +35,13 @@ def arms():
     return {arm.label: arm for arm in make_plan(Request(parse_arms(ARMS), read_job("smoke"))).arms}
 
 
-def settings(hops):
-    return [(hop.setting, hop.old, hop.new) for hop in hops]
+def settings(changes):
+    return [(hop.setting, hop.old, hop.new) for hop in changes]
 
 
 @pytest.mark.slow
 def test_the_way_between_the_2020_arms(arms):
-    assert settings(walk(arms["ddp-2020"], arms["horovod-2020"])) == [
+    assert settings(changes_between(arms["ddp-2020"], arms["horovod-2020"])) == [
         ("padding", "max_length", "longest"),
         ("sync_every_micro_batch", "true", "false"),
         ("find_unused_parameters", "true", "false"),
@@ -58,16 +58,16 @@ def test_each_hop_changes_one_thing_and_every_arm_on_the_way_can_run(arms):
 
     secret = replace(arms["four"], environment=Environment(variables=(("TOKEN", "hunter2"),)))
     for a, b in (arms["two"], secret), (secret, arms["two"]):
-        hops = walk(a, b)
-        assert [hop.start for hop in hops] + [b] == [a] + [hop.end for hop in hops]
-        assert "hunter2" not in repr([settings(hops), [hop.end.label for hop in hops]])
-        for hop in hops:
+        changes = changes_between(a, b)
+        assert [hop.start for hop in changes] + [b] == [a] + [hop.end for hop in changes]
+        assert "hunter2" not in repr([settings(changes), [hop.end.label for hop in changes]])
+        for hop in changes:
             assert {k for k, _ in flat(hop.start).items() ^ flat(hop.end).items()} == {hop.setting}
             assert 48 // hop.end.workers % hop.end.job.execution.micro_batch == 0
     with pytest.raises(BenchError, match="does not divide"):
-        walk(arms["sixteen"], arms["twelve"])
+        changes_between(arms["sixteen"], arms["twelve"])
     with pytest.raises(BenchError, match="differ in no setting"):
-        walk(arms["two"], replace(arms["two"], label="twin"))
+        changes_between(arms["two"], replace(arms["two"], label="twin"))
 
 
 def factor(folder, setting, ratio, **candidate):
@@ -93,8 +93,8 @@ def test_factors_are_held_against_the_total(tmp_path):
 def test_the_products_interval_covers_the_truth():
     rng, covered = np.random.default_rng(0), 0
     for _ in range(2000):
-        hops = [rng.normal(math.log(2), spread, 3).tolist() for spread in (0.01, 0.03, 0.05)]
-        product = intervals.sum_of_means(hops).exp()
+        changes = [rng.normal(math.log(2), spread, 3).tolist() for spread in (0.01, 0.03, 0.05)]
+        product = intervals.sum_of_means(changes).exp()
         covered += product.low < 8 < product.high
     assert 0.93 < covered / 2000 < 0.975
 

@@ -1,6 +1,5 @@
 """The nightly script, with real environments, and its workflows."""
 
-import importlib.util
 import json
 import shutil
 import subprocess
@@ -10,15 +9,13 @@ from pathlib import Path
 import pytest
 
 from bench.cache import cache_dir
+from bench.experiment import nightly
 from tests.commands import ROOT, bench, show
 from tests.logs import check_real_trainer_logs
 from tests.made_up import WOBBLE, write_experiment
 
 SCRIPT = ROOT / ".ci/nightly.py"
 ENVIRONMENTS = Path(__file__).parents[1] / "fixtures"
-spec = importlib.util.spec_from_file_location("nightly", SCRIPT)
-nightly = importlib.util.module_from_spec(spec)
-spec.loader.exec_module(nightly)
 
 
 @pytest.mark.slow

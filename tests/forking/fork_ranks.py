@@ -40,11 +40,11 @@ def install():
     fork_server.start, fork_server.warm_up = process.start_call, lambda *_: 0.0
 
 
-class _Child(fork_server.Forked):
-    returncode = property(fork_server.Forked.poll)
+class _Child(process.Descendant):
+    returncode = property(process.Descendant.poll)
 
 
-def _fork(order, output, env, pass_fds):
+def _fork(call, output, env, pass_fds):
     sys.stdout.flush()
     sys.stderr.flush()
     started, starting = os.pipe()
@@ -56,7 +56,7 @@ def _fork(order, output, env, pass_fds):
         return _Child(pid)
     try:
         _become_a_new_process(output, env, pass_fds)
-        boot.obey(json.loads(order))
+        boot.obey(json.loads(call))
     except BaseException:
         traceback.print_exc()
     finally:

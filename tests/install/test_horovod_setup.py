@@ -30,7 +30,7 @@ from bench.install.target import (
 from bench.install.toolchain import check_toolchain
 from bench.install.verify import VerificationError, verify
 from bench.launch import process
-from bench.launch.environment import Environment, Survey
+from bench.planning.survey import Survey
 from tests.commands import invoke
 
 REAL_CACHE = cache_dir()
@@ -338,7 +338,7 @@ def test_doctor_calls_horovod_without_nccl_unfair_on_a_gpu(monkeypatch, has_gpu,
     gpus = [{"name": "NVIDIA T4", "memory_bytes": 2**34, "bf16": False}] * has_gpu
     stacks = {"horovod": {"versions": {"horovod_nccl": nccl}}}
     survey = Survey.model_validate({"versions": {}, "packages": {}, "gpus": gpus, "stacks": stacks})
-    monkeypatch.setattr(Environment, "survey", lambda *_: survey)
+    monkeypatch.setattr(Survey, "of", lambda *_: survey)
     assert ("unfair race" in invoke("doctor").stdout) == unfair
 
 

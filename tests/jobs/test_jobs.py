@@ -6,6 +6,8 @@ from hypothesis import strategies as st
 
 from bench import units
 from bench.errors import BenchError
+from bench.planning.planner import make_plan
+from bench.planning.request import Request
 from bench.jobs.arms import parse_arm, parse_arms, redacted
 from bench.jobs.load import builtin_jobs, parse_assignments, read_job
 from bench.plugins import references
@@ -135,7 +137,7 @@ def test_secrets_stay_out_of_the_label_and_the_store():
 )
 def test_an_empty_value_or_a_space_for_a_comma_is_refused(text, words):
     with pytest.raises(BenchError, match=words) as refusal:
-        parse_arm(text)
+        make_plan(Request([parse_arm(text)]))
     assert "hunter2" not in str(refusal.value)
 
 

@@ -153,6 +153,9 @@ def test_calibrate_finds_a_known_delay(tmp_path):
         tmp_path,
     )
     found = json.loads(done.stdout)
+    # The truth is 1 and 0.25. Turns cancel the machine's drift, and a factor of 2 is to spare.
+    twin, slowed = (each["speed_ratio"] for each in found["comparisons"])
+    assert slowed < 0.5 < twin
     assert (found["repeats"], found["smallest_change"] > found["launch_spread"] > 0) == (2, True)
     assert compare(tmp_path, "--baseline", "baseline")["slowed"]["differences"] == [
         "added_delay: 0.0 against 3.0"

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from bench.errors import BenchError
 from bench.jobs.load import read_job
 from bench.launch.environment import Environment
-from bench.launch.plan import ArmPlan
+from bench.launch.runner_arm import RunnerArm
 from bench.launch.turns import balanced
 from bench.planning import auto, budget, cautions, memory, micro_batch, models
 from bench.store.schema import Gpu
@@ -124,7 +124,7 @@ def test_the_memory_trial_grows_with_the_batch_and_stops_at_the_limit():
 def test_horovod_without_nccl_and_a_profiling_switch_are_named_before_training(monkeypatch):
     monkeypatch.setenv("HOROVOD_TIMELINE", "trace.json")
     job, versions = read_job("smoke").checked(), {"horovod_nccl": "none"}
-    arm = ArmPlan("hvd", "horovod", "", Environment(), 1, {}, job, versions, {}, {})
+    arm = RunnerArm("hvd", "horovod", "", Environment(), 1, {}, job, versions, {}, {})
     host = HOST.model_copy(update={"gpus": [Gpu(name="g", memory_bytes=2**34, bf16=True)]})
     unfair, switch = cautions.early_warnings([arm], host)
     assert "unfair race" in unfair

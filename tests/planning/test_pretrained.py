@@ -74,7 +74,8 @@ def test_a_hub_model_is_fetched_without_weights_and_then_serves_offline(bare_mod
     asked.clear()
     assert assets.missing([drawn]) == []
     assert models.read_config("owner/model") == CONFIG
-    models.copy_tokenizer("owner/model", bare_model.parent)
+    for file in models.tokenizer_files("owner/model"):
+        shutil.copy(file, bare_model.parent)
     assert (bare_model.parent / "vocab.txt").exists()
     assert asked == []
     with pytest.raises(BenchError, match="the model owner/model"):

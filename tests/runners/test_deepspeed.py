@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 from dataclasses import replace
 
 import pytest
@@ -9,12 +10,12 @@ import pytest
 from bench.analysis.steps import join_ranks
 from bench.jobs.arms import parse_arms
 from bench.jobs.load import read_job
-from bench.launch import runner_arm
-from bench.launch.live_run import LiveRun
-from bench.launch.plan import Request
-from bench.planning import assets, models
+from bench.launch.rank_run import RankRun
+from bench.planning import models
 from bench.planning.planner import make_plan
+from bench.planning.request import Request
 from bench.store.replay import read_events
+from bench.wire.messages import SaveCheckpoint
 from bench.wire.rank_config import RankConfig
 
 pytestmark = pytest.mark.slow
@@ -31,14 +32,16 @@ def train(tmp_path_factory):
     job, model = read_job("smoke"), tmp_path_factory.mktemp("model")
     name = job.checked().recipe.model
     models.fetch(name)
-    models.copy_tokenizer(name, model)
+    for file in models.tokenizer_files(name):
+        shutil.copy(file, model)
     small = {"num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 32}
+    small["initializer_range"] = 0.3  # so that the first steps overflow in fp16
     (model / "config.json").write_text(json.dumps(models.read_config(name) | small))
     settings = {"model": str(model), "pretrained": False, "max_eval_examples": 0}
     settings |= {"global_batch": 4, "micro_batch": 1, "max_steps": STEPS, "warmup_ratio": 0}
     plan = make_plan(Request(parse_arms(["ddp"]), job, settings, mode="sequential"))
     (arm,) = plan.arms
-    ddp = runner_arm.timed_launch("", arm, plan, assets.prepare(arm.job), None)
+    ddp = arm.timed_spec(plan, "", None)
 
     def train(options, save_after=(), resume=None, **job):
         """With DeepSpeed's options, or None for DDP. Checkpoints are in folders named by step."""
@@ -48,7 +51,7 @@ def train(tmp_path_factory):
             config = replace(config, runner="tests.deepspeed_as_on_cuda:AsOnCuda", options=options)
         if resume:
             config = replace(config, checkpoint=str(resume), steps_done=int(resume.name))
-        run = LiveRun(replace(ddp, config=config), folder, None, lockstep=False)
+        run = RankRun(replace(ddp, config=config), folder, None, lockstep=False)
         try:
             run.start(list)
             while run.has_steps_left:
@@ -56,8 +59,8 @@ def train(tmp_path_factory):
                 if run.steps_done in save_after:
                     (checkpoint := folder / str(run.steps_done)).mkdir()
                     with run.turn(list):
-                        assert not run.ask(["save", str(checkpoint), run.steps_done], list)
-            run.finish(list, [])
+                        assert not run.ask(SaveCheckpoint(str(checkpoint), run.steps_done), list)
+            run.finish(list)
         finally:
             run.end("interrupted")
         assert not run.error

@@ -3,6 +3,7 @@
 import csv
 import gzip
 import json
+import shutil
 
 import numpy as np
 import pyarrow
@@ -128,7 +129,8 @@ def test_what_would_be_misread_in_silence(tmp_path):
 def test_a_trained_head_keeps_its_classes_in_the_datas_order(tmp_path):
     source, kind = models.fetch(JOB.recipe.model), "AutoModelForSequenceClassification"
     initial_state.save(str(source), kind, {"id2label": ["yes", "no"]}, 1, str(tmp_path / "a"))
-    models.copy_tokenizer(JOB.recipe.model, tmp_path / "a")
+    for file in models.tokenizer_files(JOB.recipe.model):
+        shutil.copy(file, tmp_path / "a")
     initial_state.save(
         str(tmp_path / "a"), kind, {"id2label": ["no", "yes"]}, 2, str(tmp_path / "b")
     )

@@ -32,7 +32,7 @@ def job(data):
 def fast(job):
     prepared = assets.prepare(job)
     folders = str(prepared.state.folder), str(prepared.train.folder)
-    return RankConfig("", {}, "", job.values(), 2, "cpu", *folders, None, 10, False, 1)
+    return RankConfig("", {}, "", job.values(), 2, "cpu", *folders, 10, 1)
 
 
 def changed(order, **settings):

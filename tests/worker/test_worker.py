@@ -24,7 +24,7 @@ CPU = torch.device("cpu")
 
 
 def order(workers=1, **job):
-    return RankConfig("", {}, "", JOB.values() | job, workers, "cpu", "", None, None, 10, False, 1)
+    return RankConfig("", {}, "", JOB.values() | job, workers, "cpu", "", None, 10, 1)
 
 
 @given(st.integers(1, 60), st.integers(1, 50), st.integers(0, 2**62))
@@ -209,7 +209,7 @@ def test_nor_does_one_whose_optimizer_holds_a_share_of_the_parameters(tmp_path):
 
 
 def test_advice_on_memory_is_in_the_arms_micro_batch_also_from_a_probe():
-    message, _ = faults.describe(MemoryError(), order(micro_batch=6, timed_micro_batch=12))
+    message = faults.describe(MemoryError(), order(micro_batch=6, timed_micro_batch=12)).error
     assert "at micro_batch=12. Set micro_batch=6" in message
 
 

@@ -1,0 +1,157 @@
+"""`bench nightly`: a locked baseline environment against an upgraded one, in one experiment.
+
+Each step is a `bench` command, since users give its arguments as text. See docs/nightly.md.
+"""
+
+import datetime
+import json
+import os
+import shlex
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from bench import units
+from bench.analysis.verdicts import repeats_to_add
+from bench.checksums import file_sha256
+from bench.errors import BenchError
+from bench.jobs.arms import parse_arm, resupply_name
+
+BENCH = [sys.executable, "-P", "-m", "bench"]
+INCONCLUSIVE_NIGHTS = 3
+
+
+class Broken(Exception):
+    """A step ended without a verdict."""
+
+
+@dataclass(frozen=True)
+class Gate:
+    experiment: Path
+    out: Path
+    arguments: list[str]
+
+    def compare(self) -> dict[str, Any]:
+        files = ["--markdown", self.out / "verdict.md", "--junit", self.out / "junit.xml"]
+        command = [*BENCH, "compare", self.experiment, "--baseline", "baseline", "--json", *files]
+        text = call([*command, *self.arguments], accept=(0, 1, 3), capture=True)
+        if not text:
+            raise Broken("`bench compare` gave no verdict")
+        (self.out / "verdict.json").write_text(text)
+        comparison: dict[str, Any] = json.loads(text)["comparisons"][0]
+        return comparison
+
+    def settle(self, seconds_per_repeat: float, extra_seconds: float) -> str:
+        """Add repeats while they could settle the verdict and the time lasts."""
+        deadline = time.monotonic() + extra_seconds
+        while (comparison := self.compare())["repeats_needed"]:
+            affordable = int((deadline - time.monotonic()) / seconds_per_repeat)
+            wanted = repeats_to_add(comparison["repeats"], comparison["repeats_needed"])
+            if affordable < 1:
+                break
+            count = min(wanted, affordable)
+            call([*BENCH, "resume", self.experiment, "--add-repeats", count], accept=(0, 1))
+        return str(comparison["verdict"])
+
+
+def call(command: list[Any], accept: tuple[int, ...] = (0,), capture: bool = False) -> str:
+    words = [str(word) for word in command]
+    done = subprocess.run(words, text=True, stdout=subprocess.PIPE if capture else None)
+    if done.returncode not in accept:
+        # Only the start of the command: an arm's later words may hold a secret.
+        raise Broken(f"`{shlex.join(words[:5])} ...` exited with {done.returncode}")
+    return done.stdout
+
+
+def build(folder: Path, requirements: Path, stack: str, locked: bool) -> Path:
+    """A locked environment is kept until its file changes; the other is always made anew."""
+    python, stamp, digest = folder / "bin/python", folder / "built-from", file_sha256(requirements)
+    if not (locked and python.exists() and stamp.exists() and stamp.read_text() == digest):
+        call([sys.executable, "-m", "venv", "--clear", folder])
+        call([python, "-m", "pip", "install", "--quiet", "--requirement", requirements])
+        stamp.write_text(digest)
+    if stack.partition(":")[0] == "horovod":
+        call([*BENCH, "setup", "horovod", "--python", python])
+    return python
+
+
+def inconclusive_nights(file: Path, verdict: str, today: str) -> int:
+    """Returns the length of the current streak. A second run on one day is not another night."""
+    nights = set(json.loads(file.read_text())) if file.exists() else set()
+    nights = nights | {today} if verdict == "inconclusive" else set()
+    file.write_text(json.dumps(sorted(nights)))
+    return len(nights)
+
+
+def outcome(verdict: str, nights: int) -> tuple[int, str, str]:
+    """Returns the exit code, GitHub's annotation level, and the message."""
+    if verdict == "pass":
+        return 0, "notice", "The candidate passes."
+    if verdict != "inconclusive":
+        return 1, "error", f"The verdict is {verdict}."
+    if nights < INCONCLUSIVE_NIGHTS:
+        return 0, "warning", f"Inconclusive, night {nights}; night {INCONCLUSIVE_NIGHTS} will fail."
+    return 1, "error", f"Inconclusive {nights} nights running. Give it more time or a quieter host."
+
+
+def publish(results: Path, experiment: Path, out: Path) -> None:
+    """History only annotates, so a failure here never changes the verdict."""
+    commands = [["report", results, "--out", out / "report"]] + [
+        ["export", experiment, "--format", name, "--out", out / f"{name}.json"]
+        for name in ("github-action-benchmark", "bencher")
+    ]
+    for command in commands:
+        call([*BENCH, *command, "--baseline", "baseline"], accept=(0, 1, 2))
+
+
+def run_night(
+    lock: Path,
+    candidate: Path,
+    stack: str,
+    repeat: int,
+    extra: str,
+    run_args: str,
+    compare_args: str,
+    state: Path,
+    envs: Path,
+    out: Path,
+) -> tuple[str, int]:
+    """Returns the text for the CI log, and the exit code."""
+    results, details = state / "results", ""
+    for folder in (results, out):
+        folder.mkdir(parents=True, exist_ok=True)
+    try:
+        extra_seconds = units.parse_duration(extra)
+        for name, value in parse_arm(stack).env.items():  # for `bench resume`
+            os.environ.update({resupply_name(number, name): value for number in (1, 2)})
+        arms = []
+        for label, file in (("baseline", lock), ("candidate", candidate)):
+            python = build(envs / label, file, stack, locked=label == "baseline")
+            arms += [
+                "--stack",
+                f'{stack}{"," if ":" in stack else ":"}python="{python}",label={label}',
+            ]
+        earlier, began = set(results.iterdir()), time.monotonic()
+        options = ["--repeat", repeat, "--out", results, *shlex.split(run_args)]
+        call([*BENCH, "run", *arms, *options], accept=(0, 1))
+        if len(made := set(results.iterdir()) - earlier) != 1:
+            raise Broken(f"`bench run` did not add one experiment to {results}")
+        gate = Gate(made.pop(), out, shlex.split(compare_args))
+        verdict = gate.settle((time.monotonic() - began) / repeat, extra_seconds)
+        details = (out / "verdict.md").read_text()
+        publish(results, gate.experiment, out)
+    except (Broken, BenchError) as error:
+        verdict = f"invalid: {str(error).rstrip('.')}"
+
+    today = datetime.datetime.now(datetime.timezone.utc).date().isoformat()
+    nights = inconclusive_nights(state / "inconclusive-nights.json", verdict, today)
+    code, level, message = outcome(verdict, nights)
+    summary = f"**{message}**\n\n{details}"
+    (out / "summary.md").write_text(summary)
+    if path := os.environ.get("GITHUB_STEP_SUMMARY"):
+        with Path(path).open("a") as file_:
+            file_.write(summary)
+    return f"{details}\n::{level}::{message}", code

@@ -1,0 +1,108 @@
+"""`bench run`: train one job on each arm, here or on several hosts."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from bench import units
+from bench.analysis.groups import Group, groups
+from bench.analysis.results import load_results
+from bench.cluster.coordinator import Coordinator, coordinating
+from bench.cluster.launchers import ClusterOptions
+from bench.collect.progress import Display
+from bench.errors import BenchError
+from bench.experiment.repeats import Experiment, interruptible
+from bench.launch.arm import Plan
+from bench.launch.runner_arm import RunnerArm
+from bench.planning import assets
+from bench.planning.planner import make_plan, unresolved_jobs
+from bench.planning.request import RunOptions
+from bench.store.write import slug
+from bench.tasks.load import load_task
+
+
+@dataclass(frozen=True)
+class Outcome:
+    folder: Path
+    group: Group
+
+    @classmethod
+    def read(cls, folder: Path) -> "Outcome":
+        (group,) = groups(load_results([folder], Display().say))
+        return cls(folder, group)
+
+    @property
+    def all_completed(self) -> bool:
+        return all(a.runs and len(a.completed) == len(a.runs) for a in self.group.arms.values())
+
+
+def run(
+    options: RunOptions,
+    cluster: ClusterOptions,
+    on_created: Callable[[Path], None] = lambda _: None,
+) -> Outcome:
+    """`on_created` is given the experiment's folder as soon as it exists."""
+    request = options.request()
+    node = cluster.node()
+    request = replace(request, hosts=node.nodes)
+    with coordinating(node, lambda: make_plan(request), Display().say) as hosts:
+        outcome = Outcome.read(run_plan(make_plan(request), options, hosts, on_created))
+        hosts.all_completed = outcome.all_completed
+    return outcome
+
+
+def run_plan(
+    plan: Plan,
+    options: RunOptions,
+    hosts: Coordinator,
+    on_created: Callable[[Path], None] = lambda _: None,
+) -> Path:
+    with Display() as display:
+        for line in [*plan.notes, f"Preparing {headline(plan)}."]:
+            display.say(line)
+        experiment = Experiment.create(plan, options.out, options.name, display, hosts)
+        with interruptible(experiment.folder):
+            display.say(f"Results go to {experiment.folder}")
+            on_created(experiment.folder)
+            experiment.run()
+            # Tracing slows a step down, so each trace is a launch of its own, after the timed ones.
+            for arm in plan.arms_of(1):
+                if options.profile and experiment.probes.get(arm.label):
+                    arm.profile(experiment)
+    return experiment.folder
+
+
+def preview(options: RunOptions, cluster: ClusterOptions) -> tuple[Plan, list[str]] | None:
+    """Returns the plan and what it would download, or None on a host that need not show them."""
+    request = options.request()
+    node = cluster.node(dry_run=True)
+    if node.rank and not cluster.nnodes:
+        return None
+    plan = make_plan(replace(request, hosts=node.nodes))
+    return plan, assets.missing(arm.job for arm in RunnerArm.among(plan))
+
+
+def submit(options: RunOptions, cluster: ClusterOptions, dry_run: bool) -> tuple[str, int]:
+    """Checks what can be checked on a login node, and hands the experiment to Slurm."""
+    if not (request := options.request()).job:
+        raise BenchError(
+            "The default job depends on the compute node's GPUs, which cannot be seen from here. "
+            "Name one with --job."
+        )
+    jobs = unresolved_jobs(request)
+    if dry_run:
+        for item in assets.missing(jobs):
+            Display().say(f"To download first, with `bench fetch`: {item}")
+    else:
+        assets.require_cached(jobs, "A batch job runs offline")
+    for job in jobs:
+        load_task(job.recipe.task).check(job)
+    return cluster.submit(slug(options.name or request.job.name), options.out, dry_run)
+
+
+def headline(plan: Plan) -> str:
+    jobs = [arm.job for arm in RunnerArm.among(plan)[:1]]
+    synthetic = " (synthetic data)" * any(load_task(j.recipe.task).is_synthetic(j) for j in jobs)
+    length = units.count(plan.repeats, "repeat") if plan.repeats else "repeats to fit the budget"
+    where = plan.device + (f" on {plan.hosts} hosts" if plan.hosts > 1 else "")
+    return f"{plan.job_name}{synthetic} on {where}, {plan.mode}, {length}"

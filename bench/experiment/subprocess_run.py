@@ -1,0 +1,72 @@
+"""Runs an experiment for `bench.run` in a process of its own, which has its own signals and memory.
+
+The child reports its result as JSON on standard output, behind a mark that the parent chose. Unlike
+a file or a pipe, that also arrives when Slurm runs the child on another host.
+"""
+
+import json
+import os
+import secrets
+import signal
+import subprocess
+import sys
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from bench.cluster.launchers import ClusterOptions
+from bench.errors import BenchError, ExperimentError
+from bench.exits import exit_on_error
+from bench.planning.request import RunOptions
+
+_MODULE = "bench.experiment.subprocess_run"
+
+
+@dataclass(frozen=True)
+class _Result:
+    folder: str | None = None
+    has_runs: bool = False
+    """Also true when a host was lost or the disk filled, since the experiment can be resumed."""
+    error: str | None = None
+
+
+def run_in_subprocess(options: RunOptions) -> Path:
+    mark, result = secrets.token_hex(8), _Result()
+    command = [sys.executable, "-P", "-m", _MODULE, mark, options.model_dump_json()]
+    child = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    with child:
+        try:
+            for line in child.stdout or ():
+                text, _, fields = line.partition(mark)
+                print(text, end="", file=sys.stderr)
+                result = replace(result, **json.loads(fields or "{}"))
+        except KeyboardInterrupt:
+            child.send_signal(signal.SIGTERM)  # a notebook interrupts only its own process
+            print(child.communicate()[0], end="", file=sys.stderr)
+            raise
+    if result.folder and result.has_runs:
+        return Path(result.folder)
+    kept = f" What it had done is in {result.folder}." if result.folder else ""
+    crash = f"bench run ended unexpectedly, with code {child.returncode}.{kept}"
+    raise BenchError(result.error or crash)
+
+
+def _main(mark: str, options: str) -> None:
+    from bench.experiment.run import run  # the parent is spared these imports
+    from bench.report import terminal
+
+    def tell(**fields: object) -> None:
+        os.write(1, f"{mark}{json.dumps(fields)}\n".encode())
+
+    try:
+        cluster, asked = ClusterOptions([_MODULE, mark, options]), RunOptions(**json.loads(options))
+        outcome = run(asked, cluster, lambda folder: tell(folder=str(folder)))
+    except BenchError as error:
+        tell(error=str(error), has_runs=isinstance(error, ExperimentError))
+        raise
+    print(terminal.findings(outcome.group, outcome.folder), flush=True)
+    tell(has_runs=True)
+
+
+if __name__ == "__main__":
+    with exit_on_error():
+        _main(*sys.argv[1:])

@@ -1,0 +1,135 @@
+"""The interface of every kind of arm, and the plan that holds an experiment's arms."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar, Protocol, Self
+
+from bench.collect.nvml import Nvml
+from bench.collect.progress import Display
+from bench.job_keys import Job
+from bench.jobs.arms import Arm, redacted
+from bench.jobs.assets import Assets
+from bench.launch.live_run import LiveRun
+from bench.launch.rank_group import OtherHosts
+from bench.store.read import Unfinished
+from bench.store.schema import (
+    ExperimentRecord,
+    Host,
+    JobFile,
+    Mode,
+    Probe,
+    StoredArm,
+    StoredCommand,
+)
+
+
+@dataclass(frozen=True)
+class Plan:
+    arms: Sequence["PlannedArm"]
+    job_name: str
+    host: Host
+    mode: Mode
+    repeats: int | None
+    """None means that the budget decides."""
+    assets: Callable[[Job], Assets]
+    """Downloads and prepares a job's model and data, the first time that it is called."""
+    seeds: Sequence[int] = ()
+    budget_seconds: float | None = None
+    hosts: int = 1
+    job_file: JobFile | None = None
+    notes: list[str] = field(default_factory=list)
+    """Everything that is said before the experiment starts."""
+    warnings: list[str] = field(default_factory=list)
+    """Those of the notes that are stored with every run."""
+
+    @property
+    def device(self) -> str:
+        return "cuda" if self.host.gpus else "cpu"
+
+    def stored_env(self, arm: "PlannedArm") -> dict[str, str]:
+        return redacted(arm.variables, [each.variables for each in self.arms])
+
+    def arms_of(self, repeat: int) -> Sequence["PlannedArm"]:
+        if not self.seeds:
+            return self.arms
+        return [arm.with_seed(self.seeds[(repeat - 1) % len(self.seeds)]) for arm in self.arms]
+
+
+class ExperimentState(Protocol):
+    """What an arm sees of the experiment that it is part of."""
+
+    plan: Plan
+    folder: Path
+    record: ExperimentRecord
+    display: Display
+    nvml: Nvml | None
+    probes: dict[str, list[Probe]]
+    """The probes of each arm that has passed them, by label."""
+    unfinished: dict[int, Unfinished]
+    """What `bench resume` has left to do, by repeat."""
+
+    @property
+    def hosts(self) -> OtherHosts: ...
+
+    def before_launch(self) -> None:
+        """Raises if the user has interrupted the experiment, or a host is lost."""
+
+
+class PlannedArm(ABC):
+    """An arm that is ready to launch. Other code asks what an arm can do, never for its kind."""
+
+    noun: ClassVar[str]
+    trains_the_job: ClassVar[bool]
+    """Whether it trains bench's job. Otherwise it brings its own job and its own launcher."""
+    is_paced: ClassVar[bool]
+    """Whether bench grants it steps, which lockstep and budgets need."""
+    description: ClassVar[str] = ""
+    keys: ClassVar[Sequence[str]] = ()
+
+    label: str
+    workers: int
+
+    @classmethod
+    def from_typed(cls, arm: Arm) -> Self:
+        """Plans an arm that brings its own job. The others are planned together, with the job."""
+        raise NotImplementedError
+
+    @classmethod
+    @abstractmethod
+    def as_typed(cls, stored: Any, env: Mapping[str, str], keep_seed: bool) -> Arm:
+        """Turns what `stored` returned back into an arm, for `bench resume`."""
+
+    @property
+    @abstractmethod
+    def variables(self) -> Mapping[str, str]: ...
+
+    @abstractmethod
+    def stored(self, plan: Plan) -> StoredArm | StoredCommand: ...
+
+    @abstractmethod
+    def describe(self, plan: Plan) -> dict[str, Any] | str:
+        """Returns what --dry-run shows: a column of settings, or a line of text."""
+
+    @abstractmethod
+    def open_run(self, experiment: ExperimentState, repeat: int) -> LiveRun:
+        """Creates or reopens the run's folder. No process starts yet."""
+
+    def with_seed(self, seed: int) -> Self:
+        return self
+
+    def job_steps(self, plan: Plan) -> int:
+        """Prepares what the arm needs, and returns the length of its job, or 0 if not known."""
+        return 0
+
+    def evaluation_steps(self, plan: Plan) -> float:
+        """Estimates the time of all of a run's evaluations, as a number of training steps."""
+        return 0
+
+    def probe(self, experiment: ExperimentState) -> list[Probe] | None:
+        """Runs the arm's parity probes, if it has any. Returns None if the arm fails in them."""
+        return []
+
+    def profile(self, experiment: ExperimentState) -> None:
+        """Saves a profiler trace, if this kind of arm can make one."""

@@ -1,0 +1,12 @@
+"""Finds an arm's kind by the name of its stack."""
+
+from bench.launch.arm import PlannedArm
+from bench.launch.command_arm import CommandArm
+from bench.launch.runner_arm import RunnerArm
+
+RESERVED_STACKS: dict[str, type[PlannedArm]] = {CommandArm.noun: CommandArm}
+"""Every other name is that of a runner."""
+
+
+def kind_of(stack: str) -> type[PlannedArm]:
+    return RESERVED_STACKS.get(stack, RunnerArm)

@@ -1,0 +1,38 @@
+"""Asks an arm's interpreter which packages, GPUs and working stacks it has."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import BaseModel
+
+from bench.errors import BenchError
+from bench.launch.environment import Environment
+from bench.store.schema import Gpu
+
+
+class Stack(BaseModel, frozen=True):
+    problem: str | None = None
+    description: str = ""
+    versions: dict[str, str] = {}
+    options: dict[str, Any] = {}
+    choices: dict[str, list[Any]] = {}
+    variables: dict[str, str] = {}
+    may_refuse: bool = False
+
+
+class Survey(BaseModel, frozen=True):
+    versions: dict[str, str]
+    packages: dict[str, str]
+    gpus: list[Gpu]
+    stacks: dict[str, Stack]
+
+    @classmethod
+    def of(cls, environment: Environment, runners: Mapping[str, str]) -> "Survey":
+        try:
+            answer = environment.ask("bench.worker.survey:survey", [runners], runners.values())
+        except BenchError as error:
+            raise BenchError(
+                f"{environment.python} cannot run a rank: {error}\n"
+                "It needs Python 3.10 or later with torch, transformers and numpy."
+            ) from None
+        return cls.model_validate(answer)
