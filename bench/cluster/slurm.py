@@ -18,7 +18,7 @@ from bench.launch import interrupts, process
 _PYTHON = [sys.executable, "-P", "-m"]
 _WARNING_SECONDS = 120
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0
-"""The numbers of salloc's shell and of the batch script, which are no steps of ours."""
+"""salloc's shell and the batch script have step numbers from here on. Neither is bench's step."""
 _PER_TASK = ("SLURM_GPUS_PER_TASK", "SLURM_TRES_PER_TASK", "SLURM_NTASKS_PER_GPU")
 _BINDINGS = ("SLURM_GPU_BIND", "SLURM_TRES_BIND")
 _IN_A_SHELL = "SLURM_PTY_PORT"

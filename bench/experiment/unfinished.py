@@ -1,4 +1,4 @@
-"""Which runs of an experiment are unfinished, and from where each goes on."""
+"""Finds an experiment's unfinished runs, and the checkpoint from which each goes on."""
 
 from collections.abc import Mapping, Sequence
 

@@ -1,4 +1,4 @@
-"""Start processes that cannot outlive bench."""
+"""Starts, signals and kills processes, none of which can outlive bench."""
 
 import contextlib
 import functools

@@ -1,4 +1,4 @@
-"""All ranks of one launch, on whichever hosts: wait for them, and find the one that is to blame."""
+"""Waits for all ranks of one launch, on whichever hosts, and finds the one that failed first."""
 
 import select
 import time
@@ -92,7 +92,7 @@ class RankGroup:
             raise self._root_cause(failure) from None
 
     def _root_cause(self, failure: RankFailed) -> RankFailed:
-        """The peers of a rank that was killed may report their broken connections first."""
+        """Listens a little longer, since a killed rank's peers may report their errors first."""
         deadline = time.monotonic() + _BLAME_SECONDS[bool(self._remote)]
         while failure.cause == "error" and time.monotonic() < deadline:
             ready = select.select([host.sockets[0] for host in self._remote], [], [], 0.05)[0]

@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 
 def balanced(items: Sequence[T], number: int) -> list[T]:
-    """The order of round `number`, counted from 0: AB BA, or ABC CBA BCA ACB CAB BAC.
+    """Returns the order of round `number`, from 0: AB BA, or ABC CBA BCA ACB CAB BAC.
 
     Each order is followed by its mirror, which cancels steady drift; the rotations then give
     every item every position, and the same mix of predecessors.

@@ -29,7 +29,7 @@ class _Edit:
 
 
 def changes_between(a: RunnerArm, b: RunnerArm) -> list[Change]:
-    """What both stacks share changes first, under A's stack. Then A's own options return to their
+    """Shared settings change first, under A's stack. Then A's own options return to their
     defaults, the stack changes, and B's own options leave theirs."""
     if a.job.recipe.task != b.job.recipe.task:
         raise BenchError("The arms have different tasks, so there is no way between them.")

@@ -31,7 +31,7 @@ class Cost:
 
 
 def measured_cost(runs: Sequence[LiveRun]) -> Cost | None:
-    """Evaluation, where there was one, is part of the overhead here."""
+    """Returns what these finished runs cost. Any evaluation counts as overhead here."""
     overhead = step = 0.0
     for run in runs:
         workers = len([*run.folder.glob("events/rank-*.jsonl")])
@@ -70,7 +70,7 @@ def first_fit(
 
 
 def next_steps(seconds: float, cost: Cost, job_steps: int, repeats_left: int) -> int | None:
-    """The steps of the next shortened repeat, or None when no more fits."""
+    """Returns the steps of the next shortened repeat, or None when no more fits."""
     for count in range(repeats_left, 0, -1):
         if (steps := cost.steps_within(seconds / count)) >= _FEWEST_STEPS:
             return min(steps, job_steps - 1)

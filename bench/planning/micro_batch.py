@@ -19,7 +19,7 @@ _LARGEST_ON_A_CPU = 12
 _LARGEST_FOR_A_WIDE_MODEL_ON_A_CPU = 4
 """A core is busy enough with that, and smaller micro-batches pad less."""
 _MOST_SORTED_POSITIONS = 24 * 512
-"""On a GPU. Sorting by length saves padding only while a step has several micro-batches."""
+"""A GPU's limit, since sorting by length saves padding only among several micro-batches."""
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
-"""The first code of every process that bench starts: `python boot.py ORDER_JSON`.
+"""The first code of every process that bench starts: `python boot.py CALL_JSON`.
 
 It is run by path, so the interpreter needs no installed bench. It ties the process's life to
-its parent's, makes just the packages named in the order importable, and calls one function.
+its parent's, makes just the packages named in the call importable, and calls one function.
 """
 
 from __future__ import annotations
@@ -41,11 +41,11 @@ def die_with(parent: int) -> None:
     os.kill(parent, 0)  # raises if it ended before the request was made
 
 
-def obey(call: dict[str, Any]) -> None:
+def execute(call: dict[str, Any]) -> None:
     die_with(call["parent"])
-    faulthandler.register(signal.SIGUSR2)  # how the launcher asks a hung rank where it is
+    faulthandler.register(signal.SIGUSR2)  # the launcher asks a hung rank for its stack this way
     if call["cores"]:
-        # Before any import starts a thread: threads inherit the mask.
+        # Threads inherit the mask, so it is set before any import starts one.
         os.sched_setaffinity(0, call["cores"])
     sys.meta_path.insert(0, SuppliedPackages(call["packages"]))
     module, function = call["function"].split(":")
@@ -53,10 +53,10 @@ def obey(call: dict[str, Any]) -> None:
 
 
 def main() -> None:
-    gc.disable()  # a fifth of the time to import torch; a rank turns it on again to train
+    gc.disable()  # it takes a fifth of the time to import torch; a rank turns it on to train
     if not getattr(sys.flags, "safe_path", False):
         del sys.path[0]
-    obey(json.loads(sys.argv[1]))
+    execute(json.loads(sys.argv[1]))
 
 
 if __name__ == "__main__":

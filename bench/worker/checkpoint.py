@@ -26,7 +26,7 @@ WEIGHTS, OPTIMIZER, STATE = CHECKPOINT_FILES
 def save(
     folder: Path, step: int, runner: Runner, model: Any, scaler: Any, for_numpy: bool = False
 ) -> str | None:
-    """All ranks call this, and rank 0 writes. Gives the reason if it could not.
+    """All ranks call this, and rank 0 writes. Returns the reason if it could not.
 
     `for_numpy` writes every tensor as fp32, since numpy has neither bf16 nor 8-bit floats.
     """
@@ -62,12 +62,12 @@ def reason(error: Exception) -> str:
 
 
 def load_weights(folder: Path, model: torch.nn.Module) -> None:
-    """Before a stack wraps or shards the model."""
+    """Call this before a stack wraps or shards the model."""
     model.load_state_dict(load_file(folder / WEIGHTS), strict=False)  # tied weights are saved once
 
 
 def load_state(folder: Path, runner: Runner, scaler: Any) -> None:
-    """Then it reads all of it back from the stack, since a run must never go on from less."""
+    """Loads the state and reads it back from the stack, since a run must never go on from less."""
     facts = json.loads((folder / STATE).read_text())
     state: dict[str, dict[str, Any]] = defaultdict(dict)
     for path, value in (load_file(folder / OPTIMIZER) | facts["optimizer_numbers"]).items():
@@ -86,7 +86,7 @@ def load_state(folder: Path, runner: Runner, scaler: Any) -> None:
 
 
 def model_tensors(weights: Mapping[str, torch.Tensor], model: Any) -> dict[str, torch.Tensor]:
-    """With the buffers that Hugging Face's format keeps."""
+    """Returns the weights together with the buffers that Hugging Face's format keeps."""
     if odd := weights.keys() ^ {name for name, _ in model.named_parameters()}:
         raise NotImplementedError(f"the runner's weights() has other names, such as {min(odd)}")
     buffers = {

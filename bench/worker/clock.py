@@ -1,4 +1,4 @@
-"""Time stamps in the device's own order of work, read only after the fact."""
+"""Clocks that stamp a point in the device's queue of work, and are read later."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ class HostClock:
 
 
 class CudaClock:
-    """Events on the current stream. Synchronising in the step would stall the launch queue."""
+    """Records CUDA events, since synchronising within a step would stall the launch queue."""
 
     def stamp(self) -> torch.cuda.Event:
         event = torch.cuda.Event(enable_timing=True)

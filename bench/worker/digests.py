@@ -12,12 +12,12 @@ from numpy.typing import NDArray
 
 class SampleHasher:
     def __init__(self, max_length: int, device: torch.device) -> None:
-        # Small enough that a sum over a million-token vocabulary stays within int64.
+        # These are so small that a sum over a million-token vocabulary stays within int64.
         factors = np.random.RandomState(0).randint(1, 2**26, max_length, dtype=np.int64)
         self._factors = torch.from_numpy(factors).to(device)
 
     def rows(self, inputs: Mapping[str, torch.Tensor]) -> torch.Tensor:
-        """Each sample's hash and token count, on the device. Padding changes neither."""
+        """Returns each sample's hash and token count, on the device. Padding changes neither."""
         ids, mask = inputs["input_ids"], inputs["attention_mask"]
         hashes = ((ids + 1) * mask * self._factors[: ids.shape[1]]).sum(1)
         return torch.stack((hashes, mask.sum(1)))

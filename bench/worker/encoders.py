@@ -20,7 +20,7 @@ class Arithmetic:
 
 
 def arithmetic(model: Any) -> Arithmetic | None:
-    """Matrix products only: two operations a multiply-add, and the backward pass twice that."""
+    """Counts matrix products: two operations per multiply-add forward, and four backward."""
     if not _is_plain(model.config):
         return None
     weights = sum(m.weight.numel() for m in model.modules() if isinstance(m, torch.nn.Linear))

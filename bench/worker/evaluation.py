@@ -1,4 +1,4 @@
-"""This rank's part of the evaluation."""
+"""Predicts this rank's share of the evaluation data."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def evaluate(
     output: Path,
 ) -> None:
     place = runner.place
-    # Longest first: batches of like length pad least, and running out of memory shows at once.
+    # Batches of like length pad least, and with the longest first a lack of memory shows at once.
     indices = np.argsort(-workload.lengths(np.arange(len(workload))), kind="stable")
     size = config.job["micro_batch"] * place.size
     results = []

@@ -1,4 +1,4 @@
-"""Tell a rank's error by its cause, and say what to do about it."""
+"""Finds the cause of a rank's error, and says what to do about it."""
 
 from __future__ import annotations
 

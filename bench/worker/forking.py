@@ -14,25 +14,25 @@ from bench.worker import boot
 
 
 def serve(descriptor: int) -> None:
-    line = socket.socket(fileno=descriptor)
+    connection = socket.socket(fileno=descriptor)
     for module in ("bench.worker.rank", "transformers.modeling_utils", "torch._dynamo"):
         importlib.import_module(module)
-    line.send(b"ready")
+    connection.send(b"ready")
     while True:
-        request, descriptors, _, _ = socket.recv_fds(line, 2**16, 2)
+        request, descriptors, _, _ = socket.recv_fds(connection, 2**16, 2)
         if not request:
             os._exit(0)
-        line.send(_fork_twice(line, json.loads(request), descriptors))
+        connection.send(_fork_twice(connection, json.loads(request), descriptors))
         for each in descriptors:
             os.close(each)
 
 
-def _fork_twice(line: socket.socket, call: dict[str, Any], descriptors: list[int]) -> bytes:
+def _fork_twice(connection: socket.socket, call: dict[str, Any], descriptors: list[int]) -> bytes:
     """The middle process ends at once, and so bench becomes the rank's parent."""
     reading, writing = os.pipe()
     if not (middle := os.fork()):
         if not os.fork():
-            line.close()
+            connection.close()
             _become_rank(call, writing, *descriptors)
         os._exit(0)
     os.close(writing)
@@ -54,7 +54,7 @@ def _become_rank(call: dict[str, Any], answer: int, log: int, channel: int) -> N
         os.write(answer, b"%d" % os.getpid())
         os.close(answer)
         call["arguments"][2] = channel
-        boot.obey(call)
+        boot.execute(call)
     except BaseException:
         traceback.print_exc()
     finally:

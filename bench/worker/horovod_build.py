@@ -1,4 +1,4 @@
-"""Which Horovod this interpreter has."""
+"""Describes the Horovod build that this interpreter has."""
 
 from __future__ import annotations
 
@@ -11,9 +11,9 @@ NO_NCCL_WARNING = (
 
 
 def describe_horovod() -> dict[str, str]:
-    """Its version, controller and NCCL version, or ImportError if bench cannot drive it.
+    """Returns the version, the controller and NCCL's version, without calling `hvd.init()`.
 
-    Needs no `hvd.init()`.
+    Raises ImportError if bench cannot drive this Horovod.
     """
     try:
         import horovod

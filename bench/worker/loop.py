@@ -64,7 +64,7 @@ def steps(
 
 
 def _granted(done: int, recorder: Recorder, requests: RequestHandler) -> Iterator[tuple[int, int]]:
-    """Step and turn numbers. Between turns the clock is stopped, and so may this process be."""
+    """Yields step and turn numbers. Between turns the clock stops, and this process may too."""
     turn = 0
     while True:
         with recorder.paused():

@@ -22,7 +22,7 @@ def peak_bytes(
     limit_bytes: int,
     device_name: str,
 ) -> list[int]:
-    """The peak of one rank at each of the rising `sizes`, for as long as it stays within the limit.
+    """Returns one rank's peak at each of the rising `sizes`, until one exceeds the limit.
 
     The model has random weights, so nothing is downloaded. Every sample has the job's full length.
     """

@@ -1,4 +1,4 @@
-"""The fastest that this rank multiplies matrices: the yardstick for a run's FLOP/s."""
+"""Measures how fast this rank can multiply matrices, which a run's FLOP/s are held against."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ _TRIES = 5
 
 
 def matrix_product_peak(device: torch.device, dtype: torch.dtype) -> float:
-    """In operations a second. The matrices grow until one product is long enough to time."""
+    """Returns operations a second. The matrices grow until one product is long enough to time."""
     size = 256
     while True:
         a, b, out = (torch.rand(size, size, device=device).to(dtype) for _ in range(3))

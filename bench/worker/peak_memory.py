@@ -17,7 +17,7 @@ class PeakMemory:
         self._earlier: dict[str, int | None] = {}
 
     def read(self) -> dict[str, int | None]:
-        # Not getrusage: its peak carries over from the parent process.
+        # getrusage would not do, since its peak carries over from the parent process.
         peak = re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())
         device, on_gpu = self._device, self._device.type == "cuda"
         now = {

@@ -24,15 +24,15 @@ class Place:
     meeting_dir: Path
     """An empty folder for the stack's rendezvous. Hosts share it if they share the results."""
     timeout_seconds: int
-    """What the stack's own timeouts must allow, lockstep pauses included."""
+    """The stack's own timeouts must allow this long, which covers the pauses of lockstep."""
     interface: str = "lo"
-    """This host's way to the others."""
+    """The network interface over which this host reaches the others."""
     address: str = "127.0.0.1"
-    """Of rank 0's host."""
+    """The address of rank 0's host."""
     port: int = 0
-    """Across hosts: a free one at `address`, for rank 0 to listen on."""
+    """On several hosts, a free port at `address` for rank 0 to listen on."""
     hosts: int = 1
-    """Each has as many ranks, in order."""
+    """The number of hosts. Each has the same number of ranks, numbered host by host."""
 
     @property
     def local_size(self) -> int:
@@ -107,7 +107,7 @@ def _give_nccl_its_interface(place: Place) -> None:
 
 
 def _horovod_rendezvous(place: Place) -> int:
-    """Its port, once rank 0 serves it. Horovod gives up after three tries."""
+    """Returns the server's port only once it listens, since Horovod gives up after three tries."""
     from horovod.runner.http.http_server import RendezvousHandler, RendezvousHTTPServer
 
     port_file = place.meeting_dir / "horovod-port"

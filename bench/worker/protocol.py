@@ -45,11 +45,11 @@ class Step(Protocol):
 
     @property
     def number(self) -> int:
-        """Counted from 1."""
+        """The step's number, counted from 1."""
 
     @property
     def batches(self) -> Sequence[Batch]:
-        """This rank's micro-batches. Every rank has as many."""
+        """This rank's micro-batches. Every rank has the same number of them."""
 
     def loss(self, model: torch.nn.Module, batch: Batch) -> torch.Tensor:
         """Run the forward pass and give the batch's share of the whole step's loss.
@@ -61,16 +61,16 @@ class Step(Protocol):
         """Unscale and clip the reduced gradients, step the optimizer and clear them."""
 
     def clip(self, optimizer: torch.optim.Optimizer) -> torch.Tensor:
-        """The first half of `update`, for a loop that calls the halves apart. Gives the norm."""
+        """Unscale and clip, as the first half of `update` does, and return the norm."""
 
     def apply(self, optimizer: torch.optim.Optimizer, gradient_norm: torch.Tensor) -> None:
-        """The second half."""
+        """Step the optimizer and clear the gradients, as the second half of `update` does."""
 
     def begin_update(self) -> None:
         """When the stack clips and steps by itself, call this before it does."""
 
     def record_update(self, gradient_norm: torch.Tensor, learning_rate: float) -> None:
-        """And this after, with the norm before clipping."""
+        """Such a stack calls this after its step, with the norm from before clipping."""
 
     def loss_scale(self) -> float:
         """What `loss` multiplies by: 1 except in fp16. A stack that steps by itself undoes it."""
@@ -99,8 +99,8 @@ class Runner(ABC):
     """
 
     resumable: ClassVar[bool] = False
-    """Whether `weights` and `optimizer_state` are all that it carries from step to step, and its
-    first step may have any number. Otherwise it saves no checkpoint, and restarts from step 1."""
+    """Set this if `weights` and `optimizer_state` are all that the runner carries between steps,
+    and its first step may have any number. Otherwise it saves nothing and restarts from step 1."""
 
     model: torch.nn.Module
     """Set by `prepare`. Every rank calls it equally often in evaluation, so it may be sharded."""
@@ -122,7 +122,7 @@ class Runner(ABC):
 
     @classmethod
     def refusal(cls, settings: Mapping[str, Any]) -> str | None:
-        """Why the stack cannot run with these job keys and options, asked before any launch."""
+        """Return why the stack cannot run with these keys and options. It is asked before launch."""
         return None
 
     @abstractmethod
@@ -145,7 +145,7 @@ class Runner(ABC):
         return {name: whole(parameter) for name, parameter in self.model.named_parameters()}
 
     def optimizer_state(self) -> Iterator[tuple[str, str, Any]]:
-        """For a checkpoint: each parameter's name, with each key and whole value of its state.
+        """Yield each parameter's name with each key and whole value of its state, to be saved.
 
         All ranks call this together. NotImplementedError means that there can be no checkpoint.
         """
@@ -154,7 +154,7 @@ class Runner(ABC):
                 yield name, key, whole(value)
 
     def load_optimizer_state(self, state: Mapping[str, Mapping[str, Any]]) -> None:
-        """Take back what `optimizer_state` gave, by name and key. The weights are in already."""
+        """Load what `optimizer_state` yielded, by name and key. The weights are loaded already."""
         own = {
             number: {key: sharded_like(parameter, value) for key, value in state[name].items()}
             for number, (name, parameter) in enumerate(self._optimized())
@@ -166,7 +166,7 @@ class Runner(ABC):
         """Undo what forward passes without a backward pass have left behind."""
 
     def conduct(self) -> dict[str, str]:
-        """What the stack did unasked, as seen after training. Parity compares it."""
+        """Report what the stack chose by itself, such as data types. Parity compares it."""
         states = _values(getattr(self.optimizer, "state", None))
         moments = (v for state in states for v in _values(state) if getattr(v, "ndim", 0))
         found = {
@@ -207,12 +207,12 @@ class Workload(Protocol):
     def lengths(self, indices: NDArray[np.int64]) -> NDArray[np.int64]: ...
 
     def weight(self, indices: NDArray[np.int64]) -> float:
-        """What the summed loss of these samples is divided by."""
+        """Return the number by which the summed loss of these samples is divided."""
 
     def collate(self, indices: NDArray[np.int64], width: int) -> Batch: ...
 
     def loss(self, outputs: Any, batch: Batch) -> torch.Tensor:
-        """Summed over the batch, and independent of its padding."""
+        """Return the loss summed over the batch. It must not depend on the padding."""
 
     def predict(self, outputs: Any, batch: Batch, indices: NDArray[np.int64]) -> NDArray[Any]:
-        """One row per sample, for the task to score."""
+        """Return one row per sample, for the task to score."""

@@ -43,7 +43,7 @@ def main(scratch: str, rank: int, descriptor: int, events_path: str) -> None:
         os._exit(1)
     sys.stdout.flush()
     sys.stderr.flush()
-    # All is written. Tearing the interpreter down takes a second, and some stacks abort in it.
+    # Every event is written. Tearing the interpreter down takes a second, and some stacks abort in it.
     os._exit(0)
 
 
@@ -147,7 +147,7 @@ def _gpu_uuid(device: torch.device) -> str | None:
 
 
 def _peak_speed(config: RankConfig, device: torch.device) -> float | None:
-    """Only in a probe, so that no timed run pays for it. All ranks measure at once."""
+    """Only a probe measures this, so that no timed run pays for it. All ranks measure at once."""
     if not config.probe:
         return None
     if device.type == "cuda":

@@ -78,7 +78,7 @@ def make_optimizer(model: torch.nn.Module, job: Mapping[str, Any]) -> torch.opti
 
 
 def _parameter_groups(model: torch.nn.Module, job: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """A parameter follows the first of the job's groups that matches its name. The others lead."""
+    """A parameter joins the first of the job's groups that matches its name, or else group 0."""
     rules: list[dict[str, Any]] = [{}, *job["parameter_groups"]]
     members: dict[tuple[int, bool], list[torch.Tensor]] = defaultdict(list)
     for name, parameter in model.named_parameters():
@@ -96,7 +96,7 @@ def _parameter_groups(model: torch.nn.Module, job: Mapping[str, Any]) -> list[di
 
 
 def make_schedule(config: RankConfig) -> Callable[[int], float]:
-    """The share of the learning rate after so many steps. It has no state to save or to wrap."""
+    """Returns the factor on the learning rate as a function of the step, so it has no state."""
     job, total = config.job, config.schedule_steps
     if config.probe:
         # Warm-up starts at zero, and a step that changes nothing proves nothing.

@@ -35,7 +35,7 @@ class _Record:
 
 
 class Recorder:
-    """A step runs from one boundary to the next, so writing one step's event is the next's cost."""
+    """A step lasts from one boundary to the next, so writing its event counts toward the next."""
 
     def __init__(
         self,
@@ -56,7 +56,7 @@ class Recorder:
         self._backward_ended = False
 
     def watch(self, model: torch.nn.Module) -> None:
-        """Before a stack wraps or shards the model."""
+        """Call this before a stack wraps or shards the model."""
         trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self._arithmetic = arithmetic(model)
         self._gradient_values = sum(parameter.numel() for parameter in trained)
@@ -64,7 +64,7 @@ class Recorder:
         trained[0].register_post_accumulate_grad_hook(self._last_gradient)
 
     def begin(self) -> None:
-        """All before this was start-up, the stack's own included."""
+        """Starts the training clock. Everything before this call counts as start-up."""
         self._clock.drain()
         self._current = _Record([(_PAUSE, self._clock.stamp())])
 
@@ -97,7 +97,7 @@ class Recorder:
 
     @property
     def gradient_norm(self) -> float:
-        """The current step's, or NaN before its update. Reading it waits for the device."""
+        """The current step's norm, or NaN before its update. Reading it waits for the device."""
         norm = self._current.gradient_norm
         return math.nan if norm is None else float(norm)
 

@@ -1,4 +1,4 @@
-"""Answer one question from the launcher, in the interpreter that it was asked of."""
+"""Calls one function for the launcher in an arm's interpreter, and saves its result as JSON."""
 
 from __future__ import annotations
 

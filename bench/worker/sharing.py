@@ -9,12 +9,12 @@ Indices = NDArray[np.int64]
 
 
 def in_order(samples: int, ranks: int, micro_batches: int) -> list[list[Indices]]:
-    """Each rank's micro-batches, as positions in the step."""
+    """Returns each rank's micro-batches, as positions among the step's samples."""
     return [np.array_split(own, micro_batches) for own in np.split(np.arange(samples), ranks)]
 
 
 def by_length(lengths: Indices, ranks: int, micro_batches: int) -> list[list[Indices]]:
-    """Micro-batches of like length and nearly equal padded size: few long samples or many short.
+    """Makes micro-batches of nearly equal padded size, with few long samples or many short ones.
 
     None is larger than the largest that `in_order` could make of these samples.
     """
@@ -36,7 +36,7 @@ def _size(widths: list[int], first: int, end: int) -> int:
 
 
 def _cut(widths: list[int], count: int) -> list[tuple[int, int]]:
-    """`count` spans of the falling `widths`, the largest of them as small as it can be."""
+    """Cuts the falling `widths` into `count` spans, so that the largest is as small as can be."""
     low, high = widths[0], widths[0] * len(widths)
     while low < high:
         middle = (low + high) // 2

@@ -39,7 +39,7 @@ class TrainingStep:
     batches: Sequence[Batch]
     _weight: float
     _loss_factor: float
-    """1, but in the step of the probe that forces clipping."""
+    """This is 1 except in the step of the probe that forces clipping."""
     _config: RankConfig
     _place: Place
     _workload: Workload
@@ -99,7 +99,7 @@ class TrainingStep:
         self._recorder.reduced(value_bytes if self._place.size > 1 else 0)
 
     def _seed_dropout(self) -> None:
-        """The masks then depend on nothing that a stack, or an earlier step, has drawn."""
+        """Makes the dropout masks independent of what a stack, or an earlier step, has drawn."""
         where = (self._config.job["seed"], self.number, self._place.rank, self._passes)
         seed = int.from_bytes(hashlib.sha256(repr(where).encode()).digest()[:7], "big")
         self._passes += 1

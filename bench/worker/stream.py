@@ -48,7 +48,7 @@ class Feed:
         self._next: Future[tuple[list[Batch], float]] | None = None
 
     def take(self, number: int) -> tuple[list[Batch], float]:
-        """Steps are taken one after another."""
+        """Steps must be taken in order, since the next one may have been prefetched."""
         batches, weight = self._next.result() if self._next else self._build(number)
         batches = [to_device(batch, self._place.device) for batch in batches]
         if self._thread:

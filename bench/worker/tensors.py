@@ -21,7 +21,7 @@ def gathered(tensor: Any) -> torch.Tensor:
 
 
 def whole(value: Any) -> Any:
-    """What is gathered goes to the host, so that it never counts as the stack's GPU memory."""
+    """Gathers a sharded tensor onto the host, where it never counts as the stack's GPU memory."""
     return gathered(value.detach()).cpu() if is_sharded(value) else value
 
 

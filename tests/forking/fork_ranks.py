@@ -56,7 +56,7 @@ def _fork(call, output, env, pass_fds):
         return _Child(pid)
     try:
         _become_a_new_process(output, env, pass_fds)
-        boot.obey(json.loads(call))
+        boot.execute(json.loads(call))
     except BaseException:
         traceback.print_exc()
     finally:

@@ -6,10 +6,10 @@ from hypothesis import strategies as st
 
 from bench import units
 from bench.errors import BenchError
-from bench.planning.planner import make_plan
-from bench.planning.request import Request
 from bench.jobs.arms import parse_arm, parse_arms, redacted
 from bench.jobs.load import builtin_jobs, parse_assignments, read_job
+from bench.planning.planner import make_plan
+from bench.planning.request import Request
 from bench.plugins import references
 from tests.commands import invoke
 

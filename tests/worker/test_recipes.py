@@ -34,9 +34,7 @@ def job(**settings):
 )
 @pytest.mark.parametrize("warm_up", [{"warmup_steps": "2"}, {"warmup_ratio": 0.3}])
 def test_schedules_have_known_values(settings, after_warm_up, warm_up):
-    order = RankConfig(
-        "", {}, "", job(**settings, **warm_up).values(), 1, "cpu", "", None, 6, 1
-    )
+    order = RankConfig("", {}, "", job(**settings, **warm_up).values(), 1, "cpu", "", None, 6, 1)
     assert list(map(recipe.make_schedule(order), range(6))) == pytest.approx(
         [0, 0.5, *after_warm_up]
     )
