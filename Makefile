@@ -3,10 +3,10 @@ BIN := .venv/bin
 GPU_VENV := build/gpu-venv
 # The Pythons for which every version in requirements/pinned.txt has a wheel.
 PINNED_PYTHONS := 3.11 3.12 3.13 3.14
-PACING := tests/launch tests/planning tests/experiment
-STACKS := tests/cluster tests/install tests/runners
+WORKFLOWS := tests/experiment
+STACKS := tests/cluster tests/runners
 
-.PHONY: run test slow-pacing slow-stacks slow-rest quick gpu gpu-environment setup system-packages lint pins
+.PHONY: run test slow-workflows slow-stacks slow-rest quick gpu gpu-environment setup system-packages lint pins
 
 run: setup
 	$(BIN)/bench run --job smoke --stack horovod --stack ddp
@@ -14,16 +14,16 @@ run: setup
 
 # Side by side, since installing, planning and waiting each leave a core idle.
 test: setup
-	$(MAKE) --jobs=4 --keep-going --output-sync slow-pacing slow-stacks slow-rest quick
+	$(MAKE) --jobs=4 --keep-going --output-sync slow-workflows slow-stacks slow-rest quick
 
-slow-pacing: setup
-	$(BIN)/pytest -m slow --durations=5 $(PACING)
+slow-workflows: setup
+	$(BIN)/pytest -m slow --durations=5 $(WORKFLOWS)
 
 slow-stacks: setup
 	$(BIN)/pytest -m slow --durations=5 $(STACKS)
 
 slow-rest: setup
-	$(BIN)/pytest -m slow --durations=5 $(addprefix --ignore=,$(PACING) $(STACKS))
+	$(BIN)/pytest -m slow --durations=5 $(addprefix --ignore=,$(WORKFLOWS) $(STACKS))
 
 quick: .venv/installed lint
 	$(BIN)/pytest -q -m "not slow"

@@ -11,6 +11,9 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+# The lanes of `make test` share the cores, and threads that wait for each other would spin.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 PLUGINS = Path(__file__).parent / "plugins"
 
 

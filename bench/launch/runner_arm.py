@@ -150,11 +150,13 @@ class RunnerArm(PlannedArm):
         """`more` holds fields of RankConfig that differ from those of a plain training launch."""
         job, assets, task = self.job, plan.assets(self.job), load_task(self.job.recipe.task)
         threads = job.execution.threads or 1
+        controls = Controls.sequential(threads, plan.device)
         # The stack waits longer than bench does, so that bench is the one to name a hang.
-        controls = Controls.sequential(threads)
         timeout = max(3600, int(2 * job.measurement.hang_seconds))
         if plan.mode == "lockstep":  # a stopped arm must outlast the others' turns
-            controls = Controls.lockstep(threads, self.workers, max(a.workers for a in plan.arms))
+            controls = controls.in_lockstep(
+                threads, self.workers, max(a.workers for a in plan.arms)
+            )
             timeout = 7 * 86400
         config = RankConfig(
             runner=self.runner,

@@ -11,6 +11,9 @@ from bench.wire.rank_config import RankConfig
 
 # glibc then keeps freed memory, instead of faulting it in again by rules that differ per launch.
 _FIXED_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
+# glibc's per-thread cache holds on to the scraps beside freed tensors, so that their room cannot be
+# used again. Horovod's memory on a CPU then grows with every step. See docs/stacks.md.
+_NO_THREAD_CACHE = "glibc.malloc.tcache_count=0"
 
 
 @dataclass(frozen=True)
@@ -22,12 +25,15 @@ class Controls:
     """The cores of each rank. The list is empty when ranks are not pinned."""
 
     @classmethod
-    def sequential(cls, threads: int) -> "Controls":
-        counts = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(threads))
-        return cls(OFFLINE_ENV | {"PYTHONHASHSEED": "0"} | counts)
+    def sequential(cls, threads: int, device: str) -> "Controls":
+        variables = OFFLINE_ENV | {"PYTHONHASHSEED": "0"}
+        variables |= dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(threads))
+        if device == "cpu":  # the last setting of a tunable wins, so the user's own come last
+            tunables = filter(None, [_NO_THREAD_CACHE, os.environ.get("GLIBC_TUNABLES")])
+            variables["GLIBC_TUNABLES"] = ":".join(tunables)
+        return cls(variables)
 
-    @classmethod
-    def lockstep(cls, threads: int, workers: int, most_workers: int) -> "Controls":
+    def in_lockstep(self, threads: int, workers: int, most_workers: int) -> "Controls":
         cores = physical_cores()
         # Every arm gets the same width, so that equal ranks sit on equal cores.
         width = max(threads, len(cores) // most_workers)
@@ -35,7 +41,7 @@ class Controls:
             sorted({cpu for n in range(width) for cpu in cores[(rank * width + n) % len(cores)]})
             for rank in range(workers)
         ]
-        return cls(cls.sequential(threads).variables | _FIXED_ALLOCATOR, pinned)
+        return Controls(self.variables | _FIXED_ALLOCATOR, pinned)
 
     def recorded(self) -> dict[str, object]:
         return {

@@ -43,7 +43,7 @@ def main(scratch: str, rank: int, descriptor: int, events_path: str) -> None:
         os._exit(1)
     sys.stdout.flush()
     sys.stderr.flush()
-    # Every event is written. Tearing the interpreter down takes a second, and some stacks abort in it.
+    # Tearing the interpreter down would take a second, and some stacks abort in it.
     os._exit(0)
 
 

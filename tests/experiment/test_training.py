@@ -10,7 +10,7 @@ import pytest
 
 from bench import load
 from bench.tasks.squad import synthetic
-from tests.commands import SHORT, bench, by_label, compare, events, invoke, show, stacks
+from tests.commands import AFRESH, SHORT, bench, by_label, compare, events, invoke, show, stacks
 
 pytestmark = pytest.mark.slow
 
@@ -138,8 +138,10 @@ def test_no_secret_is_stored_or_printed(experiment):
     )
 
 
-def test_smoke_learns_alike_on_both_stacks(tmp_path):
-    done = bench("run", *stacks("horovod", "ddp"), "--repeat", 1, "--out", tmp_path)
+def test_smoke_learns_alike_on_both_stacks_and_in_the_same_memory(tmp_path):
+    done = bench("run", *stacks("horovod", "ddp"), "--repeat", 1, "--out", tmp_path, program=AFRESH)
+    horovod, ddp = (run["peak_host_memory_bytes"] for run in show(tmp_path))
+    assert horovod < 1.1 * ddp  # with glibc's thread cache it is about 1.4 times as much
     assert "Parity of horovod against ddp: identical" in done.stdout
     assert "no interval" in done.stdout
     questions = synthetic.generate("dev")

@@ -11,10 +11,17 @@ import transformers
 
 import bench
 from bench.planning import models
-from tests.commands import ROOT, invoke, show
+from tests.commands import FORKING, ROOT, invoke, show
 from tests.made_up import JOB
 
 pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _forked_ranks():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", FORKING)
+        yield
 
 
 @pytest.fixture(scope="module")

@@ -15,7 +15,7 @@ from importlib import metadata
 import pytest
 from packaging.requirements import Requirement
 
-from tests.commands import BENCH, ROOT, SHORT, bench, show, stacks
+from tests.commands import BENCH, FORKING, ROOT, SHORT, bench, show, stacks
 
 # Brings `lo` up without needing iproute2, checks that it is alone, and runs the command.
 ONLY_LOOPBACK = """
@@ -156,7 +156,7 @@ def test_a_fetched_cache_can_be_moved_to_a_machine_with_only_loopback(tmp_path):
     done = bench(
         "run", *SHORT, *stacks("horovod", "ddp"), "--repeat", 1, "--offline",
         program=[*unshare, sys.executable, "-c", ONLY_LOOPBACK, BENCH],
-        env={"BENCH_CACHE": str(cache)},
+        env={"BENCH_CACHE": str(cache), "PYTHONPATH": FORKING},
         cwd=tmp_path,
     )  # fmt: skip
     assert "against ddp: identical" in done.stdout
