@@ -53,10 +53,10 @@ class Trial:
             if _checksums(folder) != files:
                 raise click.ClickException(f"{folder} was finished, and has changed")
         for result in load_results([self.results]):
-            if result.summary.status == "running" or result.damage:
-                raise click.ClickException(f"{result.summary.path} is running or damaged")
+            if result.status == "running" or result.damage:
+                raise click.ClickException(f"{result.path} is running or damaged")
             if result.completed:
-                folder = Path(result.summary.path)
+                folder = Path(result.path)
                 self.finished.setdefault(folder, _checksums(folder))
 
     def unfinished(self) -> bool:

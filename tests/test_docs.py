@@ -16,7 +16,7 @@ import pytest
 
 import bench.api
 from bench import plugins
-from bench.analysis.summary import Summary
+from bench.analysis.summary import SUMMARY_KEYS
 from bench.cli import main
 from bench.job_keys import GROUPS
 from bench.jobs.load import read_job
@@ -29,6 +29,8 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 ONLY_PARSED = re.compile(r"^(setup|fetch|resume|score|nightly)|--check|--offline|one-bucket")
 """These commands download gigabytes, install packages or need a real run. Other tests run them."""
 STACKS = ("ddp", "horovod", "fsdp", "deepspeed", "accelerate", "trainer")
+STORED = "tests/fixtures/results-v1"
+"""The real experiment whose output the tutorial quotes."""
 SPEEDS = {"old": 100, "new": 100, "ddp": 100, "horovod": 80}
 """The samples per second of each arm in the made-up results."""
 
@@ -61,7 +63,8 @@ def write_results(results, baseline):
 @pytest.fixture
 def project(tmp_path, monkeypatch, data):
     """Change to a folder that has every input file which the manual names."""
-    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    for folder in ("examples", STORED):
+        shutil.copytree(ROOT / folder, tmp_path / folder)
     (tmp_path / "trainer-output").mkdir()
     (tmp_path / "ci").mkdir()
     for name in ("baseline", "candidate"):
@@ -110,6 +113,12 @@ def is_shown_as(typed, shown):
     if re.fullmatch(r"[\d.]+", typed):
         return float(shown) == float(typed)
     return shown.lower() == typed.lower() or shown == str(Path(typed).resolve())
+
+
+def check_quoted_output(words):
+    """The stored experiment is a regression, for which `compare` exits with 1."""
+    printed = invoke(*words, code=int(words[0] == "compare")).output
+    assert f"$ bench {shlex.join(words)}\n{printed}```" in (ROOT / "docs/tutorial.md").read_text()
 
 
 def check_doctor(words):
@@ -255,6 +264,8 @@ def test_a_command_does_what_the_manual_says(project, words):
         assert parse(words)
         for job in values_of("--job", words):
             assert read_job(job).name == job
+    elif STORED in words:
+        check_quoted_output(words)
     else:
         CHECKS[words[0]](words)
 
@@ -288,5 +299,5 @@ def test_links_lead_somewhere(page):
 
 def test_every_job_key_and_metric_is_documented():
     text = "".join(page.read_text() for page in PAGES)
-    names = [name for group in GROUPS for name in group.names()] + list(Summary.__annotations__)
+    names = [name for group in GROUPS for name in group.names()] + SUMMARY_KEYS
     assert [name for name in names if not re.search(f"`{name}[`.]", text)] == []

@@ -7,7 +7,7 @@ from statistics import fmean, geometric_mean
 
 from bench.analysis import intervals
 from bench.analysis.intervals import Interval
-from bench.analysis.summary import Result, Summary
+from bench.analysis.summary import Result
 from bench.store.schema import ExperimentRecord
 
 _PERCENTAGES = dict.fromkeys(("exact", "f1", "best_exact", "best_f1"), (0, 100))
@@ -26,16 +26,16 @@ class ArmRuns:
 
     @property
     def experiment(self) -> str | None:
-        return experiment_of(self.runs[0]) if self.runs else None
+        return self.runs[0].experiment if self.runs else None
 
-    def figure(self, read: Callable[[Summary], float | None]) -> Interval | None:
+    def figure(self, read: Callable[[Result], float | None]) -> Interval | None:
         """Of a positive figure, over the completed launches."""
-        values = [value for run in self.completed if (value := read(run.summary))]
+        values = [value for run in self.completed if (value := read(run))]
         return intervals.geometric_mean(values) if values else None
 
     @property
     def speed(self) -> Interval | None:
-        return self.figure(lambda summary: summary.samples_per_second)
+        return self.figure(lambda run: run.timing.samples_per_second)
 
     def score(self, name: str) -> Interval | None:
         """Repeats of one seed give one score, so only distinct seeds make an interval."""
@@ -51,7 +51,7 @@ class ArmRuns:
     @property
     def seconds_to_target(self) -> Interval | None:
         """Over seeds too, which decide the step at which the target is met."""
-        by_seed = _by_seed(self.completed, lambda summary: summary.seconds_to_target or None)
+        by_seed = _by_seed(self.completed, lambda run: run.scores.seconds_to_target or None)
         means = [geometric_mean(seconds) for seconds in by_seed.values()]
         return intervals.geometric_mean(means) if means else None
 
@@ -68,22 +68,18 @@ class ExperimentRuns:
         return [run for arm in self.arms.values() for run in arm.runs]
 
 
-def experiment_of(run: Result) -> str:
-    return run.record.experiment or run.record.id
-
-
 def scores_by_seed(runs: Iterable[Result], name: str) -> dict[int | None, float]:
-    scores = _by_seed(runs, lambda summary: (summary.quality or {}).get(name))
+    scores = _by_seed(runs, lambda run: (run.scores.quality or {}).get(name))
     return {seed: fmean(values) for seed, values in scores.items()}
 
 
 def _by_seed(
-    runs: Iterable[Result], read: Callable[[Summary], float | None]
+    runs: Iterable[Result], read: Callable[[Result], float | None]
 ) -> dict[int | None, list[float]]:
     values = defaultdict(list)
     for run in runs:
-        if (value := read(run.summary)) is not None:
-            values[run.summary.seed].append(value)
+        if (value := read(run)) is not None:
+            values[run.setup.seed].append(value)
     return values
 
 
@@ -91,7 +87,7 @@ def experiments(results: Iterable[Result]) -> list[ExperimentRuns]:
     """Oldest first."""
     grouped = defaultdict(list)
     for result in results:
-        grouped[experiment_of(result)].append(result)
+        grouped[result.experiment].append(result)
     found = []
     for name, runs in grouped.items():
         labels = dict.fromkeys([*runs[0].record.arms, *(run.record.label for run in runs)])
@@ -120,5 +116,5 @@ def _arm(label: str, runs: list[Result]) -> ArmRuns:
         # One file can hold several trainings that the user gave one label.
         return ArmRuns(label, tuple([run for run in own if run.completed] or own[-1:]))
     latest = {run.record.repeat: run for run in own}
-    kept = [r for r in own if r is latest[r.record.repeat] or r.summary.status == "failed"]
+    kept = [r for r in own if r is latest[r.record.repeat] or r.status == "failed"]
     return ArmRuns(label, tuple(kept))

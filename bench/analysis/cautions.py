@@ -1,19 +1,42 @@
 """Warnings that cast doubt on a measurement. The run, the verdict and the report all give them."""
 
 import itertools
+import re
 from collections.abc import Mapping
 
 from bench.analysis.notes import Note
-from bench.analysis.resources import Load, energy_over_power
-from bench.analysis.summary import Summary
-from bench.analysis.switches import slowing_switches
+from bench.analysis.resources import Resources, energy_over_power
 from bench.store.read import Run
 
 _THROTTLED_SHARE = 0.1
 _ENERGY_DISAGREEMENT = 0.3
+_ON = r"(?!(0|false|off|no|n)$).+"
+_ONEDNN_ON = r"(?!(0|none|error|warn)$).+"
+
+# Each variable has a pattern for the values that turn it on, and what it then does.
+_SWITCHES = {
+    "HOROVOD_TIMELINE": (r"(?!DYNAMIC$).+", "Horovod writes a trace of every tensor it reduces"),
+    "HOROVOD_AUTOTUNE": (_ON, "Horovod tries out other settings while it trains"),
+    "HOROVOD_LOG_LEVEL": ("trace|debug", "Horovod logs the details of its collectives"),
+    "CUDA_LAUNCH_BLOCKING": (_ON, "the host waits for every CUDA kernel"),
+    "CUDA_INJECTION64_PATH": (".+", "a profiler is loaded into every CUDA process"),
+    "CUBLAS_LOGINFO_DBG": (_ON, "cuBLAS logs every call"),
+    "CUDNN_LOGINFO_DBG": (_ON, "cuDNN logs every call"),
+    "CUDNN_LOGLEVEL_DBG": ("3", "cuDNN logs every call"),
+    "NCCL_DEBUG": ("trace", "NCCL logs every call"),
+    "TORCH_DISTRIBUTED_DEBUG": ("detail", "torch compares the ranks before every collective"),
+    "TORCH_NCCL_BLOCKING_WAIT": (_ON, "the host waits for every NCCL collective"),
+    "TORCH_NCCL_NAN_CHECK": (_ON, "torch searches the input of every NCCL collective for NaN"),
+    "TORCH_CUDA_SANITIZER": (_ON, "torch checks every CUDA kernel for data races"),
+    "PYTORCH_NO_CUDA_MEMORY_CACHING": (_ON, "torch asks the driver for every GPU allocation"),
+    "MKL_VERBOSE": (_ON, "MKL logs every call"),
+    "ONEDNN_VERBOSE": (_ONEDNN_ON, "oneDNN logs every call"),
+    "DNNL_VERBOSE": (_ONEDNN_ON, "oneDNN logs every call"),
+    "MALLOC_PERTURB_": (_ON, "the C library overwrites all memory that it allocates or frees"),
+}
 
 
-def cautions(run: Run, used: Load) -> list[Note]:
+def cautions(run: Run, used: Resources) -> list[Note]:
     """Those that any kind of run can draw. They come from what was stored, so old runs do too."""
     record = run.record
     found = [Note.of("stored_text", text=text) for text in (*record.notes, *run.events.notes)]
@@ -21,7 +44,7 @@ def cautions(run: Run, used: Load) -> list[Note]:
     if used.nvml_foreign_processes:
         found.append(Note.of("foreign_process"))
     if (used.nvml_throttled_share or 0) > _THROTTLED_SHARE:
-        found.append(Note.of("throttled", counts_power_cap=counts_power_cap(used)))
+        found.append(Note.of("throttled", counts_power_cap=used.counts_power_cap))
     if (ratio := energy_over_power(run.events)) and abs(ratio - 1) > _ENERGY_DISAGREEMENT:
         found.append(Note.of("energy_mismatch", ratio=ratio))
     is_command = record.origin and record.source == "measured"
@@ -32,9 +55,13 @@ def cautions(run: Run, used: Load) -> list[Note]:
     return found
 
 
-def counts_power_cap(figures: Load | Summary) -> bool:
-    """Whether it was throttled by the account of a release that did not tell the cap apart."""
-    return bool(figures.nvml_throttled_share) and figures.nvml_power_capped_share is None
+def slowing_switches(variables: Mapping[str, str]) -> list[Note]:
+    """A warning for each of `variables` that is set to a value which slows training."""
+    return [
+        Note.of("slowing_switch", name=name, value=variables[name], effect=effect)
+        for name, (values, effect) in _SWITCHES.items()
+        if re.fullmatch(values, variables.get(name, "").strip(), re.IGNORECASE)
+    ]
 
 
 def same_packages(packages_by_python: Mapping[str, Mapping[str, str]]) -> list[Note]:

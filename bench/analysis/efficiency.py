@@ -12,6 +12,7 @@ from bench.store.events import RankEvents
 
 @dataclass(frozen=True)
 class Efficiency:
+    padding_share: float | None = None
     data_seconds_per_step: float | None = None
     communication_seconds_per_step: float | None = None
     imbalance_seconds_per_step: float | None = None
@@ -21,18 +22,17 @@ class Efficiency:
 
 
 def efficiency(ranks: Sequence[RankEvents], steps: Steps, peak_flops: float | None) -> Efficiency:
+    table = steps.table
+    padding = float(1 - table["tokens"].sum() / table["padded_tokens"].sum()) if steps else None
     if not steps.mean_seconds:
-        return Efficiency()
-    timed = steps.table[steps.timed]
+        return Efficiency(padding)
+    timed = table[steps.timed]
     own = [rank.steps[: len(steps)][steps.timed] for rank in ranks]
-    working = np.array(
-        [
-            sum(rank[f"{part}_seconds"] for part in PARTS) - rank["communication_seconds"]
-            for rank in own
-        ]
-    )
+    busy = np.array([sum(rank[f"{part}_seconds"] for part in PARTS) for rank in own])
+    working = busy - np.array([rank["communication_seconds"] for rank in own])
     flops = _known(timed["flops"].mean() / steps.mean_seconds)
     return Efficiency(
+        padding_share=padding,
         data_seconds_per_step=_known(np.mean([rank["data_seconds"] for rank in own])),
         communication_seconds_per_step=_known(timed["communication_seconds"].mean()),
         imbalance_seconds_per_step=_known((working.max(0) - working.mean(0)).mean()),

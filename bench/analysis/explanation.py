@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 from bench.analysis import intervals
 from bench.analysis.arms import ExperimentRuns
-from bench.analysis.comparison import Comparison, Rules
+from bench.analysis.comparison import Comparison
 from bench.analysis.intervals import Interval
 from bench.analysis.pairing import compare_arms
+from bench.analysis.verdicts import Rules
 
 
 @dataclass(frozen=True)
@@ -33,10 +34,6 @@ class Factor:
     def ratio(self) -> Interval | None:
         return self.comparison.speed
 
-    @property
-    def log_ratios(self) -> Sequence[float]:
-        return self.comparison.log_speed_ratios
-
 
 @dataclass(frozen=True)
 class Explanation:
@@ -46,14 +43,14 @@ class Explanation:
 
     @property
     def product(self) -> Interval | None:
-        samples = [factor.log_ratios for factor in self.factors]
+        samples = [factor.comparison.log_speed_ratios for factor in self.factors]
         return intervals.sum_of_means(samples).exp() if all(samples) else None
 
     @property
     def adds_up(self) -> bool | None:
         """Whether the interval of the product over the total holds 1."""
-        samples = [factor.log_ratios for factor in self.factors]
-        samples.append([-value for value in self.total.log_ratios])
+        samples = [factor.comparison.log_speed_ratios for factor in self.factors]
+        samples.append([-value for value in self.total.comparison.log_speed_ratios])
         if not all(samples) or len(self.factors) < 2 or self.invalid:
             return None
         gap = intervals.sum_of_means(samples)

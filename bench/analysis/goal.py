@@ -18,18 +18,14 @@ class Goal:
     patience: int
 
     @classmethod
-    def of(cls, course: Mapping[str, Any], scores: Mapping[str, str]) -> "Goal":
+    def of(cls, monitoring: Mapping[str, Any], scores: Mapping[str, str]) -> "Goal":
         """From a job's keys and its task's scores. A run that stored neither is a SQuAD run."""
-        metric = course.get("target_metric", "auto")
+        metric = monitoring.get("target_metric", "auto")
         metric = next(iter(scores), "f1") if metric == "auto" else metric
-        target = course.get("target_score", "none")
-        return cls(
-            metric,
-            -1 if scores.get(metric) == "lower" else 1,
-            None if target == "none" else target,
-            course.get("stop_at_target", False),
-            course.get("patience", 0),
-        )
+        target = monitoring.get("target_score", "none")
+        sign = -1 if scores.get(metric) == "lower" else 1
+        stops, patience = monitoring.get("stop_at_target", False), monitoring.get("patience", 0)
+        return cls(metric, sign, None if target == "none" else target, stops, patience)
 
     def reached(self, evaluations: Sequence[Evaluation]) -> Evaluation | None:
         """The first at the target."""

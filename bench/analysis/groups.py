@@ -5,9 +5,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from bench.analysis.arms import ArmRuns, ExperimentRuns, experiments
-from bench.analysis.comparison import Comparison, Rules
+from bench.analysis.comparison import Comparison
 from bench.analysis.pairing import compare_arms, compare_unpaired
 from bench.analysis.summary import Result
+from bench.analysis.verdicts import Rules
 from bench.errors import BenchError, suggest
 
 
@@ -47,20 +48,18 @@ def groups(results: Iterable[Result], baseline: str | None = None) -> list[Group
     for run in results:
         (logs[run.record.job] if run.record.source == "imported" else measured).append(run)
     for experiment in experiments(measured):
-        first = _example(experiment).summary
-        recipes = tuple(
-            dict.fromkeys(sorted(str(run.summary.fingerprint) for run in experiment.runs))
-        )
+        first = _example(experiment)
+        recipes = frozenset(run.setup.fingerprint for run in experiment.runs)
         labels = tuple(sorted(experiment.arms)) if len(experiment.arms) > 1 else ()
-        alike[recipes, first.machine, first.mode, first.shortened, labels].append(experiment)
+        place = first.setup.machine, first.record.mode
+        alike[recipes, place, first.training.shortened, labels].append(experiment)
     found = [_group(members, baseline) for members in alike.values()]
     found += [_imported_group(experiments(runs), baseline) for runs in logs.values()]
     known = {label for group in found for label in group.arms}
     if baseline is not None and baseline not in known:
         raise BenchError(f"No run has the label {baseline!r}. {suggest(baseline, known)}")
-    return sorted(
-        found, key=lambda g: (g.baseline == baseline, g.experiments[-1].created), reverse=True
-    )
+    found.sort(key=lambda g: (g.baseline == baseline, g.experiments[-1].created), reverse=True)
+    return found
 
 
 def _example(experiment: ExperimentRuns) -> Result:
@@ -102,10 +101,8 @@ def _imported_group(members: list[ExperimentRuns], wanted: str | None) -> Group:
     }
     # By default the slowest, so that ratios read as gains.
     speeds = {label: arm.speed.estimate for label, arm in arms.items() if arm.speed}
-    baseline = (
-        wanted if wanted in arms else min(speeds, key=speeds.__getitem__, default=next(iter(arms)))
-    )
-    assert baseline
+    slowest = min(speeds, key=speeds.__getitem__, default=next(iter(arms)))
+    baseline = wanted if wanted in arms else slowest
     comparisons = [
         compare_unpaired((baseline, label), logs[baseline], logs[label], Rules())
         for label in arms

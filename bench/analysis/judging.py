@@ -4,12 +4,12 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from bench.analysis.arms import latest_experiment
-from bench.analysis.comparison import Comparison, Rules
+from bench.analysis.comparison import Comparison
 from bench.analysis.matching import compare_sets
 from bench.analysis.pairing import compare_experiment
 from bench.analysis.results import load_results
 from bench.analysis.summary import work
-from bench.analysis.verdicts import metrics_with, own_thresholds
+from bench.analysis.verdicts import parse_rules
 from bench.errors import BenchError, suggest
 from bench.store.read import read_experiments
 
@@ -27,7 +27,7 @@ def judge(
         raise BenchError("Write `bench compare PATH --baseline LABEL` or `bench compare OLD NEW`.")
     results = load_results([path])
     own = {name for run in results for name in run.own_scores}
-    rules = Rules(metrics_with(thresholds, own), allowed, own_thresholds(thresholds, own))
+    rules = parse_rules(thresholds, allowed, own)
     known = {"unknown", "machine", *(key for run in results for key in work(run.record))}
     for key in set(allowed) - known - {"epochs"}:
         raise BenchError(f"--allow {key}: not a recipe key. {suggest(key, known)}")

@@ -1,7 +1,6 @@
 """The figures of a run that is known from another tool's log. What that does not say is None."""
 
-from dataclasses import asdict, fields
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 
@@ -9,8 +8,8 @@ from bench.analysis import curves
 from bench.analysis.cautions import cautions
 from bench.analysis.curves import Curve, Curves
 from bench.analysis.notes import Note
-from bench.analysis.resources import load
-from bench.analysis.summary import EVIDENCE, Result, Summary
+from bench.analysis.resources import resources
+from bench.analysis.summary import Log, Result, Scores, Setup, Timing, Training, machine
 from bench.store.events import Totals
 from bench.store.read import Run
 
@@ -30,44 +29,37 @@ def analyse(run: Run) -> Result:
     rate = None
     if per_step and timed_steps > 0 and totals.timed_seconds and not events.damage:
         rate = per_step * timed_steps / totals.timed_seconds
-    imported = record.source == "imported"
-    figures: dict[str, Any] = dict.fromkeys(field.name for field in fields(Summary))
-    used = load(events)
-    warnings = [*cautions(run, used), *_warnings(run, totals, rate, bool(per_step))]
-    figures |= asdict(used)
-    figures |= record.model_dump(include=set(figures))
-    figures |= {
-        "path": str(run.path),
-        "status": run.status,
-        "error": events.end.error if events.end else None,
-        "machine": "; ".join(host.hardware for host in record.hosts) or None,
-        "global_batch": totals.global_batch,
-        "steps": totals.steps,
-        "job_steps": totals.planned_steps,
-        "shortened": False,
-        "restarts": max(record.attempt - 1, totals.resumed)
-        if totals.shows_launches or totals.resumed
-        else None,
-        "train_seconds": None if totals.timed_from_step else totals.timed_seconds,
-        "wall_seconds": totals.wall_seconds if imported else events.end and events.end.t,
-        "phase_seconds": {},
-        "samples_per_second": rate,
-        "final_loss": totals.final_loss,
-        "peak_gpu_allocated_bytes": totals.peak_gpu_allocated_bytes,
-        "peak_gpu_memory_bytes": totals.peak_gpu_allocated_bytes,
-        "quality": dict(events.quality.scores) if events.quality else None,
-        "logged_rate": totals.logged_rate,
-        "logged_rate_unit": totals.logged_rate_unit if totals.logged_rate else None,
-        "log_file": record.origin.file,
-        "log_format": record.origin.format,
-        "given": dict(given),
-        "warnings": [],
-        "workers": workers,
-    }
-    figures |= {key: value for key, value in given.items() if key in figures and key != "label"}
-    lines = _curves(run, totals, per_step)
-    evidence = np.empty(0, EVIDENCE)
-    return Result(record, Summary(**figures), lines, evidence, frozenset(), events.damage, warnings)
+    setup = Setup(record.stack, record.job, machine=machine(record), workers=workers)
+    setup = replace(setup, global_batch=totals.global_batch)
+    restarts = max(record.attempt - 1, totals.resumed)
+    command_seconds = events.end.t if events.end else None
+    used, held = resources(events), totals.peak_gpu_allocated_bytes
+    unit = totals.logged_rate_unit if totals.logged_rate else None
+    return Result(
+        record=record,
+        path=str(run.path),
+        status=run.status,
+        error=events.end.error if events.end else None,
+        setup=replace(setup, **{key: given[key] for key in given.keys() & vars(setup).keys()}),
+        training=Training(
+            steps=totals.steps,
+            job_steps=totals.planned_steps,
+            untimed_steps=record.untimed_steps,
+            restarts=restarts if totals.shows_launches or totals.resumed else None,
+            final_loss=totals.final_loss,
+        ),
+        timing=Timing(
+            samples_per_second=rate,
+            train_seconds=None if totals.timed_from_step else totals.timed_seconds,
+            wall_seconds=totals.wall_seconds if record.source == "imported" else command_seconds,
+        ),
+        resources=replace(used, peak_gpu_allocated_bytes=held, peak_gpu_memory_bytes=held),
+        scores=Scores(dict(events.quality.scores) if events.quality else None),
+        log=Log(totals.logged_rate, unit, record.origin.file, record.origin.format, dict(given)),
+        curves=_curves(run, totals, per_step),
+        damage=events.damage,
+        cautions=[*cautions(run, used), *_warnings(run, totals, rate, bool(per_step))],
+    )
 
 
 def _curves(run: Run, totals: Totals, per_step: float | None) -> Curves:
@@ -80,12 +72,11 @@ def _curves(run: Run, totals: Totals, per_step: float | None) -> Curves:
     moving = (done > 0) & (seconds > 0)
     left = (totals.planned_steps or np.nan) - steps[moving]
     samples = run.events.samples
+    gpu_memory = curves.peaks(np.interp(memory.x, steps, seconds), memory.y) if len(steps) else None
     return Curves(
         samples_per_second=curves.rates(seconds[done > 0], done[done > 0] * (per_step or np.nan)),
         loss=curves.means(*series.get("loss", _NO_CURVE)),
-        gpu_memory_bytes=(
-            curves.peaks(np.interp(memory.x, steps, seconds), memory.y) if len(steps) else None
-        ),
+        gpu_memory_bytes=gpu_memory,
         host_memory_bytes=curves.peaks(samples["t"], samples["largest_memory_bytes"]),
         eta_seconds=curves.peaks(seconds[moving], left * seconds[moving] / done[moving]),
         scores={

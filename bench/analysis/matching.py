@@ -5,13 +5,15 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from operator import attrgetter
 from typing import Any
 
 from bench.analysis.arms import ArmRuns, experiments
-from bench.analysis.comparison import Comparison, Rules
+from bench.analysis.comparison import Comparison
 from bench.analysis.notes import Note
 from bench.analysis.pairing import compare_unpaired
 from bench.analysis.summary import Result, work
+from bench.analysis.verdicts import Rules
 from bench.errors import BenchError
 
 
@@ -28,7 +30,7 @@ class _Pool:
 
     @property
     def place(self) -> dict[str, Any]:
-        return {"machine": self.example.summary.machine, "mode": self.example.summary.mode}
+        return {"machine": self.example.setup.machine, "mode": self.example.record.mode}
 
     @cached_property
     def recipe(self) -> dict[str, Any]:
@@ -69,11 +71,11 @@ def compare_sets(old: Sequence[Result], new: Sequence[Result], rules: Rules) -> 
 
     Runs that both sides hold count for the smaller side alone.
     """
-    shared = {run.summary.id for run in old} & {run.summary.id for run in new}
+    shared = {run.record.id for run in old} & {run.record.id for run in new}
     if len(shared) < len(old):
-        old = [run for run in old if run.summary.id not in shared]
+        old = [run for run in old if run.record.id not in shared]
     elif len(shared) < len(new):
-        new = [run for run in new if run.summary.id not in shared]
+        new = [run for run in new if run.record.id not in shared]
     before, after = _arms_by_label(old), _arms_by_label(new)
     jobs = {run.record.job for run in old} & {run.record.job for run in new}
     comparisons: list[Comparison] = []
@@ -175,13 +177,8 @@ def _match(
 
 def _nearest(options: Sequence[_Pool], wanted: _Pool) -> _Pool:
     """The latest of those that differ least, first in machine and mode, then in recipe."""
-    return min(
-        reversed(options),
-        key=lambda pool: [
-            len(_differing([getattr(pool, part), getattr(wanted, part)]))
-            for part in ("place", "recipe", "settings")
-        ],
-    )
+    parts = [attrgetter(name) for name in ("place", "recipe", "settings")]
+    return min(options[::-1], key=lambda p: [len(_differing([of(p), of(wanted)])) for of in parts])
 
 
 def _differing(tables: Iterable[dict[str, Any]]) -> set[str]:

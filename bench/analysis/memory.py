@@ -3,20 +3,20 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from bench.analysis.summary import Summary
+from bench.analysis.summary import Result
 
 
 @dataclass(frozen=True)
 class Memory:
     key: str
-    """The field of a summary that holds it."""
+    """The field of `Resources` that holds this kind."""
     name: str
 
-    def read(self, summary: Summary) -> int | None:
+    def read(self, run: Result) -> int | None:
         # A log gives only what tensors held, which its summary repeats as the GPU memory.
-        if self is RESERVED and summary.log_format:
+        if self is RESERVED and run.log.log_format:
             return None
-        size: int | None = getattr(summary, self.key)
+        size: int | None = getattr(run.resources, self.key)
         return size
 
 
@@ -29,20 +29,20 @@ _ON_GPU = (
 )
 
 
-def best_memory(summary: Summary) -> Memory | None:
-    return next((kind for kind in (*_ON_GPU, HOST) if kind.read(summary)), None)
+def best_memory(run: Result) -> Memory | None:
+    return next((kind for kind in (*_ON_GPU, HOST) if kind.read(run)), None)
 
 
-def shared_memory(summaries: Sequence[Summary]) -> Memory | None:
+def shared_memory(runs: Sequence[Result]) -> Memory | None:
     """The best kind that all these runs have. Once any of them has GPU memory, that is the memory
     which matters, and the host's does not stand in for it."""
-    on_gpu = any(kind.read(summary) for kind in _ON_GPU for summary in summaries)
+    on_gpu = any(kind.read(run) for kind in _ON_GPU for run in runs)
     kinds = _ON_GPU if on_gpu else (HOST,)
-    return next((kind for kind in kinds if summaries and all(map(kind.read, summaries))), None)
+    return next((kind for kind in kinds if runs and all(map(kind.read, runs))), None)
 
 
-def shown_memories(summaries: Sequence[Summary]) -> list[Memory]:
+def shown_memories(runs: Sequence[Result]) -> list[Memory]:
     """The columns of a table: the kind that the runs share, or else each run's best."""
-    known = [summary for summary in summaries if best_memory(summary)]
+    known = [run for run in runs if best_memory(run)]
     best = {shared} if (shared := shared_memory(known)) else set(map(best_memory, known))
     return [kind for kind in (*_ON_GPU, HOST) if kind in best] or [HOST]

@@ -6,24 +6,16 @@ from dataclasses import replace
 from statistics import fmean
 
 from bench.analysis import intervals
-from bench.analysis.arms import ArmRuns, ExperimentRuns
-from bench.analysis.comparison import (
-    Comparison,
-    Outcome,
-    Rules,
-    conclude,
-    paired_outcome,
-    quality_outcomes,
-    unfinished,
-)
+from bench.analysis.arms import ArmRuns, ExperimentRuns, scores_by_seed
+from bench.analysis.comparison import Comparison, Outcome, conclude
 from bench.analysis.memory import Memory, best_memory, shared_memory
 from bench.analysis.notes import Note
 from bench.analysis.parity import parity_of_pairs
-from bench.analysis.summary import Result, Summary
-from bench.analysis.verdicts import Metric
+from bench.analysis.summary import Result
+from bench.analysis.verdicts import MOST_REPEATS, Metric, Rules
 from bench.errors import BenchError, suggest
 
-_Read = Callable[[Summary], float | None]
+_Read = Callable[[Result], float | None]
 
 
 def compare_experiment(experiment: ExperimentRuns, baseline: str, rules: Rules) -> list[Comparison]:
@@ -35,15 +27,14 @@ def compare_experiment(experiment: ExperimentRuns, baseline: str, rules: Rules) 
             f"{experiment.id} has only one arm. Run with two --stack arguments, or compare two "
             "experiments with `bench compare OLD NEW`."
         )
-    return [
-        compare_arms(arms[baseline], arm, rules) for arm in arms.values() if arm.label != baseline
-    ]
+    candidates = [arm for arm in arms.values() if arm.label != baseline]
+    return [compare_arms(arms[baseline], arm, rules) for arm in candidates]
 
 
 def compare_arms(baseline: ArmRuns, candidate: ArmRuns, rules: Rules) -> Comparison:
     """Arms of one experiment pair up by repeat."""
     old, new = ({run.record.repeat: run for run in arm.runs} for arm in (baseline, candidate))
-    faults = unfinished([*candidate.runs, *baseline.runs])
+    faults = _unfinished([*candidate.runs, *baseline.runs])
     for arm, own, other in ((candidate, new, old), (baseline, old, new)):
         if missing := sorted((other.keys() or {1}) - own.keys()):
             faults.append(Note.of("missing_repeats", label=arm.label, repeats=missing))
@@ -53,7 +44,7 @@ def compare_arms(baseline: ArmRuns, candidate: ArmRuns, rules: Rules) -> Compari
     outcomes, runs = [], [run for pair in good for run in pair]
     for name, read, memory in _figures(runs):
         fair = [(a, b) for a, b in good if name != "speed" or a.kept_step_with(b)]
-        values = [(read(a.summary) or 0, read(b.summary) or 0) for a, b in fair]
+        values = [(read(a) or 0, read(b) or 0) for a, b in fair]
         if not fair and stopped_apart:
             outcomes.append(
                 Outcome(rules.metrics[name], None, "inconclusive", Note.of("early_stops"))
@@ -66,7 +57,7 @@ def compare_arms(baseline: ArmRuns, candidate: ArmRuns, rules: Rules) -> Compari
         else:
             outcomes.append(_unmeasured(rules.metrics[name], runs))
     completed = [a for a, _ in good], [b for _, b in good]
-    outcomes += quality_outcomes(*completed, rules)
+    outcomes += _quality_outcomes(*completed, rules)
     labels = (baseline.label, candidate.label)
     parity, examples = parity_of_pairs(good or pairs), (_example([baseline]), _example([candidate]))
     found = conclude(labels, *completed, parity, outcomes, faults, rules, examples)
@@ -81,7 +72,7 @@ def compare_unpaired(
 ) -> Comparison:
     """Launches of one experiment share its drift, so for speed each experiment counts once."""
     before, after = ([run for arm in side for run in arm.completed] for side in (old, new))
-    faults = unfinished([run for arm in new for run in arm.runs])
+    faults = _unfinished([run for arm in new for run in arm.runs])
     if not new or not all(arm.runs for arm in new):
         faults.append(Note.of("missing_from_new", label=labels[1]))
     if not before:
@@ -89,12 +80,12 @@ def compare_unpaired(
     outcomes = []
     for name, read, memory in _figures(before + after):
         metric = rules.metrics[name]
-        values = [read(run.summary) or 0 for run in before + after]
+        values = [read(run) or 0 for run in before + after]
         if not (before and after and all(0 < value < math.inf for value in values)):
             outcomes.append(_unmeasured(metric, before + after))
             continue
         sides = [
-            [[math.log(read(run.summary) or 0) for run in arm.completed] for arm in side]
+            [[math.log(read(run) or 0) for run in arm.completed] for arm in side]
             for side in (old, new)
         ]
         if name == "speed":
@@ -107,23 +98,103 @@ def compare_unpaired(
         verdict = metric.judge(interval)
         reason = advice if verdict == "inconclusive" else None
         outcomes.append(Outcome(metric, interval, verdict, reason, memory=memory))
-    outcomes += quality_outcomes(before, after, rules) if after else []
-    by_seed = {run.summary.seed: run for run in before}
-    pairs = [(by_seed[run.summary.seed], run) for run in after if run.summary.seed in by_seed]
+    outcomes += _quality_outcomes(before, after, rules) if after else []
+    by_seed = {run.setup.seed: run for run in before}
+    pairs = [(by_seed[run.setup.seed], run) for run in after if run.setup.seed in by_seed]
     parity = parity_of_pairs(pairs or zip(before[-1:], after[-1:], strict=False))
     examples = (_example(old), _example(new))
     return conclude(labels, before, after, parity, outcomes, faults, rules, examples)
 
 
+def paired_outcome(metric: Metric, pairs: Sequence[tuple[float, float]]) -> Outcome:
+    ratio = metric.unit == "ratio"
+    differences = [math.log(new / old) if ratio else new - old for old, new in pairs]
+    interval = intervals.mean(differences).exp() if ratio else intervals.mean(differences)
+    verdict = metric.judge(interval)
+    outcome = Outcome(metric, interval, verdict, differences=differences)
+    if verdict == "regression" and ratio and not intervals.is_beyond_doubt(differences):
+        advice = Note.of("narrow_regression", added=len(pairs))
+        return replace(outcome, advice=advice, repeats_needed=2 * len(pairs))
+    if verdict != "inconclusive":
+        return outcome
+    needed = metric.repeats_to_settle(differences)
+    if not ratio:
+        return replace(outcome, advice=Note.of("more_seeds", needed=needed))
+    advice = Note.of("more_repeats", needed=needed, added=needed - len(pairs))
+    if len(pairs) == 1:
+        advice = replace(advice, kind="one_repeat")
+    elif needed >= MOST_REPEATS:
+        advice = Note.of("near_limit", most=MOST_REPEATS)
+    return replace(outcome, advice=advice, repeats_needed=needed)
+
+
+def _quality_outcomes(old: Sequence[Result], new: Sequence[Result], rules: Rules) -> list[Outcome]:
+    outcomes, stopped_apart = [], _stopped_apart(old, new)
+    for metric in _score_metrics(old, rules):
+        before, after = (scores_by_seed(runs, metric.name) for runs in (old, new))
+        scored = [run.scores.quality or {} for run in new if not run.training.shortened]
+        unlogged = any(run.record.origin for run in new) and not after
+        if not before or not scored or unlogged:
+            continue
+        scores = [*before.values(), *(quality.get(metric.name, math.nan) for quality in scored)]
+        if not all(map(math.isfinite, scores)):
+            outcomes.append(Outcome(metric, None, "invalid", Note.of("missing_score")))
+            continue
+        if stopped_apart:  # the slower learner may overshoot a target further
+            outcomes.append(Outcome(metric, None, "inconclusive", Note.of("early_stops")))
+            continue
+        pairs = [(score, after[seed]) for seed, score in before.items() if seed in after]
+        if len(pairs) > 1:
+            outcomes.append(paired_outcome(metric, pairs))
+            continue
+        interval = intervals.difference(list(before.values()), list(after.values()))
+        verdict = metric.judge(interval)
+        # One seed proves nothing either way. It holds the gate only if its score fell too far.
+        lost = interval.estimate * (-1 if metric.direction == "higher" else 1)
+        gates = interval.low is not None or lost > metric.threshold
+        advice = Note.of("few_seeds") if verdict == "inconclusive" else None
+        outcomes.append(Outcome(metric, interval, verdict, advice, gates=gates))
+    return outcomes
+
+
+def _stopped_apart(old: Sequence[Result], new: Sequence[Result]) -> bool:
+    pairs = [(a, b) for a in old for b in new]
+    of_one_seed = [(a, b) for a, b in pairs if a.setup.seed == b.setup.seed]
+    return any(a.stopped_apart_from(b) for a, b in of_one_seed or pairs)
+
+
+def _score_metrics(old: Sequence[Result], rules: Rules) -> list[Metric]:
+    if not old or not old[0].own_scores:
+        return [metric for metric in rules.metrics.values() if metric.unit == "points"]
+    return [
+        rules.own_metric(name, way, fmean(before.values()))
+        for name, way in old[0].own_scores.items()
+        if (before := scores_by_seed(old, name))
+    ]
+
+
+def _unfinished(runs: Sequence[Result]) -> list[Note]:
+    def fault(run: Result) -> Note:
+        status, which = run.status, {"repeat": run.record.repeat, "label": run.record.label}
+        if status == "failed":
+            return Note.of("run_failed", **which, error=run.error)
+        if status == "completed":
+            return Note.of("run_damaged", **which, damage=run.damage[0])
+        imported = run.record.source == "imported"
+        return Note.of("run_unfinished", **which, status=status, imported=imported)
+
+    return [fault(run) for run in runs if not run.completed]
+
+
 def _figures(runs: Sequence[Result]) -> Iterator[tuple[str, _Read, Memory | None]]:
     """The name of each ratio, how to read its figure, and for memory the kind."""
-    yield "speed", lambda summary: summary.samples_per_second, None
-    memory = shared_memory([run.summary for run in runs])
+    yield "speed", lambda run: run.timing.samples_per_second, None
+    memory = shared_memory(runs)
     yield "peak_memory", memory.read if memory else lambda _: None, memory
 
 
 def _unmeasured(metric: Metric, runs: Sequence[Result]) -> Outcome:
-    kinds = {best_memory(run.summary) for run in runs}
+    kinds = {best_memory(run) for run in runs}
     if metric.name == "peak_memory" and len(kinds) > 1 and None not in kinds:
         advice = Note.of("unlike_memory", names=sorted(kind.name for kind in kinds if kind))
         return Outcome(metric, None, "inconclusive", advice, gates=False)

@@ -7,9 +7,9 @@ from typing import Any, Literal
 
 import numpy as np
 
-from bench.analysis import probes
 from bench.analysis.drift import Drift, find_drift
 from bench.analysis.notes import Note
+from bench.analysis.probes import checks_clipping, clipping_problem, compare_probes, samples_problem
 from bench.analysis.summary import Result, work
 
 Level = Literal["identical", "equivalent", "unknown", "different"]
@@ -59,9 +59,7 @@ class Parity:
 def parity_of_pairs(pairs: Iterable[tuple[Result, Result]]) -> Parity:
     """The worst over several pairs of runs."""
     each = [parity(baseline, candidate) for baseline, candidate in pairs]
-    if not each:
-        return Parity((_unknown(Note.of("no_pair")),))
-    return worst_of(each)
+    return worst_of(each) if each else Parity((_unknown(Note.of("no_pair")),))
 
 
 def worst_of(each: Sequence[Parity]) -> Parity:
@@ -96,8 +94,7 @@ def parity(a: Result, b: Result) -> Parity:
     evidence = [*probed.differences, *own_faults, *_step_differences(a, b)]
     incomplete = [run.record.label for run in (a, b) if not run.completed]
     evidence += [_unknown(Note.of("incomplete_run", label=label)) for label in incomplete]
-    common = min(len(a.evidence), len(b.evidence))
-    first, second = a.evidence[:common], b.evidence[:common]
+    first, second = a.evidence[: len(b.evidence)], b.evidence[: len(a.evidence)]
     gaps = np.abs(first["loss"] - second["loss"])
     gaps = gaps[np.isfinite(gaps)]
     drift = None
@@ -115,19 +112,17 @@ def parity(a: Result, b: Result) -> Parity:
 
 def _compare_probes(a: Result, b: Result, same_arithmetic: bool) -> Parity:
     """Every arm has an fp32 probe first, and then one in its own precision if that is another."""
-    first, second = a.record.probes, b.record.probes
+    records, first, second = (a.record, b.record), a.record.probes, b.record.probes
     if not first or not second or first[0].seed != second[0].seed:
         return Parity((_unknown(Note.of("no_probes")),))
-    exact, own = probes.compare_probes(first[0], second[0]), None
+    exact, own = compare_probes(first[0], second[0]), None
     if not exact.problems and len(first) + len(second) > 2:
-        own = probes.compare_probes(first[-1], second[-1], same_arithmetic)
+        own = compare_probes(first[-1], second[-1], same_arithmetic)
     return Parity(
         tuple(map(_different, (own or exact).problems)),
         exact.deviation,
         own_precision_deviation=own.deviation if own else None,
-        clipping_unchecked=tuple(
-            run.record.label for run in (a, b) if not probes.checks_clipping(run.record.probes[0])
-        ),
+        clipping_unchecked=tuple(r.label for r in records if not checks_clipping(r.probes[0])),
     )
 
 
@@ -138,17 +133,17 @@ def _processors(run: Result) -> set[str]:
 
 
 def _is_all_fp32(run: Result) -> bool:
-    dtypes = {value for key, value in (run.summary.conduct or {}).items() if key.endswith("_dtype")}
-    in_fp32 = run.summary.precision == "fp32" and not run.record.execution.get("tf32")
+    dtypes = {value for key, value in (run.setup.conduct or {}).items() if key.endswith("_dtype")}
+    in_fp32 = run.setup.precision == "fp32" and not run.record.execution.get("tf32")
     return in_fp32 and dtypes <= {"float32"}
 
 
 def _from_logs(a: Result, b: Result) -> Iterator[Difference]:
     yield _unknown(Note.of("only_logs"))
+    first, second = a.summary(), b.summary()
     for key in ("job", "global_batch", "steps", "workers", "precision", "padding", "machine"):
-        first, second = getattr(a.summary, key), getattr(b.summary, key)
-        if first != second and None not in (first, second):
-            yield _against("unknown", key, first, second)
+        if first[key] != second[key] and None not in (first[key], second[key]):
+            yield _against("unknown", key, first[key], second[key])
 
 
 def _changed(a: Mapping[str, Any], b: Mapping[str, Any]) -> list[str]:
@@ -195,9 +190,9 @@ def _setting_differences(a: Result, b: Result) -> Iterator[Difference]:
             # A runner's option may have the name of a job key.
             **{f"option {k}" if k in record.execution else k: v for k, v in record.options.items()},
             **record.versions,
-            **(run.summary.conduct or {}),
+            **(run.setup.conduct or {}),
             **{f"env.{name}": value for name, value in variables.items()},
-            "skipped steps": run.summary.skipped_steps,
+            "skipped steps": run.training.skipped_steps,
         }
 
     first, second = settings(a), settings(b)
@@ -206,18 +201,18 @@ def _setting_differences(a: Result, b: Result) -> Iterator[Difference]:
     for key in _changed(first, second):
         yield _against("equivalent", key, first[key], second[key])
     if a.stopped_apart_from(b):
-        note = Note.of("stopped_apart", a=a.summary.steps, b=b.summary.steps)
+        note = Note.of("stopped_apart", a=a.training.steps, b=b.training.steps)
         yield Difference("equivalent", "steps", note)
 
 
 def _own_faults(run: Result) -> Iterator[Difference]:
     """What is wrong with a run whatever it is compared with."""
     label = run.record.label
-    clipping = (probes.clipping_problem(probe, label) for probe in run.record.probes)
+    clipping = (clipping_problem(probe, label) for probe in run.record.probes)
     if problem := next(filter(None, clipping), None):
         yield _different(problem)
-    if run.summary.replicas_agree is False:
-        yield _different(Note.of("replicas_differ", step=run.summary.steps, label=label))
+    if run.training.replicas_agree is False:
+        yield _different(Note.of("replicas_differ", step=run.training.steps, label=label))
     elif any(probe.replicas_agree is False for probe in run.record.probes):
         yield _different(Note.of("probe_replicas_differ", label=label))
 
@@ -225,24 +220,21 @@ def _own_faults(run: Result) -> Iterator[Difference]:
 def _step_differences(a: Result, b: Result) -> list[Difference]:
     starts = a.initial_weights | b.initial_weights
     problems = [Note.of("initial_weights")] if len(starts) > 1 else []
-    common = min(len(a.evidence), len(b.evidence))
-    first, second = a.evidence[:common], b.evidence[:common]
+    first, second = a.evidence[: len(b.evidence)], b.evidence[: len(a.evidence)]
     other_samples = (first["digest"] != second["digest"]) | (first["samples"] != second["samples"])
     other_tokens = first["tokens"] != second["tokens"]
     other_rate = ~np.isclose(first["learning_rate"], second["learning_rate"], rtol=1e-6, atol=0)
     for index in np.flatnonzero(other_samples | other_tokens | other_rate)[:1]:
         x, y = first[index], second[index]
         if other_samples[index]:
-            problem = probes.samples_problem(x["samples"], y["samples"])
+            problem = samples_problem(x["samples"], y["samples"])
         elif other_tokens[index]:
             problem = Note.of("count", name="tokens", a=x["tokens"], b=y["tokens"])
         else:
             rates = {"a": x["learning_rate"], "b": y["learning_rate"]}
             problem = Note.of("quantity", name="learning rate", **rates)
         problems.append(Note.of("at_step", step=index + 1, problem=problem))
-    whole = all(
-        run.completed and not (run.summary.shortened or run.summary.stopped_by) for run in (a, b)
-    )
-    if whole and a.summary.steps != b.summary.steps:
-        problems.append(Note.of("values", key="steps", a=a.summary.steps, b=b.summary.steps))
+    early = any(run.training.shortened or run.training.stopped_by for run in (a, b))
+    if a.completed and b.completed and not early and a.training.steps != b.training.steps:
+        problems.append(Note.of("values", key="steps", a=a.training.steps, b=b.training.steps))
     return list(map(_different, problems))

@@ -35,9 +35,8 @@ def compare_probes(a: Probe, b: Probe, same_arithmetic: bool = True) -> Agreemen
         if not problems and (x.skipped or y.skipped):
             break  # an overflow has no gradient norm, and the arms may part ways after it
         tolerance = FP32_TOLERANCE if in_fp32 else _low_precision_tolerance(number, same_arithmetic)
-        for (quantity, first), second in zip(
-            quantities(x).items(), quantities(y).values(), strict=True
-        ):
+        for quantity, first in quantities(x).items():
+            second = quantities(y)[quantity]
             deviation = abs(first - second) / (max(abs(first), abs(second)) or 1)
             largest = max(largest, deviation)
             if not deviation <= tolerance:
@@ -70,10 +69,8 @@ def clipping_problem(probe: Probe, label: str) -> Note | None:
             continue
         expected = min(step.gradient_norm, limit or math.inf)
         if abs(step.received_norm - expected) > RECEIVED_TOLERANCE * expected:
-            wrong = Note.of(
-                "wrong_clipping", label=label, step=step, limit=limit, expected=expected
-            )
-            return _at_step(number, wrong, probe)
+            figures = {"label": label, "step": step, "limit": limit, "expected": expected}
+            return _at_step(number, Note.of("wrong_clipping", **figures), probe)
     return None
 
 

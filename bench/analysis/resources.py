@@ -14,7 +14,7 @@ _SHORTEST_ENERGY_CHECK_SECONDS = 5
 
 
 @dataclass(frozen=True)
-class Load:
+class Resources:
     peak_gpu_memory_bytes: int | None
     peak_gpu_allocated_bytes: int | None
     peak_host_memory_bytes: int | None
@@ -28,20 +28,23 @@ class Load:
     nvml_power_capped_share: float | None
     nvml_foreign_processes: int | None
 
+    @property
+    def counts_power_cap(self) -> bool:
+        """Whether it was throttled according to a release that counted the power cap as such."""
+        return bool(self.nvml_throttled_share) and self.nvml_power_capped_share is None
 
-def load(events: Events) -> Load:
+
+def resources(events: Events) -> Resources:
     peaks = [rank.peaks for rank in events.ranks if rank.peaks]
     gpus, busy = events.gpus, events.gpus[events.gpus["training"]]
     reserved = [rank.steps["gpu_reserved_bytes"] for rank in events.ranks]
-    samples = events.samples
-    if peaks:  # the ranks' own leave out the copies that loading and checkpoints take
-        samples = samples[samples["training"]]
-    return Load(
+    # The ranks' own peaks leave out the copies made by loading and checkpoints, as must samples.
+    samples = events.samples[events.samples["training"]] if peaks else events.samples
+    sampled = samples["largest_memory_bytes"]
+    return Resources(
         peak_gpu_memory_bytes=_largest([peak.gpu_reserved_bytes for peak in peaks], *reserved),
         peak_gpu_allocated_bytes=_largest([peak.gpu_allocated_bytes for peak in peaks]),
-        peak_host_memory_bytes=_largest(
-            [peak.host_bytes for peak in peaks], samples["largest_memory_bytes"]
-        ),
+        peak_host_memory_bytes=_largest([peak.host_bytes for peak in peaks], sampled),
         cpu_cores_used=_cores_used(events),
         nvml_peak_device_memory_bytes=_largest(gpus["device_memory_bytes"]),
         nvml_peak_process_memory_bytes=_largest(gpus["process_memory_bytes"]),

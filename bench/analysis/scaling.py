@@ -9,10 +9,10 @@ from dataclasses import dataclass
 
 from bench.analysis import intervals
 from bench.analysis.arms import ArmRuns
-from bench.analysis.comparison import Rules
 from bench.analysis.intervals import Interval
 from bench.analysis.pairing import compare_arms
 from bench.analysis.summary import fingerprint
+from bench.analysis.verdicts import Rules
 from bench.store.schema import RunRecord
 
 
@@ -70,9 +70,7 @@ def _sweep(family: dict[int, ArmRuns]) -> Sweep:
     for workers, arm in family.items():
         comparison = compare_arms(base, arm, Rules())
         if (logs := comparison.log_speed_ratios) and comparison.parity.level != "different":
-            shares = [value - math.log(workers / fewest) for value in logs]
+            share = intervals.mean([value - math.log(workers / fewest) for value in logs]).exp()
             crowded = is_oversubscribed(arm.completed[0].record)
-            points.append(
-                Point(workers, intervals.mean(logs).exp(), intervals.mean(shares).exp(), crowded)
-            )
+            points.append(Point(workers, intervals.mean(logs).exp(), share, crowded))
     return Sweep(_name(base), points)

@@ -57,9 +57,8 @@ class Steps:
     def eta_seconds(self, total_steps: int) -> NDArray[np.float64]:
         """After each step: the steps left, at the pace of the last 50 that follow warm-up."""
         done = np.arange(1, len(self) + 1)
-        first = np.where(
-            done > self.untimed, np.maximum(done - _ETA_WINDOW, self.untimed), done - 1
-        )
+        window = np.maximum(done - _ETA_WINDOW, self.untimed)
+        first = np.where(done > self.untimed, window, done - 1)
         elapsed = np.concatenate([[0.0], self.seconds.cumsum()])
         eta: NDArray[np.float64] = (elapsed[done] - elapsed[first]) / (done - first)
         return eta * (total_steps - done)

@@ -2,103 +2,99 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from bench.analysis.curves import Curves
+from bench.analysis.efficiency import Efficiency
 from bench.analysis.notes import Note
+from bench.analysis.resources import Resources
 from bench.job_keys import Recipe
 from bench.store.schema import RunRecord
 
 _DEFAULTS = Recipe.defaults()
-EVIDENCE = np.dtype(
-    [
-        ("digest", "i8"),
-        ("samples", "i4"),
-        ("tokens", "i4"),
-        ("learning_rate", "f8"),
-        ("loss", "f8"),
-        ("gradient_norm", "f4"),
-    ]
-)
+_EVIDENCE_COUNTS = [("digest", "i8"), ("samples", "i4"), ("tokens", "i4")]
+_EVIDENCE_FIGURES = [("learning_rate", "f8"), ("loss", "f8"), ("gradient_norm", "f4")]
+EVIDENCE = np.dtype(_EVIDENCE_COUNTS + _EVIDENCE_FIGURES)
+# The keys of `bench show --json`. Their names and their order are public.
+SUMMARY_KEYS = """
+    id path label stack job synthetic source status error created experiment mode repeat seed
+    fingerprint machine workers global_batch micro_batch precision padding steps job_steps
+    untimed_steps skipped_steps shortened restarts train_seconds wall_seconds
+    projected_train_seconds phase_seconds samples_per_second tokens_per_second padding_share
+    data_seconds_per_step communication_seconds_per_step imbalance_seconds_per_step
+    reduced_bytes_per_step flops_per_second peak_flops_share final_loss replicas_agree
+    peak_gpu_memory_bytes peak_gpu_allocated_bytes peak_host_memory_bytes cpu_cores_used
+    nvml_peak_device_memory_bytes nvml_peak_process_memory_bytes nvml_utilisation_percent
+    nvml_power_watts nvml_energy_joules nvml_throttled_share nvml_foreign_processes quality warnings
+    logged_rate logged_rate_unit log_file log_format given cost projected_cost host_count failure
+    conduct checkpoint_seconds lost_seconds resumed_alone evaluations target_metric target_score
+    seconds_to_target steps_to_target best_score best_step stopped_by model pretrained
+    nvml_power_capped_share
+""".split()  # noqa: SIM905
 
 
 @dataclass(frozen=True)
-class Summary:
-    """One element of `bench show --json`. The field names are public."""
+class Setup:
+    """What was trained, on which machine, and with which settings."""
 
-    id: str
-    path: str
-    label: str
     stack: str
     job: str
-    synthetic: bool
-    source: str
-    status: str
-    error: str | None
-    created: str
-    experiment: str | None
-    mode: str | None
-    repeat: int
-    seed: int | None
-    fingerprint: str | None
-    machine: str | None
-    workers: int | None
-    global_batch: int | None
-    micro_batch: int | None
-    precision: str | None
-    padding: str | None
-    steps: int | None
-    job_steps: int | None
-    untimed_steps: int | None
-    skipped_steps: int | None
-    shortened: bool
-    restarts: int | None
-    train_seconds: float | None
-    wall_seconds: float | None
-    projected_train_seconds: float | None
-    phase_seconds: dict[str, float]
-    samples_per_second: float | None
-    tokens_per_second: float | None
-    padding_share: float | None
-    data_seconds_per_step: float | None
-    communication_seconds_per_step: float | None
-    imbalance_seconds_per_step: float | None
-    reduced_bytes_per_step: float | None
-    flops_per_second: float | None
-    peak_flops_share: float | None
-    final_loss: float | None
-    replicas_agree: bool | None
-    peak_gpu_memory_bytes: int | None
-    peak_gpu_allocated_bytes: int | None
-    peak_host_memory_bytes: int | None
-    cpu_cores_used: float | None
-    nvml_peak_device_memory_bytes: int | None
-    nvml_peak_process_memory_bytes: int | None
-    nvml_utilisation_percent: float | None
-    nvml_power_watts: float | None
-    nvml_energy_joules: float | None
-    nvml_throttled_share: float | None
-    nvml_foreign_processes: int | None
-    quality: dict[str, float] | None
-    warnings: list[Note]
-    logged_rate: float | None = None
-    logged_rate_unit: str | None = None
-    log_file: str | None = None
-    log_format: str | None = None
-    given: dict[str, Any] | None = None
-    cost: float | None = None
-    projected_cost: float | None = None
+    model: str | None = None
+    pretrained: bool | None = None
+    seed: int | None = None
+    fingerprint: str | None = None
+    machine: str | None = None
     host_count: int | None = None
-    failure: str | None = None
+    workers: int | None = None
+    global_batch: int | None = None
+    micro_batch: int | None = None
+    precision: str | None = None
+    padding: str | None = None
     conduct: dict[str, str] | None = None
+
+
+@dataclass(frozen=True)
+class Training:
+    """How far training got, and how it ended."""
+
+    steps: int | None = None
+    job_steps: int | None = None
+    untimed_steps: int | None = None
+    skipped_steps: int | None = None
+    shortened: bool = False
+    restarts: int | None = None
+    resumed_alone: bool | None = None
+    stopped_by: str | None = None
+    final_loss: float | None = None
+    replicas_agree: bool | None = None
+
+
+@dataclass(frozen=True)
+class Timing:
+    """The run's speed, its durations, and what they cost."""
+
+    samples_per_second: float | None = None
+    tokens_per_second: float | None = None
+    train_seconds: float | None = None
+    wall_seconds: float | None = None
+    projected_train_seconds: float | None = None
+    phase_seconds: dict[str, float] = field(default_factory=dict)
     checkpoint_seconds: float | None = None
     lost_seconds: float | None = None
-    resumed_alone: bool | None = None
+    cost: float | None = None
+    projected_cost: float | None = None
+
+
+@dataclass(frozen=True)
+class Scores:
+    """The final scores, the evaluations during training, and the time to the target."""
+
+    quality: dict[str, float] | None = None
     evaluations: list[dict[str, Any]] | None = None
     target_metric: str | None = None
     target_score: float | None = None
@@ -106,53 +102,82 @@ class Summary:
     steps_to_target: int | None = None
     best_score: float | None = None
     best_step: int | None = None
-    stopped_by: str | None = None
-    model: str | None = None
-    pretrained: bool | None = None
-    nvml_power_capped_share: float | None = None
 
-    def priced(self, per_hour: float) -> "Summary":
-        """At the price of an hour of the whole machine."""
-        cost, projected = (
-            None if seconds is None else seconds / 3600 * per_hour
-            for seconds in (self.wall_seconds, self.projected_train_seconds)
-        )
-        return replace(self, cost=cost, projected_cost=projected)
+
+@dataclass(frozen=True)
+class Log:
+    """Describes the log of a run that is known only from its log."""
+
+    logged_rate: float | None = None
+    logged_rate_unit: str | None = None
+    log_file: str | None = None
+    log_format: str | None = None
+    given: dict[str, Any] | None = None
 
 
 @dataclass(frozen=True)
 class Result:
-    """Small enough that a report can hold thousands."""
+    """An analysed run. It keeps no events, so that a report can hold thousands."""
 
     record: RunRecord
-    summary: Summary
+    path: str
+    status: str
+    error: str | None
+    setup: Setup
+    training: Training
+    timing: Timing
+    resources: Resources
+    scores: Scores
     curves: Curves
-    evidence: NDArray[Any]
-    """What parity compares of each step."""
-    initial_weights: frozenset[str]
-    """The ranks' digests of them."""
     damage: list[str]
     cautions: list[Note]
-    """What casts doubt on the measurement. A verdict repeats these, but not the other warnings."""
+    """These cast doubt on the measurement, so a verdict repeats them."""
+    warnings: Sequence[Note] = ()
+    failure: str | None = None
+    efficiency: Efficiency = field(default_factory=Efficiency)
+    log: Log = field(default_factory=Log)
+    evidence: NDArray[Any] = field(default_factory=lambda: np.empty(0, EVIDENCE))
+    """The figures of each step that parity compares."""
+    initial_weights: frozenset[str] = frozenset()
+    """The ranks' digests of their initial weights."""
+
+    def summary(self) -> dict[str, Any]:
+        """Flattens the parts into the public keys. A part's value overrides the record's."""
+        figures = vars(self.record) | vars(self) | vars(self.setup) | vars(self.training)
+        for part in (self.timing, self.efficiency, self.resources, self.scores, self.log):
+            figures |= vars(part)
+        return {key: figures[key] for key in SUMMARY_KEYS}
+
+    def priced(self, per_hour: float) -> "Result":
+        """Adds the costs, given the price of an hour of the whole machine."""
+        cost, projected = (
+            None if seconds is None else seconds / 3600 * per_hour
+            for seconds in (self.timing.wall_seconds, self.timing.projected_train_seconds)
+        )
+        return replace(self, timing=replace(self.timing, cost=cost, projected_cost=projected))
+
+    @property
+    def experiment(self) -> str:
+        return self.record.experiment or self.record.id
 
     @property
     def completed(self) -> bool:
         """And whole: damaged events would give figures for only a part of the run."""
-        return self.summary.status == "completed" and not self.damage
+        return self.status == "completed" and not self.damage
 
     def stopped_apart_from(self, other: "Result") -> bool:
         """They ended at different steps, by a target or by patience."""
-        early = bool(self.summary.stopped_by or other.summary.stopped_by)
-        return early and self.summary.steps != other.summary.steps
+        early = bool(self.training.stopped_by or other.training.stopped_by)
+        return early and self.training.steps != other.training.steps
 
     def outlasted(self, other: "Result") -> bool:
         """It went on alone in lockstep, after the other had met its target or lost patience."""
-        stopped = self.record.mode == "lockstep" and other.summary.stopped_by is not None
-        return stopped and (self.summary.steps or 0) > (other.summary.steps or 0)
+        stopped = self.record.mode == "lockstep" and other.training.stopped_by is not None
+        return stopped and (self.training.steps or 0) > (other.training.steps or 0)
 
     def kept_step_with(self, other: "Result") -> bool:
         """Or both ran in sequence. If not, the machine's drift stays in their speed ratio."""
-        resumed_alone = self.summary.resumed_alone or other.summary.resumed_alone
+        resumed_alone = self.training.resumed_alone or other.training.resumed_alone
         return not (resumed_alone or self.outlasted(other) or other.outlasted(self))
 
     @property
@@ -161,7 +186,7 @@ class Result:
         return not self.record.scores
 
     @property
-    def own_scores(self) -> Mapping[str, str]:
+    def own_scores(self) -> Mapping[str, Literal["higher", "lower"]]:
         """Of another task than SQuAD, whose scores have fixed titles and thresholds."""
         return {} if self.record.recipe.get("task") == "squad" else self.record.scores
 
@@ -183,6 +208,10 @@ def fingerprint(record: RunRecord) -> str | None:
     values = {key: v for key, v in values.items() if key not in _DEFAULTS or v != _DEFAULTS[key]}
     text = json.dumps(values, sort_keys=True)
     return hashlib.sha256(text.encode()).hexdigest()[:12] if values else None
+
+
+def machine(record: RunRecord) -> str | None:
+    return "; ".join(host.hardware for host in record.hosts) or None
 
 
 def lacks_nccl(record: RunRecord) -> bool:

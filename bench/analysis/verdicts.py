@@ -1,16 +1,16 @@
 """From an interval and a threshold to a verdict."""
 
 import math
-from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from statistics import fmean, stdev
-from typing import Literal
+from typing import Literal, get_args
 
 from bench.analysis.intervals import Interval, t_interval
 from bench.errors import BenchError, suggest
 
 Verdict = Literal["pass", "inconclusive", "regression", "invalid"]
-_SEVERITY: tuple[Verdict, ...] = ("pass", "inconclusive", "regression", "invalid")
+Direction = Literal["higher", "lower"]
 EXIT_CODES: dict[Verdict, int] = {"pass": 0, "regression": 1, "invalid": 1, "inconclusive": 3}
 GATING_REPEATS = 6
 MOST_REPEATS = 200
@@ -20,7 +20,7 @@ MOST_REPEATS = 200
 class Metric:
     name: str
     unit: Literal["ratio", "points"]
-    direction: Literal["higher", "lower"]
+    direction: Direction
     """Which is better."""
     threshold: float
 
@@ -69,47 +69,48 @@ def repeats_to_add(done: int, needed: int) -> int:
 
 
 def worst(verdicts: Iterable[Verdict]) -> Verdict:
-    return max(verdicts, key=_SEVERITY.index)
+    return max(verdicts, key=get_args(Verdict).index)
 
 
-def own_metric(name: str, direction: str, baseline: float, threshold: float | None) -> Metric:
-    """For a score of another task than SQuAD. By default it may lose 0.01 or 1%."""
-    default = 0.01 * max(1, abs(baseline)) if math.isfinite(baseline) else 0.01
-    way: Literal["higher", "lower"] = "lower" if direction == "lower" else "higher"
-    return Metric(name, "points", way, default if threshold is None else threshold)
+@dataclass(frozen=True)
+class Rules:
+    """The user's rules for a verdict."""
+
+    metrics: Mapping[str, Metric] = field(default_factory=lambda: METRICS)
+    allowed: Collection[str] = ()
+    """The recipe keys that may differ, and the words `unknown` and `machine`."""
+    own_thresholds: Mapping[str, float] = field(default_factory=dict)
+    """The thresholds for the scores of tasks other than SQuAD."""
+
+    def own_metric(self, name: str, direction: Direction, baseline: float) -> Metric:
+        """Describes a score of a task other than SQuAD. By default it may lose 0.01 or 1%."""
+        default = 0.01 * max(1, abs(baseline)) if math.isfinite(baseline) else 0.01
+        return Metric(name, "points", direction, self.own_thresholds.get(name, default))
 
 
-def own_thresholds(thresholds: Iterable[str], scores: Collection[str]) -> dict[str, float]:
-    found = {}
+def parse_rules(
+    thresholds: Iterable[str], allowed: Collection[str] = (), own_scores: Collection[str] = ()
+) -> Rules:
+    """Reads `--threshold` arguments, which are METRIC=X, or just X for speed."""
+    metrics, own = dict(METRICS), {}
     for text in thresholds:
-        name, _, number = (part.strip() for part in text.rpartition("="))
-        if name in scores:
-            found[name] = _number(number, ratio=False)
-            if not 0 <= found[name] < math.inf:
+        typed, _, number = text.rpartition("=")
+        typed = typed.strip()
+        name = _ALIASES.get(typed.lower(), typed.lower() or "speed")
+        if typed in metrics or typed not in own_scores:
+            if name not in metrics:
+                hint = suggest(name, {*metrics, *own_scores})
+                raise BenchError(f"--threshold {text}: unknown metric. {hint}")
+            ratio = metrics[name].unit == "ratio"
+            if not 0 <= (value := _number(number, ratio)) < (1 if ratio else 100):
+                form = "a fraction below 1, such as 0.03 or 3%" if ratio else "points, such as 0.5"
+                raise BenchError(f"--threshold {text}: {name} takes {form}.")
+            metrics[name] = replace(metrics[name], threshold=value)
+        if typed in own_scores:
+            own[typed] = _number(number, ratio=False)
+            if not 0 <= own[typed] < math.inf:
                 raise BenchError(f"--threshold {text}: give the loss in the score's own unit.")
-    return found
-
-
-def metrics_with(thresholds: Iterable[str], own_scores: Collection[str] = ()) -> dict[str, Metric]:
-    """Apply `--threshold` arguments: X for speed, or METRIC=X."""
-    metrics = dict(METRICS)
-    for text in thresholds:
-        name, _, number = text.rpartition("=")
-        if name.strip() in own_scores and name.strip() not in metrics:
-            continue
-        name = name.strip().lower() or "speed"
-        name = _ALIASES.get(name, name)
-        if name not in metrics:
-            raise BenchError(
-                f"--threshold {text}: unknown metric. {suggest(name, {*metrics, *own_scores})}"
-            )
-        ratio = metrics[name].unit == "ratio"
-        value = _number(number, ratio)
-        if not 0 <= value < (1 if ratio else 100):
-            expected = "a fraction below 1, such as 0.03 or 3%" if ratio else "points, such as 0.5"
-            raise BenchError(f"--threshold {text}: {name} takes {expected}.")
-        metrics[name] = replace(metrics[name], threshold=value)
-    return metrics
+    return Rules(metrics, allowed, own)
 
 
 def _number(text: str, ratio: bool) -> float:

@@ -46,9 +46,8 @@ def physical_cores() -> list[list[int]]:
 def allows_batch_scheduling() -> bool:
     """Some sandboxes do not. It is tried on a thread that then ends, so that nothing is changed."""
     with ThreadPoolExecutor(1) as thread:
-        return not thread.submit(
-            os.sched_setscheduler, 0, os.SCHED_BATCH, os.sched_param(0)
-        ).exception()
+        attempt = thread.submit(os.sched_setscheduler, 0, os.SCHED_BATCH, os.sched_param(0))
+        return not attempt.exception()
 
 
 def _cpu_name() -> str:
@@ -62,10 +61,8 @@ def _cpu_name() -> str:
 
 
 def _container_limit() -> int:
-    limits = map(
-        _read, ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
-    )
-    return min((int(limit) for limit in limits if limit.isdigit()), default=2**63)
+    paths = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+    return min((int(limit) for limit in map(_read, paths) if limit.isdigit()), default=2**63)
 
 
 def _read(path: str) -> str:

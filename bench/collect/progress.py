@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from types import TracebackType
 
 import numpy as np
 from rich.console import Console
@@ -70,16 +69,8 @@ class Follower:
         rate = steps.rate("samples")
         if phase == "evaluation":
             phase += f" {self._evaluated_share:.0%}"
-        return RunProgress(
-            title,
-            phase,
-            self._done + len(steps),
-            self._total_steps,
-            rate,
-            eta,
-            host_memory_bytes,
-            reserved,
-        )
+        done, total = self._done + len(steps), self._total_steps
+        return RunProgress(title, phase, done, total, rate, eta, host_memory_bytes, reserved)
 
     def _new_steps(self, path: Path) -> np.ndarray:
         lines: list[bytes] = []
@@ -97,7 +88,7 @@ class Follower:
         return steps
 
 
-class _Forgiving(Console):
+class _QuietOnBrokenPipe(Console):
     def on_broken_pipe(self) -> None:
         self.quiet = True
 
@@ -109,7 +100,7 @@ class Display:
     """
 
     def __init__(self, console: Console | None = None) -> None:
-        self._console = console or _Forgiving(stderr=True)
+        self._console = console or _QuietOnBrokenPipe(stderr=True)
         self._live = Live(console=self._console, auto_refresh=False, transient=True)
         self._shown_at = time.monotonic()
 
@@ -118,9 +109,7 @@ class Display:
             self._live.start()
         return self
 
-    def __exit__(
-        self, kind: type | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
+    def __exit__(self, *_: object) -> None:
         with suppress(OSError):
             self._live.stop()
 

@@ -9,7 +9,7 @@ from bench import units
 from bench.analysis import intervals
 from bench.analysis.groups import Group
 from bench.analysis.intervals import Interval
-from bench.analysis.summary import Summary
+from bench.analysis.summary import Result
 from bench.analysis.verdicts import METRICS
 from bench.report import style, wording
 
@@ -46,43 +46,41 @@ def headline(group: Group) -> Figure | None:
 
 def wall_clock(group: Group) -> Figure | None:
     arms = group.arms.values()
-    totals = [arm.figure(lambda summary: summary.wall_seconds) for arm in arms]
-    if not any(run.summary.phase_seconds for run in group.runs) or not any(totals):
+    totals = [arm.figure(lambda run: run.timing.wall_seconds) for arm in arms]
+    if not any(run.timing.phase_seconds for run in group.runs) or not any(totals):
         return None
     note = f"The mean of completed launches, less lockstep pauses. {about_whiskers(group)}"
-    measured = [run.summary for run in group.runs if run.summary.phase_seconds]
-    if unsplit := dict.fromkeys(s.label for s in measured if s.reduced_bytes_per_step is None):
+    measured = [run for run in group.runs if run.timing.phase_seconds]
+    unknown = [run for run in measured if run.efficiency.reduced_bytes_per_step is None]
+    if unsplit := dict.fromkeys(run.record.label for run in unknown):
         note += f" Communication is inside the other parts for {', '.join(unsplit)}."
     figure = style.new_figure("Where the wall clock went", 2.3 + 0.45 * len(arms), note)
     axes = figure.subplots()
     unit, per_unit = time_unit(max(total.estimate for total in totals if total))
-    lefts, bars = [0.0] * len(arms), {}
+    lefts, counts, bars = [0.0] * len(arms), [len(arm.completed) or 1 for arm in arms], {}
     for phase, (name, shade) in _PHASES.items():
-        widths = [
-            sum(_phases(run.summary).get(phase, 0) for run in arm.completed)
-            / (len(arm.completed) or 1)
-            / per_unit
-            for arm in arms
-        ]
+        sums = [sum(_phases(run).get(phase, 0) for run in arm.completed) for arm in arms]
+        widths = [total / count / per_unit for total, count in zip(sums, counts, strict=True)]
         if any(widths):
             bars[name] = axes.barh(range(len(arms)), widths, 0.6, lefts, color=shade)
         lefts = [left + width for left, width in zip(lefts, widths, strict=True)]
     for row, arm in enumerate(arms):
-        if walls := [run.summary.wall_seconds or 0 for run in arm.completed]:
-            _end_of_bar(axes, row, intervals.mean(walls), units.duration, 1 / per_unit)
+        if walls := [run.timing.wall_seconds or 0 for run in arm.completed]:
+            wall = intervals.mean(walls)
+            style.end_of_bar(axes, row, wall, units.duration(wall.estimate), 1 / per_unit)
     _label_rows(axes, group)
     axes.set_xlabel(unit)
-    style.legend(figure, bars.values(), bars)
+    style.legend(figure, [(bar, name) for name, bar in bars.items()])
     return figure
 
 
-def _phases(summary: Summary) -> dict[str, float]:
-    return summary.phase_seconds or {"other": summary.wall_seconds or 0}
+def _phases(run: Result) -> dict[str, float]:
+    return run.timing.phase_seconds or {"other": run.timing.wall_seconds or 0}
 
 
 def projection(group: Group) -> Figure | None:
     arms = group.arms.values()
-    times = [arm.figure(lambda summary: summary.projected_train_seconds) for arm in arms]
+    times = [arm.figure(lambda run: run.timing.projected_train_seconds) for arm in arms]
     if not any(times):
         return None
     note = f"Projected from shortened runs, without start-up or evaluation. {about_whiskers(group)}"
@@ -126,54 +124,29 @@ def _bars(
     for row, value in enumerate(values):
         if value:
             axes.barh(row, scale * value.estimate, 0.6, color=style.colour(row))
-            _end_of_bar(axes, row, value, show, scale)
+            style.end_of_bar(axes, row, value, show(value.estimate), scale)
         else:
             axes.text(0, row, " no figure", va="center", color=style.GREY)
     _label_rows(axes, group)
 
 
-def _end_of_bar(
-    axes: Axes, row: int, value: Interval, show: Callable[[float], str], scale: float
-) -> None:
-    if whiskers := style.whiskers(value, scale):
-        axes.errorbar(scale * value.estimate, row, xerr=whiskers, color="black", capsize=3, lw=1)
-    end = (scale * (value.high or value.estimate), row)
-    axes.annotate(show(value.estimate), end, (5, 0), textcoords="offset points", va="center")
-
-
 def _label_rows(axes: Axes, group: Group) -> None:
-    axes.set_yticks(range(len(group.arms)), [style.wrapped(arm_name(group, a)) for a in group.arms])
-    axes.set_ylim(len(group.arms) - 0.4, -0.6)
+    style.label_rows(axes, [style.wrapped(arm_name(group, label)) for label in group.arms])
     axes.set_xlim(0, 1.15 * axes.get_xlim()[1])
-    axes.grid(axis="y", visible=False)
 
 
 def _ratios(axes: Axes, group: Group) -> None:
     rows, close = list(group.arms), 100 * METRICS["speed"].threshold
     axes.axvspan(-close, close, color="#eef0f2", zorder=0)
     axes.axvline(0, color=style.GREY, lw=1)
-    axes.annotate(
-        "baseline",
-        (0, rows.index(group.baseline)),
-        (5, 0),
-        textcoords="offset points",
-        va="center",
-        color=style.GREY,
-    )
+    at = (0, rows.index(group.baseline))
+    style.label(axes, "baseline", at, (5, 0), va="center", color=style.GREY)
     for comparison in group.comparisons:
         if speed := comparison.speed:
             row, change = rows.index(comparison.candidate), 100 * (speed.estimate - 1)
-            axes.errorbar(
-                change,
-                row,
-                xerr=style.whiskers(speed, 100),
-                marker=style.marker(row),
-                color=style.colour(row),
-                capsize=3,
-            )
-            axes.annotate(
-                f"{change:+.1f}%", (change, row), (0, 7), textcoords="offset points", ha="center"
-            )
+            errors = style.whiskers(speed, 100)
+            axes.errorbar(change, row, xerr=errors, capsize=3, **style.look(row))
+            style.label(axes, f"{change:+.1f}%", (change, row), (0, 7), ha="center")
     axes.margins(x=0.15)
     axes.grid(axis="y", visible=False)
     axes.set_xlabel(style.wrapped(f"speed against {group.baseline}, % (band: {close:.0f}%)", 45))

@@ -2,20 +2,19 @@
 
 import base64
 import re
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import jinja2
 from matplotlib.figure import Figure
 
 from bench.analysis.groups import Group, groups
-from bench.analysis.results import load_results
+from bench.analysis.results import Skip, load_results
 from bench.analysis.summary import Result
 from bench.errors import BenchError
 from bench.report import (
     arm_charts,
-    causes,
     history,
     plain,
     scaling,
@@ -41,7 +40,7 @@ _CHARTS = {
 }
 _CHARTED_GROUPS = 10
 """Charts take seconds a group, and a folder can hold hundreds of groups."""
-_OUR_CHART = re.compile(rf"({'|'.join(_CHARTS)}|history-\d+)(-group\d+)?\.(png|svg)")
+_OUR_CHART = re.compile(rf"({'|'.join(_CHARTS)}|history-\d+)(-group\d+)?")
 
 
 @dataclass(frozen=True)
@@ -77,11 +76,7 @@ class Section:
 
 
 def report_on(
-    paths: Sequence[Path],
-    baseline: str | None,
-    out: Path,
-    price: float | None,
-    note: Callable[[str], None],
+    paths: Sequence[Path], baseline: str | None, out: Path, price: float | None, note: Skip
 ) -> str:
     """An unreadable run is named to `note` and in the report. Returns the headline sentence."""
     skipped: list[str] = []
@@ -91,14 +86,7 @@ def report_on(
         for message in skipped:
             note(message)
     if price is not None:
-        results = [replace(result, summary=result.summary.priced(price)) for result in results]
-    return write_report(results, baseline, out, skipped)
-
-
-def write_report(
-    results: Sequence[Result], baseline: str | None, out: Path, skipped: Sequence[str] = ()
-) -> str:
-    """Returns the headline sentence."""
+        results = [result.priced(price) for result in results]
     found = groups(results, baseline)
     try:
         out.mkdir(parents=True, exist_ok=True)
@@ -126,7 +114,7 @@ def _remove_old_charts(out: Path) -> None:
     listing = out / "report.md"
     if listing.is_file():
         for name in re.findall(r"\]\(([\w-]+)\.png\)", listing.read_text(errors="replace")):
-            if _OUR_CHART.fullmatch(f"{name}.png"):
+            if _OUR_CHART.fullmatch(name):
                 for suffix in ("png", "svg"):
                     (out / f"{name}.{suffix}").unlink(missing_ok=True)
 
@@ -138,12 +126,13 @@ def _section(group: Group, number: int, out: Path) -> Section:
             stem = out / (name if number == 1 else f"{name}-group{number}")
             style.save(figure, stem)
             charts.append(Chart(stem, figure.get_suptitle().replace("\n", " ")))
+    latest = {label: arm.runs[-1] for label, arm in group.arms.items() if arm.runs}
     return Section(
         title=wording.title(group),
         finding=wording.finding(group),
         setting=wording.setting(group),
         parities=parity_lines(group),
-        remarks=causes.remarks(group),
+        remarks=wording.remarks(group),
         scaling=tables.scaling(group),
         projections=wording.projections(group),
         warnings=tables.warnings(group),
@@ -154,17 +143,13 @@ def _section(group: Group, number: int, out: Path) -> Section:
         charted=number <= _CHARTED_GROUPS,
         has_squad_scores=wording.score_names(group.runs) == wording.SCORE_NAMES,
         shifts=history.shift_notes(group),
-        versions={
-            label: ", ".join(
-                f"{name} {value}"
-                for name, value in (
-                    arm.runs[-1].record.versions | (arm.runs[-1].summary.conduct or {})
-                ).items()
-            )
-            for label, arm in group.arms.items()
-            if arm.runs and arm.runs[-1].record.versions
-        },
+        versions={label: _versions(run) for label, run in latest.items() if run.record.versions},
     )
+
+
+def _versions(run: Result) -> str:
+    facts = run.record.versions | (run.setup.conduct or {})
+    return ", ".join(f"{name} {value}" for name, value in facts.items())
 
 
 def _figures(group: Group) -> Iterator[tuple[str, Figure | None]]:

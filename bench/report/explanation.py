@@ -35,7 +35,7 @@ def table(explanation: Explanation) -> Table:
 
 
 def finding(explanation: Explanation) -> str:
-    total = explanation.total
+    total, factors = explanation.total, explanation.factors
     if explanation.invalid or not total.ratio:
         return f"The gap from {total.old} to {total.new} is not explained: a hop is invalid."
     job = wording.comparison_title(total.comparison)
@@ -43,9 +43,7 @@ def finding(explanation: Explanation) -> str:
         f"{f'On {job}, ' if job else ''}{total.new} runs at "
         f"{wording.with_interval(total.ratio, '{:.2f}'.format)} times the speed of {total.old}"
     )
-    resolved = [
-        (f.ratio.estimate, f.setting) for f in explanation.factors if f.ratio and _moves(f.ratio)
-    ]
+    resolved = [(f.ratio.estimate, f.setting) for f in factors if f.ratio and _moves(f.ratio)]
     if not resolved:
         return f"{sentence}; no single factor is resolved."
     size, setting = max(resolved, key=lambda pair: abs(math.log(pair[0])))
@@ -71,24 +69,22 @@ def notes(explanation: Explanation) -> list[str]:
 
 
 def as_data(explanation: Explanation) -> dict[str, Any]:
-    def ratio(interval: Interval | None) -> dict[str, float | None]:
-        values = (interval.estimate, interval.low, interval.high) if interval else (None,) * 3
-        return dict(zip(("speed_ratio", "low", "high"), values, strict=True))
-
     def factor(each: Factor) -> dict[str, Any]:
-        return {"setting": each.setting, "from": each.old, "to": each.new, **ratio(each.ratio)} | {
+        return {
+            **{"setting": each.setting, "from": each.old, "to": each.new},
+            **plain.bounds(each.ratio, "speed_ratio"),
             "parity": each.comparison.parity.level,
             "valid": each.comparison.verdict != "invalid",
-            "repeats": len(each.log_ratios),
+            "repeats": len(each.comparison.log_speed_ratios),
             "experiment": each.experiment,
         }
 
     example = explanation.total.comparison.example
     return {
-        "job": example and example.summary.job,
-        "model": example and example.summary.model,
+        "job": example and example.setup.job,
+        "model": example and example.setup.model,
         "factors": [factor(each) for each in explanation.factors],
-        "product": ratio(explanation.product),
+        "product": plain.bounds(explanation.product, "speed_ratio"),
         "total": factor(explanation.total),
         "adds_up": explanation.adds_up,
         "notes": notes(explanation),
@@ -129,18 +125,13 @@ def _chart(explanation: Explanation) -> Figure:
             axes.text(1, number, " no figure", va="center", color=style.GREY)
             continue
         axes.barh(number, ratio.estimate - 1, 0.55, 1, color=colour)
-        if whiskers := style.whiskers(ratio):
-            axes.errorbar(ratio.estimate, number, xerr=whiskers, color="black", capsize=3, lw=1)
-        end = (max(1, ratio.high or ratio.estimate), number)
-        axes.annotate(f"{ratio.estimate:.2f}", end, (5, 0), textcoords="offset points", va="center")
+        style.end_of_bar(axes, number, ratio, f"{ratio.estimate:.2f}", start=1)
     axes.set_xscale("log")
     axes.xaxis.set_major_locator(MaxNLocator(8, steps=[1, 2, 5, 10]))
     axes.xaxis.set_minor_locator(NullLocator())
     axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
     axes.use_sticky_edges = False
     axes.margins(x=0.12)
-    axes.set_yticks(range(len(rows)), [style.wrapped(name, 30) for name, _, _ in rows])
-    axes.set_ylim(len(rows) - 0.4, -0.6)
-    axes.grid(axis="y", visible=False)
+    style.label_rows(axes, [style.wrapped(name, 30) for name, _, _ in rows])
     axes.set_xlabel("speed factor, on a log scale so that the bars add up")
     return figure

@@ -52,7 +52,7 @@ def _figures(groups: Sequence[Group]) -> list[Figure]:
     latest: dict[str, list[Figure]] = {}
     for group in groups:
         for label, arm in group.arms.items():
-            own = next((run for run in arm.runs if run.summary.model), group.example)
+            own = next((run for run in arm.runs if run.setup.model), group.example)
             name = f"{wording.series_title(group.example, own)} / {label}"
             latest.setdefault(name, list(_arm_figures(name, group, label)))
     if not (figures := [figure for each in latest.values() for figure in each]):
@@ -76,8 +76,8 @@ def _arm_figures(name: str, group: Group, label: str) -> Iterator[Figure]:
 
 def _memory(group: Group, arm: ArmRuns) -> tuple[str, str, str, Interval | None]:
     """On a machine with GPUs `peak-memory` is theirs, so the host's goes by another name there."""
-    kind = shown_memories([run.summary for run in arm.completed])[0]
+    kind = shown_memories(arm.completed)[0]
     has_gpus = any(host.gpus for host in group.example.record.hosts)
-    has_gpus |= shown_memories([run.summary for run in group.runs]) != [HOST]
+    has_gpus |= shown_memories(group.runs) != [HOST]
     measure = "peak-host-memory" if kind is HOST and has_gpus else "peak-memory"
     return measure, "bytes", "lower", arm.figure(kind.read)

@@ -1,6 +1,6 @@
 """Runs, their steps and their scores as tables, for pandas, Parquet and TensorBoard."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from bench.analysis import measured
-from bench.analysis.results import analyse
+from bench.analysis.results import Skip, analyse
 from bench.analysis.summary import Result
 from bench.errors import BenchError
 from bench.report.plain import flat
@@ -27,7 +27,6 @@ _SCALARS = {
     "communication_seconds": "speed/communication_seconds",
     "gpu_reserved_bytes": "memory/gpu_reserved_bytes",
 }
-Skip = Callable[[str], None]
 
 
 def frame(paths: Iterable[Path], table: str, skip: Skip) -> pd.DataFrame:
@@ -66,7 +65,7 @@ def write_tensorboard(paths: list[Path], out: Path, skip: Skip) -> None:
 
 def _frames(paths: Iterable[Path], tables: Sequence[str], skip: Skip) -> dict[str, pd.DataFrame]:
     """From one reading of each run, oldest first."""
-    read = {"runs": _runs, "steps": _steps, "scores": _scores}
+    read: dict[str, Any] = {"runs": lambda _, r: flat(r), "steps": _steps, "scores": _scores}
     runs = [
         ((run.record.created, run.record.id), {name: read[name](run, result) for name in tables})
         for run, result in _each(paths, skip)
@@ -98,11 +97,7 @@ def _each(paths: Iterable[Path], skip: Skip) -> Iterator[tuple[Run, Result]]:
     return ((run, analyse(run)) for run in read_runs(paths, skip))
 
 
-def _runs(run: Run, result: Result) -> Any:
-    return flat(result)
-
-
-def _steps(run: Run, result: Result) -> Any:
+def _steps(run: Run, _: Result) -> Any:
     if run.record.origin:
         series = {
             n: pd.Series(p.y[: len(p.x)], p.x[: len(p.y)], float)
@@ -120,10 +115,9 @@ def _steps(run: Run, result: Result) -> Any:
 
 
 def _scores(run: Run, result: Result) -> Any:
-    summary = result.summary
     rows = [
         (each["step"], each["train_seconds"], name, value)
-        for each in summary.evaluations or ()
+        for each in result.scores.evaluations or ()
         for name, value in each["scores"].items()
     ]
     by_step = result.curves.scores_by == "step"
@@ -131,8 +125,9 @@ def _scores(run: Run, result: Result) -> Any:
         for x, y in zip(points.x, points.y, strict=False):
             rows.append((x if by_step else None, None if by_step else x, name, y))
     logged = {row[2] for row in rows}
-    final = {name: v for name, v in (summary.quality or {}).items() if name not in logged}
-    rows += [(summary.steps, summary.train_seconds, name, v) for name, v in final.items()]
+    final = {name: v for name, v in (result.scores.quality or {}).items() if name not in logged}
+    end = result.training.steps, result.timing.train_seconds
+    rows += [(*end, name, value) for name, value in final.items()]
     table = pd.DataFrame(rows, columns=["step", "train_seconds", "name", "value"])
     return _named(run, table.astype({"step": float, "train_seconds": float, "value": float}))
 

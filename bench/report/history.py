@@ -6,12 +6,13 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from bench.analysis.arms import ArmRuns
-from bench.analysis.comparison import Rules, changed_packages
+from bench.analysis.comparison import changed_packages
 from bench.analysis.groups import Group
 from bench.analysis.history import SHORTEST_LEVEL, Shift, find_shifts
 from bench.analysis.intervals import Interval
 from bench.analysis.pairing import compare_arms
-from bench.report import style
+from bench.analysis.verdicts import Rules
+from bench.report import style, wording
 
 
 @dataclass(frozen=True)
@@ -29,9 +30,7 @@ class Track:
 
     def changes(self, shift: Shift) -> list[str]:
         before, after = (self.arms[shift.index + n].completed[-1] for n in (-1, 0))
-        return [
-            f"{name} {old} to {new}" for name, (old, new) in changed_packages(before, after).items()
-        ]
+        return wording.package_changes(changed_packages(before, after))
 
 
 def tracks(group: Group, label: str) -> list[Track]:
@@ -92,13 +91,7 @@ def _draw(axes: Axes, track: Track, colour: str) -> None:
         shown = changes if len(changes) <= 2 else [changes[0], f"and {len(changes) - 1} more"]
         late = shift.index > 0.8 * count
         axes.axvline(shift.index - 0.5, color=style.GREY, ls="--", lw=1)
-        axes.annotate(
-            "\n".join([f"{shift.ratio - 1:+.1%}", *(style.wrapped(line, 40) for line in shown)]),
-            (shift.index - 0.5, 1),
-            (-4 if late else 4, -2),
-            xycoords=("data", "axes fraction"),
-            textcoords="offset points",
-            ha="right" if late else "left",
-            va="top",
-            fontsize=8,
-        )
+        text = "\n".join([f"{shift.ratio - 1:+.1%}", *(style.wrapped(line, 40) for line in shown)])
+        look = {"xycoords": ("data", "axes fraction"), "va": "top", "fontsize": 8}
+        offset, side = ((-4, -2), "right") if late else ((4, -2), "left")
+        style.label(axes, text, (shift.index - 0.5, 1), offset, ha=side, **look)

@@ -1,7 +1,6 @@
 """Figures as JSON, CSV and Markdown, in which text from a label stays text."""
 
 import csv
-import dataclasses
 import io
 import json
 import math
@@ -10,6 +9,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from bench import units
+from bench.analysis.intervals import Interval
 from bench.analysis.summary import Result
 from bench.report.sentences import distinct_sentences, sentence
 
@@ -18,22 +18,27 @@ def to_json(value: Any) -> str:
     return json.dumps(_finite(value), indent=2, allow_nan=False) + "\n"
 
 
+def bounds(interval: Interval | None, name: str = "estimate") -> dict[str, float | None]:
+    keys = {name: "estimate", "low": "low", "high": "high"}
+    return {key: getattr(interval, field, None) for key, field in keys.items()}
+
+
 def warnings_of(result: Result) -> list[str]:
-    return [*distinct_sentences(result.cautions), *map(sentence, result.summary.warnings)]
+    return [*distinct_sentences(result.cautions), *map(sentence, result.warnings)]
 
 
-def _figures(result: Result) -> dict[str, Any]:
-    return dataclasses.asdict(result.summary) | {"warnings": warnings_of(result)}
+def _summary(result: Result) -> dict[str, Any]:
+    return result.summary() | {"warnings": warnings_of(result)}
 
 
 def summaries_json(results: Iterable[Result]) -> str:
-    return to_json([_figures(result) for result in results])
+    return to_json([_summary(result) for result in results])
 
 
 def flat(result: Result) -> dict[str, Any]:
     """Tables become columns such as `quality.f1`. The evaluations, which are rows, are left out."""
     row: dict[str, Any] = {}
-    for key, value in _finite(_figures(result)).items():
+    for key, value in _finite(_summary(result)).items():
         if key in ("quality", "phase_seconds", "given", "conduct"):
             row |= {f"{key}.{name}": figure for name, figure in (value or {}).items()}
         elif key != "evaluations":

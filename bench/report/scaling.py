@@ -4,7 +4,6 @@ from collections.abc import Callable
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
 
 from bench.analysis.groups import Group
 from bench.analysis.intervals import Interval
@@ -34,14 +33,11 @@ def chart(group: Group) -> Figure | None:
         _draw(efficiency, sweep, index, lambda point: point.efficiency, 100)
     for axes, title in ((speed_up, "Speed-up"), (efficiency, "Efficiency, %")):
         axes.set(title=title, xlabel="workers", xticks=counts, ylim=(0, None))
-    handles = [
-        Line2D([], [], marker=style.marker(n), color=style.colour(n)) for n in range(len(found))
-    ]
     names = [
         f"{sweep.name}, from {sweep.points[0].workers}" if len(bases) > 1 else sweep.name
         for sweep in found
     ]
-    style.legend(figure, handles, names)
+    style.legend(figure, list(enumerate(names)))
     return figure
 
 
@@ -52,13 +48,6 @@ def _draw(
     heights = [scale * read(point).estimate for point in sweep.points]
     axes.plot([point.workers for point in sweep.points], heights, color=colour, lw=1.3)
     for point, height in zip(sweep.points, heights, strict=True):
-        axes.errorbar(
-            point.workers,
-            height,
-            yerr=style.whiskers(read(point), scale),
-            marker=style.marker(index),
-            color=colour,
-            markerfacecolor="white" if point.oversubscribed else colour,
-            capsize=3,
-            lw=1,
-        )
+        look = style.look(index, markerfacecolor="white" if point.oversubscribed else colour)
+        errors = style.whiskers(read(point), scale)
+        axes.errorbar(point.workers, height, yerr=errors, capsize=3, lw=1, **look)

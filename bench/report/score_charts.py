@@ -5,7 +5,6 @@ from collections import Counter
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
 
 from bench import units
 from bench.analysis.arms import ArmRuns
@@ -50,8 +49,7 @@ def speed_against_quality(group: Group) -> Figure | None:
         axes.set(title=style.wrapped(heading, 40), xlabel="samples per second")
         axes.set_ylim(middle - half, min(middle + half, 101 if high <= 101 else middle + half))
         axes.margins(x=0.25)
-    handles = [Line2D([], [], marker=style.marker(n), color=style.colour(n)) for n, _ in arms]
-    style.legend(figure, handles, [arm_name(group, arm.label) for _, arm in arms])
+    style.legend(figure, [(index, arm_name(group, arm.label)) for index, arm in arms])
     return figure
 
 
@@ -73,7 +71,7 @@ def scores_over_training(group: Group) -> Figure | None:
     note = f"The first {_MOST_PANELS} of {len(names)} scores." if len(names) > _MOST_PANELS else ""
     if measured:
         note += " Each arm's last launch; evaluation is off the clock."
-        if any(run.summary.target_score is not None for run in measured):
+        if any(run.scores.target_score is not None for run in measured):
             note += " The dotted line is the target."
     names = names[:_MOST_PANELS]
     columns = min(len(names), 2 if len(names) == 4 else 3)
@@ -84,17 +82,14 @@ def scores_over_training(group: Group) -> Figure | None:
         axes = figure.add_subplot(rows, columns, number)
         title = wording.score_names(measured).get(name, name)
         axes.set(title=style.wrapped(title), xlabel=f"training time, {unit}" if measured else unit)
-        for target in {r.summary.target_score for r in measured if r.summary.target_metric == name}:
+        for target in {r.scores.target_score for r in measured if r.scores.target_metric == name}:
             if target is not None:
                 axes.axhline(target, color=style.GREY, linestyle=":", lw=1.2)
         axes.locator_params(axis="x", nbins=9 // columns)
         for index, (x, y) in ((n, each[name]) for n, each in curves if name in each):
-            marker = style.marker(index) if len(x) < 25 else None
-            (handles[index],) = axes.plot(
-                x / per_unit, y, color=style.colour(index), marker=marker, markersize=3, lw=1.3
-            )
-    labels = list(group.arms)
-    style.legend(figure, handles.values(), [labels[index] for index in handles])
+            look = style.look(index, marked=len(x) < 25)
+            (handles[index],) = axes.plot(x / per_unit, y, markersize=3, lw=1.3, **look)
+    style.legend(figure, [(line, list(group.arms)[index]) for index, line in handles.items()])
     return figure
 
 
@@ -109,27 +104,19 @@ def _tuned(arm: ArmRuns, name: str) -> float | None:
 def _points(axes: Axes, arm: ArmRuns, index: int, name: str, labelled: bool) -> None:
     speed, score, tuned = arm.speed, arm.score(name), _tuned(arm, name)
     assert speed
-    look = {"marker": style.marker(index), "color": style.colour(index), "markersize": 8}
+    look = style.look(index, markersize=8)
     labels = []
     if score:
         whiskers = {"xerr": style.whiskers(speed), "yerr": style.whiskers(score), "capsize": 3}
         axes.errorbar(speed.estimate, score.estimate, **whiskers, **look)  # type: ignore[arg-type]
         labels.append((score.estimate, units.score(score.estimate)))
     if tuned is not None:
-        axes.vlines(
-            speed.estimate, (score.estimate if score else tuned), tuned, style.GREY, ":", lw=1
-        )
-        axes.plot(speed.estimate, tuned, markerfacecolor="white", **look)  # type: ignore[arg-type]
+        fixed = score.estimate if score else tuned
+        axes.vlines(speed.estimate, fixed, tuned, style.GREY, ":", lw=1)
+        axes.plot(speed.estimate, tuned, markerfacecolor="white", **look)
         labels.append((tuned, f"{units.score(tuned)} tuned"))
     for number, (height, text) in enumerate(labels if labelled else ()):
         above = number == 1 or (index % 2 == 0 and len(labels) == 1)
-        axes.annotate(
-            text,
-            (speed.estimate, height),
-            xytext=(0, (11 + 11 * (index // 2)) * (1 if above else -1)),
-            textcoords="offset points",
-            ha="center",
-            va="center",
-            color=style.colour(index),
-            fontsize=9,
-        )
+        offset = (0, (11 + 11 * (index // 2)) * (1 if above else -1))
+        font = {"ha": "center", "va": "center", "color": style.colour(index), "fontsize": 9}
+        style.label(axes, text, (speed.estimate, height), offset, **font)

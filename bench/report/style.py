@@ -1,14 +1,17 @@
 """How every chart looks, and how it is saved."""
 
+import math
 import textwrap
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import matplotlib
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 
 from bench import units
 from bench.analysis.intervals import Interval
@@ -59,27 +62,47 @@ def colour(index: int) -> str:
     return COLOURS[index % len(COLOURS)]
 
 
-def marker(index: int) -> str:
-    return MARKERS[index % len(MARKERS)]
-
-
 def wrapped(text: str, width: int = 28) -> str:
     return textwrap.fill(units.printable(text), width, max_lines=6, placeholder="...")
 
 
-def legend(figure: Figure, handles: Iterable[Any], labels: Iterable[str]) -> None:
-    figure.legend(
-        list(handles), [wrapped(label, 22) for label in labels], loc="outside right center"
-    )
+def look(index: int, marked: bool = True, **more: Any) -> dict[str, Any]:
+    """Gives the marker and the colour of the arm with this index."""
+    marker = MARKERS[index % len(MARKERS)] if marked else None
+    return {"marker": marker, "color": colour(index), **more}
+
+
+def legend(figure: Figure, entries: Sequence[tuple[Any, str]]) -> None:
+    """Each entry is a drawn artist, or an arm's index, with its label."""
+    handles = [Line2D([], [], **look(key)) if isinstance(key, int) else key for key, _ in entries]
+    figure.legend(handles, [wrapped(text, 22) for _, text in entries], loc="outside right center")
+
+
+def label(axes: Axes, text: str, at: Any, offset: tuple[int, int], **settings: Any) -> None:
+    axes.annotate(text, at, offset, textcoords="offset points", **settings)
+
+
+def label_rows(axes: Axes, names: Sequence[str]) -> None:
+    axes.set_yticks(range(len(names)), names)
+    axes.set_ylim(len(names) - 0.4, -0.6)
+    axes.grid(axis="y", visible=False)
+
+
+def end_of_bar(
+    axes: Axes, row: int, value: Interval, text: str, scale: float = 1, start: float = -math.inf
+) -> None:
+    """Draws the whiskers of a bar, and its text to the right of them and of `start`."""
+    if errors := whiskers(value, scale):
+        axes.errorbar(scale * value.estimate, row, xerr=errors, color="black", capsize=3, lw=1)
+    end = max(start, scale * (value.high or value.estimate))
+    label(axes, text, (end, row), (5, 0), va="center")
 
 
 def whiskers(interval: Interval, scale: float = 1) -> list[list[float]] | None:
     if interval.low is None or interval.high is None:
         return None
-    return [
-        [scale * (interval.estimate - interval.low)],
-        [scale * (interval.high - interval.estimate)],
-    ]
+    below, above = interval.estimate - interval.low, interval.high - interval.estimate
+    return [[scale * below], [scale * above]]
 
 
 def save(figure: Figure, stem: Path) -> None:

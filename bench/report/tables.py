@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from operator import attrgetter
 from typing import NamedTuple
 
 from bench import units
@@ -10,13 +11,14 @@ from bench.analysis.comparison import unchanged_environments
 from bench.analysis.groups import Group
 from bench.analysis.memory import shown_memories
 from bench.analysis.scaling import sweeps
-from bench.analysis.summary import Result, Summary
+from bench.analysis.summary import Log, Result
 from bench.report.plain import warnings_of
 from bench.report.sentences import sentence
 from bench.report.wording import SCORE_NAMES, job_title, score_names, with_interval
 
 _points = "{:.2f}".format
 _MOST_SCORE_COLUMNS = 4
+_Cell = Callable[[ArmRuns], str]
 
 
 class Table(NamedTuple):
@@ -25,125 +27,116 @@ class Table(NamedTuple):
 
 
 def arms(group: Group) -> Table:
-    def score(name: str) -> Callable[[ArmRuns], str]:
-        squad = score_names(group.runs) == SCORE_NAMES
-        return lambda arm: with_interval(arm.score(name), _points if squad else units.score)
+    names = score_names(group.runs)
+
+    def score(name: str, arm: ArmRuns) -> str:
+        return with_interval(arm.score(name), _points if names == SCORE_NAMES else units.score)
 
     def tuned(arm: ArmRuns) -> str:
         scores = [arm.score(f"best_{name}") for name in SCORE_NAMES]
         return "/".join(_points(score.estimate) for score in scores if score) or units.UNKNOWN
 
-    columns: dict[str, Callable[[ArmRuns], str]] = {
+    columns: dict[str, _Cell] = {
         "Arm": lambda arm: arm.label,
         "Completed": lambda arm: f"{len(arm.completed)} of {len(arm.runs)}",
         "Samples/s (95% interval)": lambda arm: with_interval(arm.speed),
-        "Training": _typical(lambda summary: summary.train_seconds, units.duration),
+        "Training": _typical("timing.train_seconds", units.duration),
     }
-    for kind in shown_memories([run.summary for run in group.runs if run.completed]):
+    for kind in shown_memories([run for run in group.runs if run.completed]):
         columns[f"Peak {kind.name}"] = _typical(kind.read, units.size)
-    for name, title in list(score_names(group.runs).items())[:_MOST_SCORE_COLUMNS]:
-        columns.setdefault(title, score(name))
+    for name, title in list(names.items())[:_MOST_SCORE_COLUMNS]:
+        columns.setdefault(title, partial(score, name))
     columns["Tuned EM/F1"] = tuned
-    for goal in dict.fromkeys(_goal(run.summary) for run in group.runs):
-        if goal:
-            columns[f"Training to {goal}"] = partial(_time_to_target, goal)
+    for goal in filter(None, map(_goal, group.runs)):
+        columns[f"Training to {goal}"] = partial(_time_to_target, goal)
     return _table(columns, group)
 
 
-def _goal(summary: Summary) -> str | None:
-    known = summary.target_score is not None and summary.quality
-    return f"{summary.target_metric} {summary.target_score:g}" if known else None
+def _goal(run: Result) -> str | None:
+    known = run.scores.target_score is not None and run.scores.quality
+    return f"{run.scores.target_metric} {run.scores.target_score:g}" if known else None
 
 
 def _time_to_target(goal: str, arm: ArmRuns) -> str:
-    runs = [run.summary for run in arm.completed if _goal(run.summary) == goal]
+    runs = [run.scores for run in arm.completed if _goal(run) == goal]
     if (reached := sum(run.steps_to_target is not None for run in runs)) < len(runs):
         return f"reached in {reached} of {len(runs)}"  # a mean of those would flatter the arm
     return with_interval(arm.seconds_to_target if runs else None, units.duration)
 
 
 def details(group: Group) -> Table:
-    def setting(read: Callable[[Summary], object]) -> Callable[[ArmRuns], str]:
-        return lambda arm: str((arm.runs and read(arm.runs[-1].summary)) or units.UNKNOWN)
+    def setting(read: Callable[[Result], object]) -> _Cell:
+        return lambda arm: str((arm.runs and read(arm.runs[-1])) or units.UNKNOWN)
 
-    several = any((run.summary.host_count or 0) > 1 for run in group.runs)
-    several_models = len({run.summary.model for run in group.runs} - {None}) > 1
-    columns: dict[str, Callable[[ArmRuns], str]] = {
+    several = any((run.setup.host_count or 0) > 1 for run in group.runs)
+    several_models = len({run.setup.model for run in group.runs} - {None}) > 1
+    columns: dict[str, _Cell] = {
         "Arm": lambda arm: arm.label,
-        "Model": setting(lambda summary: several_models and summary.model),
-        "Workers": setting(lambda summary: summary.workers),
-        "Hosts": setting(lambda summary: several and summary.host_count),
-        "Global batch": setting(lambda summary: summary.global_batch),
-        "Micro-batch": setting(lambda summary: summary.micro_batch),
-        "Precision": setting(lambda summary: summary.precision),
-        "Padding": setting(lambda summary: summary.padding),
-        "Tokens/s": _typical(lambda summary: summary.tokens_per_second, units.number),
-        "Wall clock": _typical(lambda summary: summary.wall_seconds, units.duration),
-        "CPU cores used": _typical(lambda summary: summary.cpu_cores_used, units.number),
-        "GPU use (%)": _typical(lambda summary: summary.nvml_utilisation_percent, units.number),
-        "Power per GPU (W)": _typical(lambda summary: summary.nvml_power_watts, units.number),
-        "Logged rate": setting(
-            lambda s: s.logged_rate and f"{units.number(s.logged_rate)} {s.logged_rate_unit}"
-        ),
-        "Log": setting(lambda summary: summary.log_file),
+        "Model": setting(lambda run: several_models and run.setup.model),
+        "Workers": setting(lambda run: run.setup.workers),
+        "Hosts": setting(lambda run: several and run.setup.host_count),
+        "Global batch": setting(lambda run: run.setup.global_batch),
+        "Micro-batch": setting(lambda run: run.setup.micro_batch),
+        "Precision": setting(lambda run: run.setup.precision),
+        "Padding": setting(lambda run: run.setup.padding),
+        "Tokens/s": _typical("timing.tokens_per_second"),
+        "Wall clock": _typical("timing.wall_seconds", units.duration),
+        "CPU cores used": _typical("resources.cpu_cores_used"),
+        "GPU use (%)": _typical("resources.nvml_utilisation_percent"),
+        "Power per GPU (W)": _typical("resources.nvml_power_watts"),
+        "Logged rate": setting(lambda run: _logged_rate(run.log)),
+        "Log": setting(lambda run: run.log.log_file),
     }
     return _table(columns, group)
 
 
+def _logged_rate(log: Log) -> str:
+    return f"{units.number(log.logged_rate)} {log.logged_rate_unit}" if log.logged_rate else ""
+
+
 def efficiency(group: Group) -> Table:
     """A row per figure, since there are more of them than arms. An unknown one stays, as a dash."""
-    rows: dict[str, Callable[[ArmRuns], str]] = {
-        "Padding share": _typical(lambda s: s.padding_share, units.percent),
-        "Step time": _typical(_step_seconds, units.duration),
-        "Waiting for data, per step": _typical(lambda s: s.data_seconds_per_step, units.duration),
-        "Exposed communication, per step": _typical(
-            lambda s: s.communication_seconds_per_step, units.duration
-        ),
-        "Imbalance between ranks, per step": _typical(
-            lambda s: s.imbalance_seconds_per_step, units.duration
-        ),
-        "Reduced per rank and step": _typical(lambda s: s.reduced_bytes_per_step, units.size),
-        "Achieved FLOP/s": _typical(lambda s: s.flops_per_second, units.prefixed),
+    priced = any(run.timing.cost is not None for run in group.runs)
+    cost = {f"Cost per run{'' if priced else ' (give --price)'}": _typical("timing.cost")}
+    duration = partial(_typical, show=units.duration)
+    rows: dict[str, _Cell] = {
+        "Padding share": _typical("efficiency.padding_share", units.percent),
+        "Step time": duration(_step_seconds),
+        "Waiting for data, per step": duration("efficiency.data_seconds_per_step"),
+        "Exposed communication, per step": duration("efficiency.communication_seconds_per_step"),
+        "Imbalance between ranks, per step": duration("efficiency.imbalance_seconds_per_step"),
+        "Reduced per rank and step": _typical("efficiency.reduced_bytes_per_step", units.size),
+        "Achieved FLOP/s": _typical("efficiency.flops_per_second", units.prefixed),
         "Share of the matrix-product peak": partial(_share_of_peak, group),
-        "GPU energy per run (J)": _typical(lambda s: s.nvml_energy_joules, units.prefixed),
-        "Cost per run (give --price)": _typical(lambda s: s.cost, units.number),
+        "GPU energy per run (J)": _typical("resources.nvml_energy_joules", units.prefixed),
+        **cost,
     }
-    if any(run.summary.checkpoint_seconds for run in group.runs):
-        rows["Checkpoints, per run"] = _typical(lambda s: s.checkpoint_seconds, units.duration)
-    if any(run.summary.restarts for run in group.runs):
-        rows["Restarts, in all"] = lambda arm: str(sum(r.summary.restarts or 0 for r in arm.runs))
-        rows["Lost to restarts, per run"] = _typical(lambda s: s.lost_seconds, units.duration)
-    if any(run.summary.projected_cost is not None for run in group.runs):
-        rows["Projected cost of the full job"] = _typical(lambda s: s.projected_cost, units.number)
-    priced = any(run.summary.cost is not None for run in group.runs)
-    if group.imported:  # a log has none of the others
-        rows = {name: read for name, read in rows.items() if priced and name.startswith("Cost")}
-    return Table(
-        ["", *group.arms],
-        [
-            [
-                name.removesuffix(" (give --price)") if priced else name,
-                *map(read, group.arms.values()),
-            ]
-            for name, read in rows.items()
-        ],
-    )
+    if any(run.timing.checkpoint_seconds for run in group.runs):
+        rows["Checkpoints, per run"] = duration("timing.checkpoint_seconds")
+    if any(run.training.restarts for run in group.runs):
+        rows["Restarts, in all"] = lambda arm: str(sum(r.training.restarts or 0 for r in arm.runs))
+        rows["Lost to restarts, per run"] = duration("timing.lost_seconds")
+    if any(run.timing.projected_cost is not None for run in group.runs):
+        rows["Projected cost of the full job"] = _typical("timing.projected_cost")
+    if group.imported:  # a log gives none of the other figures
+        rows = cost if priced else {}
+    cells = [[name, *map(read, group.arms.values())] for name, read in rows.items()]
+    return Table(["", *group.arms], cells)
 
 
 def _share_of_peak(group: Group, arm: ArmRuns) -> str:
     """Arms with the same means share one peak, or the noise in their probes would rank them."""
 
-    def means(run: Result) -> tuple[object, ...]:
-        summary, execution = run.summary, run.record.execution
+    def setup(run: Result) -> tuple[object, ...]:
+        execution = run.record.execution
         settings = (execution.get(key) for key in ("precision", "threads", "tf32"))
-        return (summary.machine, summary.workers, run.record.device, *settings)
+        return (run.setup.machine, run.setup.workers, run.record.device, *settings)
 
-    own = {means(run) for run in arm.completed}
-    probes = [p for run in group.runs if means(run) in own for p in run.record.probes[-1:]]
+    own = {setup(run) for run in arm.completed}
+    probes = [p for run in group.runs if setup(run) in own for p in run.record.probes[-1:]]
     peak = max((probe.peak_flops_per_second or 0 for probe in probes), default=0)
-    if not peak:
-        return units.UNKNOWN
-    return _typical(lambda s: s.flops_per_second and s.flops_per_second / peak, units.percent)(arm)
+    flops = _mean(arm, attrgetter("efficiency.flops_per_second"))
+    return units.percent(flops / peak if flops is not None and peak else None)
 
 
 def scaling(group: Group) -> Table:
@@ -159,40 +152,39 @@ def scaling(group: Group) -> Table:
     return Table(["Stack", "Workers", "Speed-up", "Efficiency"], rows)
 
 
-def _step_seconds(summary: Summary) -> float | None:
-    batch, rate = summary.global_batch, summary.samples_per_second
+def _step_seconds(run: Result) -> float | None:
+    batch, rate = run.setup.global_batch, run.timing.samples_per_second
     return batch / rate if batch and rate else None
 
 
 def runs(results: Sequence[Result]) -> Table:
-    def scores(summary: Summary, prefix: str) -> str:
-        values = [(summary.quality or {}).get(prefix + name) for name in SCORE_NAMES]
+    def scores(run: Result, prefix: str) -> str:
+        values = [(run.scores.quality or {}).get(prefix + name) for name in SCORE_NAMES]
         return units.UNKNOWN if None in values else "/".join(map(_points, values))
 
-    memories = shown_memories([result.summary for result in results])
+    memories = shown_memories(results)
     squad = not all(result.own_scores for result in results)
     header = ["Run", "Label", "Job", "Status", "Steps", "Samples/s", "Training", "Wall"]
     header += [f"Peak {kind.name}" for kind in memories] + ["EM/F1", "Tuned EM/F1"] * squad
     rows = [
         [
-            summary.id,
-            summary.label,
-            job_title(result),
-            summary.status,
-            units.UNKNOWN if summary.steps is None else str(summary.steps),
-            units.number(summary.samples_per_second),
-            units.duration(summary.train_seconds),
-            units.duration(summary.wall_seconds),
-            *(units.size(kind.read(summary)) for kind in memories),
-            *(scores(summary, prefix) for prefix in ("", "best_") if squad),
+            run.record.id,
+            run.record.label,
+            job_title(run),
+            run.status,
+            units.UNKNOWN if run.training.steps is None else str(run.training.steps),
+            units.number(run.timing.samples_per_second),
+            units.duration(run.timing.train_seconds),
+            units.duration(run.timing.wall_seconds),
+            *(units.size(kind.read(run)) for kind in memories),
+            *(scores(run, prefix) for prefix in ("", "best_") if squad),
         ]
-        for result in results
-        for summary in [result.summary]
+        for run in results
     ]
     if any(result.own_scores for result in results):
         header.append("Score")
         for row, result in zip(rows, results, strict=True):
-            name, quality = next(iter(result.own_scores), ""), result.summary.quality or {}
+            name, quality = next(iter(result.own_scores), ""), result.scores.quality or {}
             row.append(f"{name} {units.score(quality[name])}" if name in quality else units.UNKNOWN)
     return Table(header, rows)
 
@@ -235,7 +227,7 @@ def _labelled_warnings(runs: Sequence[tuple[str, Result]]) -> list[str]:
     # An abandoned launch of a log is skipped, since the launch that follows it has a warning.
     followed = {(r.record.experiment, r.record.label, r.record.attempt - 1) for _, r in runs}
     for label, result in runs:
-        record, error = result.record, result.summary.error
+        record, error = result.record, result.error
         abandoned = (record.experiment, record.label, record.attempt) in followed
         if not (abandoned and record.source == "imported"):
             errors = [f"Repeat {record.repeat} failed: {error}"] if error else []
@@ -249,16 +241,19 @@ def _labelled_warnings(runs: Sequence[tuple[str, Result]]) -> list[str]:
 
 
 def _typical(
-    read: Callable[[Summary], float | None], show: Callable[[float | None], str]
-) -> Callable[[ArmRuns], str]:
-    def cell(arm: ArmRuns) -> str:
-        values = [v for run in arm.completed if (v := read(run.summary)) is not None]
-        return show(sum(values) / len(values) if values else None)
-
-    return cell
+    figure: str | Callable[[Result], float | None],
+    show: Callable[[float | None], str] = units.number,
+) -> _Cell:
+    """Makes a cell that shows the mean of a figure, which may be named by its attribute path."""
+    return lambda arm: show(_mean(arm, attrgetter(figure) if isinstance(figure, str) else figure))
 
 
-def _table(columns: dict[str, Callable[[ArmRuns], str]], group: Group) -> Table:
+def _mean(arm: ArmRuns, read: Callable[[Result], float | None]) -> float | None:
+    values = [value for run in arm.completed if (value := read(run)) is not None]
+    return sum(values) / len(values) if values else None
+
+
+def _table(columns: dict[str, _Cell], group: Group) -> Table:
     """Columns that are unknown for every arm are left out."""
     cells = {name: [read(arm) for arm in group.arms.values()] for name, read in columns.items()}
     known = {name: column for name, column in cells.items() if set(column) != {units.UNKNOWN}}

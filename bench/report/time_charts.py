@@ -45,10 +45,9 @@ def loss(group: Group) -> Figure | None:
 def memory(group: Group) -> Figure | None:
     if lines := _lines(group, lambda curves: curves.gpu_memory_bytes):
         note = "What torch's allocator has reserved on the largest rank."
-        note = "The most that tensors had held, as logged." if group.imported else note
-        if not group.imported and any(
-            run.record.origin and run.curves.gpu_memory_bytes for run in group.runs
-        ):
+        if group.imported:
+            note = "The most that tensors had held, as logged."
+        elif any(run.record.origin and run.curves.gpu_memory_bytes for run in group.runs):
             note += " A command's line is the most that tensors had held, as logged."
         drawn = {index for index, _ in lines}
         if absent := [label for index, label in enumerate(group.arms) if index not in drawn]:
@@ -97,16 +96,9 @@ def _over_time(
 def _draw(figure: Figure, axes: Axes, group: Group, lines: Lines, dashed: bool = False) -> None:
     handles: dict[int, Line2D] = {}
     for index, (x, y) in lines:
-        (handles[index],) = axes.plot(
-            x,
-            y,
-            color=style.colour(index),
-            linestyle=_DASHES[index % len(_DASHES)] if dashed else "-",
-            marker=style.marker(index) if len(x) < 10 else None,
-            lw=1.3,
-            alpha=0.85,
-        )
+        look = style.look(index, marked=len(x) < 10)
+        dashes = _DASHES[index % len(_DASHES)] if dashed else "-"
+        (handles[index],) = axes.plot(x, y, linestyle=dashes, lw=1.3, alpha=0.85, **look)
     axes.set_xlim(left=0)
     axes.set_ylim(min(0, *(curve.y.min() for _, curve in lines)), 1.05 * axes.get_ylim()[1])
-    labels = list(group.arms)
-    style.legend(figure, handles.values(), [labels[index] for index in handles])
+    style.legend(figure, [(line, list(group.arms)[index]) for index, line in handles.items()])

@@ -1,16 +1,16 @@
 """The outcome of `bench compare` as JSON, Markdown and JUnit XML."""
 
 from collections.abc import Sequence
+from dataclasses import asdict
 from typing import Any
 from xml.etree import ElementTree
 
 from bench import units
 from bench.analysis.comparison import Comparison
-from bench.analysis.intervals import Interval
 from bench.analysis.verdicts import Verdict, worst
 from bench.report import wording
 from bench.report.parity import differences, parity_line
-from bench.report.plain import markdown, markdown_table
+from bench.report.plain import bounds, markdown, markdown_table
 
 OUTCOME_HEADER = ("Metric", "Candidate against baseline (95% interval)", "Limit", "Verdict")
 
@@ -38,8 +38,8 @@ def remarks(comparison: Comparison) -> list[str]:
     lines = [f"Parity of {parity_line(comparison)}", *wording.reasons(comparison)]
     if job := wording.comparison_title(comparison):
         lines.insert(0, f"Job: {job}")
-    if comparison.changed_packages:
-        lines.append(f"Changed packages: {wording.package_changes(comparison)}.")
+    if changes := wording.package_changes(comparison.changed_packages):
+        lines.append(f"Changed packages: {', '.join(changes)}.")
     return lines
 
 
@@ -50,10 +50,8 @@ def as_data(comparisons: Sequence[Comparison]) -> dict[str, Any]:
 def as_markdown(comparisons: Sequence[Comparison]) -> str:
     parts = [f"## bench: {overall(comparisons)}\n"]
     for comparison in comparisons:
-        parts.append(f"### {markdown(heading(comparison))}\n")
-        parts.append(
-            markdown_table(OUTCOME_HEADER, map(wording.outcome_cells, comparison.outcomes))
-        )
+        rows = map(wording.outcome_cells, comparison.outcomes)
+        parts += [f"### {markdown(heading(comparison))}\n", markdown_table(OUTCOME_HEADER, rows)]
         parts.append("".join(f"- {markdown(line)}\n" for line in remarks(comparison)))
     return "\n".join(parts)
 
@@ -66,20 +64,14 @@ def as_junit(comparisons: Sequence[Comparison]) -> str:
         name = units.printable(_name(comparison))
         suite = ElementTree.SubElement(root, "testsuite", name=name)
         for outcome in comparison.outcomes:
-            case = ElementTree.SubElement(
-                suite, "testcase", classname=name, name=outcome.metric.name
-            )
+            metric = outcome.metric.name
+            case = ElementTree.SubElement(suite, "testcase", classname=name, name=metric)
             if tag := tags.get(outcome.verdict):
                 message = ", ".join(wording.outcome_cells(outcome))
                 detail = ElementTree.SubElement(case, tag, message=message)
                 detail.text = units.printable("\n".join(remarks(comparison)))
+    counts = {"tests": "testcase", "failures": "failure", "errors": "error", "skipped": "skipped"}
     for element in (root, *root):
-        counts = {
-            "tests": "testcase",
-            "failures": "failure",
-            "errors": "error",
-            "skipped": "skipped",
-        }
         for attribute, tag in counts.items():
             element.set(attribute, str(len(element.findall(f".//{tag}"))))
     ElementTree.indent(root)
@@ -87,41 +79,34 @@ def as_junit(comparisons: Sequence[Comparison]) -> str:
 
 
 def _data(comparison: Comparison) -> dict[str, Any]:
-    speed = _bounds(comparison.speed)
-    baseline = comparison.examples[0]
+    example, baseline, parity = comparison.example, comparison.examples[0], comparison.parity
+    changed = comparison.changed_packages.items()
     return {
         "name": _name(comparison),
         "baseline": comparison.baseline,
         "candidate": comparison.candidate,
-        "job": comparison.example and comparison.example.summary.job,
-        "model": comparison.example and comparison.example.summary.model,
-        "baseline_model": baseline and baseline.summary.model,
-        "synthetic": comparison.example and comparison.example.summary.synthetic,
-        "shortened": comparison.example and comparison.example.summary.shortened,
-        "speed_ratio": speed.pop("estimate"),
-        **speed,
+        "job": example and example.setup.job,
+        "model": example and example.setup.model,
+        "baseline_model": baseline and baseline.setup.model,
+        "synthetic": example and example.record.synthetic,
+        "shortened": example and example.training.shortened,
+        **bounds(comparison.speed, "speed_ratio"),
         "verdict": comparison.verdict,
-        "parity": comparison.parity.level,
+        "parity": parity.level,
         "differences": differences(comparison.parity),
-        "probe_deviation": comparison.parity.probe_deviation,
-        "own_precision_deviation": comparison.parity.own_precision_deviation,
-        "loss_drift": comparison.parity.loss_drift,
-        "drift_from_step": comparison.parity.drift and comparison.parity.drift.step,
+        "probe_deviation": parity.probe_deviation,
+        "own_precision_deviation": parity.own_precision_deviation,
+        "loss_drift": parity.loss_drift,
+        "drift_from_step": parity.drift and parity.drift.step,
         "repeats": comparison.repeats,
         "repeats_needed": comparison.repeats_needed,
         "reasons": wording.reasons(comparison),
         "warnings": wording.warnings(comparison),
-        "changed_packages": {
-            name: {"baseline": old, "candidate": new}
-            for name, (old, new) in comparison.changed_packages.items()
-        },
+        "changed_packages": {name: {"baseline": a, "candidate": b} for name, (a, b) in changed},
         "metrics": [
             {
-                "name": outcome.metric.name,
-                "unit": outcome.metric.unit,
-                "direction": outcome.metric.direction,
-                "threshold": outcome.metric.threshold,
-                **_bounds(outcome.interval),
+                **asdict(outcome.metric),
+                **bounds(outcome.interval),
                 "verdict": outcome.verdict,
                 "gates": outcome.gates,
                 "memory": outcome.memory and outcome.memory.key,
@@ -129,7 +114,3 @@ def _data(comparison: Comparison) -> dict[str, Any]:
             for outcome in comparison.outcomes
         ],
     }
-
-
-def _bounds(interval: Interval | None) -> dict[str, float | None]:
-    return {name: getattr(interval, name, None) for name in ("estimate", "low", "high")}

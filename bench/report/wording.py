@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from functools import cache
 from pathlib import PurePath
 
@@ -19,6 +19,8 @@ from bench.report.sentences import distinct_sentences, sentence, statement
 
 SCORE_NAMES = {"exact": "EM", "f1": "F1"}
 _CLOSE = METRICS["speed"].threshold
+_DOMINANT = 0.5
+"""The share of a step from which communication gets a remark."""
 _NO_SCORE = re.compile(r"total$|_thresh$|^(?:HasAns|NoAns|teacher)_")
 
 
@@ -30,9 +32,9 @@ def is_score(name: str) -> bool:
 def score_names(runs: Iterable[Result]) -> dict[str, str]:
     """The scores to show, with titles: the task's own, EM and F1, or the logs', losses last."""
     runs = list(runs)
-    if own := {name: name for run in runs if run.summary.quality for name in run.own_scores}:
+    if own := {name: name for run in runs if run.scores.quality for name in run.own_scores}:
         return own
-    names = dict.fromkeys(name for run in runs for name in run.summary.quality or ())
+    names = dict.fromkeys(name for run in runs for name in run.scores.quality or ())
     if any(name.removeprefix("best_") == "exact" for name in names):
         return SCORE_NAMES
     return {name: name for name in sorted(filter(is_score, names), key=lambda n: "loss" in n)}
@@ -44,36 +46,35 @@ def title(group: Group) -> str:
 
 def job_title(run: Result, *others: Result) -> str:
     """The job of `run`, with its model and any other model that the `others` trained."""
-    models = dict.fromkeys(_model_name(each) for each in (run, *others) if each.summary.model)
+    models = dict.fromkeys(_model_name(each) for each in (run, *others) if each.setup.model)
     return _title(run, " and ".join(models))
 
 
 def series_title(example: Result, run: Result) -> str:
     """For a dashboard, where a series ends if its name changes. A built-in job's name already
     promises its model, so the model of `run` is named only if it is another."""
-    summary = run.summary
-    promised = summary.model == _builtin_model(summary.job) and summary.pretrained
-    return _title(example, _model_name(run) if summary.model and not promised else "")
+    promised = run.setup.model == _builtin_model(run.setup.job) and run.setup.pretrained
+    return _title(example, _model_name(run) if run.setup.model and not promised else "")
 
 
 def _title(run: Result, models: str) -> str:
-    summary, recipe = run.summary, run.record.recipe
-    marks = ["synthetic data"] if summary.synthetic else []
-    if summary.shortened:
+    recipe = run.record.recipe
+    marks = ["synthetic data"] if run.record.synthetic else []
+    if run.training.shortened:
         marks.append("shortened")
     if recipe.get("max_steps") is not None:
         marks.append(f"max_steps={recipe['max_steps']}")
-    name = f"{summary.job} with {models}" if models else summary.job
+    name = f"{run.setup.job} with {models}" if models else run.setup.job
     return name + (f" ({', '.join(marks)})" if marks else "")
 
 
 def _model_name(run: Result) -> str:
     """A folder's path may change from night to night, and many are called `final`, so a folder
     goes by its name and the digest of its files."""
-    name = str(run.summary.model)
+    name = str(run.setup.model)
     if PurePath(name).is_absolute():
         name = f"{PurePath(name).name}@{(run.record.contents.get('model') or '')[:8]}"
-    return name if run.summary.pretrained else f"{name} from random weights"
+    return name if run.setup.pretrained else f"{name} from random weights"
 
 
 @cache
@@ -82,14 +83,13 @@ def _builtin_model(job: str) -> str | None:
 
 
 def setting(group: Group) -> str:
-    summary = group.example.summary
     if group.imported:
-        machines = dict.fromkeys(run.summary.machine or "an unknown machine" for run in group.runs)
+        machines = dict.fromkeys(run.setup.machine or "an unknown machine" for run in group.runs)
         return f"Imported from logs made on {'; '.join(machines)}"
     repeats = max(len(arm.completed) for arm in group.arms.values())
-    hosts = Counter(str(summary.machine).split("; "))
+    hosts = Counter(str(group.example.setup.machine).split("; "))
     machine = "; ".join(f"{n} hosts, each {kind}" if n > 1 else kind for kind, n in hosts.items())
-    return f"{machine}; {summary.mode}, {units.count(repeats, 'completed repeat')}"
+    return f"{machine}; {group.example.record.mode}, {units.count(repeats, 'completed repeat')}"
 
 
 def finding(group: Group) -> str:
@@ -98,25 +98,37 @@ def finding(group: Group) -> str:
         return f"On {title(group)}, {_alone(group.arms[group.baseline])}."
     if len(group.comparisons) > 2:
         return f"On {title(group)}, {_among_many(group)}."
-    parities = {_parity_clause(comparison.parity) for comparison in group.comparisons}
+    parities = [_parity_clause(comparison.parity) for comparison in group.comparisons]
     clauses = [_speed_clause(comparison, group) for comparison in group.comparisons]
-    if len(parities) == 1:
-        return f"On {title(group)}, {'; '.join(clauses)}; {parities.pop()}."
-    joined = (
-        f"{clause}, and {_parity_clause(comparison.parity)}"
-        for clause, comparison in zip(clauses, group.comparisons, strict=True)
-    )
-    return f"On {title(group)}, {'; '.join(joined)}."
+    if len(set(parities)) == 1:
+        return f"On {title(group)}, {'; '.join(clauses)}; {parities[0]}."
+    return f"On {title(group)}, {'; '.join(map('{}, and {}'.format, clauses, parities))}."
 
 
 def projections(group: Group) -> list[str]:
+    return [
+        f"{arm.label} would train the full job's {arm.completed[0].training.job_steps:,} steps in "
+        f"{with_interval(seconds, units.duration)}"
+        for arm in group.arms.values()
+        if (seconds := arm.figure(lambda run: run.timing.projected_train_seconds))
+    ]
+
+
+def remarks(group: Group) -> list[str]:
+    """Names each arm that loses most of its time to communication."""
     lines = []
     for arm in group.arms.values():
-        if hours := arm.figure(lambda summary: summary.projected_train_seconds):
-            total = arm.completed[0].summary.job_steps
+        waited = arm.figure(lambda run: run.efficiency.communication_seconds_per_step)
+        sent = arm.figure(lambda run: run.efficiency.reduced_bytes_per_step)
+        if not (waited and sent and arm.speed and (batch := arm.completed[0].setup.global_batch)):
+            continue
+        if (seconds := waited.estimate) >= _DOMINANT * (step := batch / arm.speed.estimate):
             lines.append(
-                f"{arm.label} would train the full job's {total:,} steps in "
-                f"{with_interval(hours, units.duration)}"
+                f"{arm.label} loses most of its time to communication: {units.duration(seconds)} "
+                f"of a {units.duration(step)} step ({seconds / step:.0%}), to reduce "
+                f"{units.size(sent.estimate)} per rank, which is "
+                f"{units.prefixed(8 * sent.estimate / seconds)}bit/s. A faster link, compression "
+                "or a larger batch would help."
             )
     return lines
 
@@ -138,18 +150,12 @@ def outcome_cells(outcome: Outcome) -> list[str]:
     if metric.unit == "points" and 0 < metric.threshold < 0.1:
         show = "{:+.4f}".format
     limit = show(1 + change if metric.unit == "ratio" else change)
+    aside = " (one seed; not gating)" if outcome.interval else " (not gating)"
     return [
         f"{metric.name} ({metric.unit}{f' of {outcome.memory.name}' if outcome.memory else ''})",
         with_interval(outcome.interval, show),
         f"at {'least' if higher else 'most'} {limit}",
-        outcome.verdict
-        + (
-            ""
-            if outcome.gates
-            else " (one seed; not gating)"
-            if outcome.interval
-            else " (not gating)"
-        ),
+        outcome.verdict + ("" if outcome.gates else aside),
     ]
 
 
@@ -178,10 +184,8 @@ def warnings(comparison: Comparison) -> list[str]:
     return list(dict.fromkeys([*lines, *map(sentence, comparison.same_packages)]))
 
 
-def package_changes(comparison: Comparison) -> str:
-    return ", ".join(
-        f"{name} {old} to {new}" for name, (old, new) in comparison.changed_packages.items()
-    )
+def package_changes(changed: Mapping[str, tuple[str | None, str | None]]) -> list[str]:
+    return [f"{name} {old} to {new}" for name, (old, new) in changed.items()]
 
 
 def _alone(arm: ArmRuns) -> str:
@@ -190,7 +194,7 @@ def _alone(arm: ArmRuns) -> str:
     facts = []
     if arm.speed:
         facts.append(f"trained {with_interval(arm.speed)} samples/s")
-    elif seconds := arm.figure(lambda summary: summary.train_seconds):
+    elif seconds := arm.figure(lambda run: run.timing.train_seconds):
         facts.append(f"trained for {units.duration(seconds.estimate)}")
     names = list(score_names(arm.runs).items())[:2]
     if scores := {name: s for key, name in names if (s := arm.score(key))}:
@@ -235,7 +239,7 @@ def _speed_clause(comparison: Comparison, group: Group) -> str:
     new, old, speed = comparison.candidate, comparison.baseline, comparison.speed
     arms = [group.arms[new], group.arms[old]]
     for arm in arms:
-        if any(run.summary.status == "failed" for run in arm.runs):
+        if any(run.status == "failed" for run in arm.runs):
             return f"{arm.label} failed, so {new} cannot be compared with {old}"
     times = _training_times(*arms) if group.imported else ""
     if speed is None:
@@ -265,7 +269,7 @@ def _speed_clause(comparison: Comparison, group: Group) -> str:
 
 def _training_times(new: ArmRuns, old: ArmRuns) -> str:
     """Logged jobs differ a little in length, so this ratio is not quite that of the speeds."""
-    a, b = (arm.figure(lambda summary: summary.train_seconds) for arm in (new, old))
+    a, b = (arm.figure(lambda run: run.timing.train_seconds) for arm in (new, old))
     if not a or not b:
         return ""
     ratio = max(a.estimate, b.estimate) / min(a.estimate, b.estimate)

@@ -10,13 +10,13 @@ from bench.report import wording
 from tests.commands import compare
 from tests.made_up import write_run
 
-COURSE = {"target_score": 50, "stop_at_target": True}
+MONITORING = {"target_score": 50, "stop_at_target": True}
 
 
 def stopped_run(results, label, steps, f1, seed, repeat=None):
     """Each step after the warm-up's 20 s takes one second."""
     shared = {"arms": ["old", "new"], "mode": "sequential", "planned_steps": 99, "job_steps": 99}
-    shared |= {"course": COURSE, "recipe": {"seed": seed}, "repeat": repeat or seed}
+    shared |= {"course": MONITORING, "recipe": {"seed": seed}, "repeat": repeat or seed}
     run = write_run(results, label, 48, steps=steps, f1=f1, **shared)
     with (run / "events/launcher.jsonl").open("a") as file:
         print(json.dumps({"event": "evaluation", "step": steps, "scores": {"f1": f1}}), file=file)

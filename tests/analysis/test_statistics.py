@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 
 from bench.analysis import intervals
 from bench.analysis.calibration import resolution
-from bench.analysis.comparison import paired_outcome
 from bench.analysis.history import find_shifts
 from bench.analysis.intervals import Interval
+from bench.analysis.pairing import paired_outcome
 from bench.analysis.verdicts import METRICS, repeats_to_add
 from bench.launch.turns import balanced
 

@@ -2,8 +2,8 @@
 
 import pytest
 
+from bench.analysis.cautions import slowing_switches
 from bench.analysis.groups import groups
-from bench.analysis.switches import slowing_switches
 from bench.cli.output import load
 from bench.jobs.arms import is_safe_to_store
 from bench.report import tables
