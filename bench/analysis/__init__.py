@@ -1,1 +1,1 @@
-"""Plain functions from stored events to figures and verdicts."""
+"""Turns stored events into figures and verdicts, with plain functions."""

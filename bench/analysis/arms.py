@@ -1,4 +1,4 @@
-"""The runs of one arm in one experiment, and their figures with intervals."""
+"""Groups runs by experiment and arm, and gives each arm's figures with intervals."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -18,7 +18,7 @@ _RANGES = {"classification": {"accuracy": (0, 1), "f1": (0, 1), "matthews_correl
 class ArmRuns:
     label: str
     runs: tuple[Result, ...]
-    """The latest attempt at each repeat, and every failed one: a retry does not undo a failure."""
+    """The latest attempt at each repeat, and each failed one, since a retry undoes no failure."""
 
     @property
     def completed(self) -> list[Result]:
@@ -29,7 +29,7 @@ class ArmRuns:
         return self.runs[0].experiment if self.runs else None
 
     def figure(self, read: Callable[[Result], float | None]) -> Interval | None:
-        """Of a positive figure, over the completed launches."""
+        """Gives the geometric mean of a positive figure over the completed runs."""
         values = [value for run in self.completed if (value := read(run))]
         return intervals.geometric_mean(values) if values else None
 
@@ -50,7 +50,7 @@ class ArmRuns:
 
     @property
     def seconds_to_target(self) -> Interval | None:
-        """Over seeds too, which decide the step at which the target is met."""
+        """The interval is over seeds, since the seed decides when the target is met."""
         by_seed = _by_seed(self.completed, lambda run: run.scores.seconds_to_target or None)
         means = [geometric_mean(seconds) for seconds in by_seed.values()]
         return intervals.geometric_mean(means) if means else None
@@ -61,7 +61,7 @@ class ExperimentRuns:
     id: str
     created: str
     arms: dict[str, ArmRuns]
-    """In the order typed, with an empty one for an arm that never ran."""
+    """The arms in the order that the user gave. An arm that never ran has no runs."""
 
     @property
     def runs(self) -> list[Result]:
@@ -84,7 +84,7 @@ def _by_seed(
 
 
 def experiments(results: Iterable[Result]) -> list[ExperimentRuns]:
-    """Oldest first."""
+    """Groups the runs by experiment, oldest first."""
     grouped = defaultdict(list)
     for result in results:
         grouped[result.experiment].append(result)
@@ -99,7 +99,7 @@ def experiments(results: Iterable[Result]) -> list[ExperimentRuns]:
 def latest_experiment(
     results: Iterable[Result], records: Iterable[ExperimentRecord]
 ) -> ExperimentRuns:
-    """One that was killed before its first run counts too, or yesterday's would be judged."""
+    """An experiment killed before its first run counts too, or an older one would be judged."""
     started = experiments(results)
     empty = [
         ExperimentRuns(r.id, r.created, {label: ArmRuns(label, ()) for label in r.labels})

@@ -1,4 +1,4 @@
-"""What a machine can resolve, from an arm measured against its own twin."""
+"""Estimates the smallest change that a machine can detect, from two identical arms."""
 
 import math
 from collections.abc import Sequence
@@ -18,9 +18,9 @@ class Resolution:
     launch_spread: float
     """The standard deviation of one launch's log speed ratio."""
     smallest_change: float
-    """The slowdown whose interval would exclude 1 four times in five, at these repeats."""
+    """The slowdown that this many repeats would detect four times in five."""
     repeats_needed: int | None
-    """For identical arms to pass the threshold four times in five."""
+    """The repeats that identical arms need to pass the threshold four times in five."""
 
 
 def resolution(twin_log_ratios: Sequence[float], threshold: float) -> Resolution:

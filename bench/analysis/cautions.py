@@ -1,4 +1,4 @@
-"""Warnings that cast doubt on a measurement. The run, the verdict and the report all give them."""
+"""Finds what casts doubt on a measurement. The run, the verdict and the report all show it."""
 
 import itertools
 import re
@@ -37,7 +37,7 @@ _SWITCHES = {
 
 
 def cautions(run: Run, used: Resources) -> list[Note]:
-    """Those that any kind of run can draw. They come from what was stored, so old runs do too."""
+    """Finds the cautions for any kind of run. It needs only stored data, so old runs work too."""
     record = run.record
     found = [Note.of("stored_text", text=text) for text in (*record.notes, *run.events.notes)]
     found += slowing_switches(record.controls.get("inherited_variables", {}) | record.env)
@@ -56,7 +56,7 @@ def cautions(run: Run, used: Resources) -> list[Note]:
 
 
 def slowing_switches(variables: Mapping[str, str]) -> list[Note]:
-    """A warning for each of `variables` that is set to a value which slows training."""
+    """Warns of each variable that turns on profiling or debugging, which slows training."""
     return [
         Note.of("slowing_switch", name=name, value=variables[name], effect=effect)
         for name, (values, effect) in _SWITCHES.items()
@@ -65,11 +65,8 @@ def slowing_switches(variables: Mapping[str, str]) -> list[Note]:
 
 
 def same_packages(packages_by_python: Mapping[str, Mapping[str, str]]) -> list[Note]:
-    """A warning for each two interpreters in which no package has another version.
-
-    Give each interpreter's path with the versions of its packages. Arms are given different
-    interpreters to test an upgrade, and such a pair tests none.
-    """
+    """Warns of each pair of interpreters whose packages have the same versions. Arms are given
+    different interpreters to test an upgrade, and such a pair tests none."""
     pairs = itertools.combinations(sorted(packages_by_python.items()), 2)
     return [
         Note.of("same_packages", a=a, b=b, extra=sorted(first.keys() ^ second.keys()))

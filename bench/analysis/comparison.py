@@ -1,4 +1,4 @@
-"""Judge a candidate against a baseline, given how their measurements pair up."""
+"""Combines the metrics' outcomes, the parity and any faults into the verdict on a candidate."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -22,12 +22,12 @@ class Outcome:
     verdict: Verdict
     advice: Note | None = None
     repeats_needed: int | None = None
-    """In all, to settle an inconclusive verdict or to confirm a narrow regression."""
+    """The total that would settle an inconclusive verdict or confirm a narrow regression."""
     gates: bool = True
     differences: Sequence[float] = ()
-    """What a paired interval was built from, one for each pair. For a ratio they are logarithms."""
+    """The difference within each pair, from which the interval came. A ratio uses logarithms."""
     memory: Memory | None = None
-    """For `peak_memory`, the kind that was compared."""
+    """The kind of memory that was compared, if the metric is `peak_memory`."""
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Comparison:
     repeats: int
     changed_packages: dict[str, tuple[str | None, str | None]]
     disturbances: list[Note]
-    """What made the race unfair, so that the speed ratio is unsafe."""
+    """What affected the arms unequally, so that the speed ratio cannot be trusted."""
     examples: tuple[Result | None, Result | None]
     """A run of the baseline and one of the candidate, where they have any."""
     cautions: tuple[list[Note], list[Note]]
@@ -53,11 +53,11 @@ class Comparison:
     matching_notes: Sequence[Note] = ()
     """What was found while old runs were matched with new ones."""
     scope: str | None = None
-    """The job and settings that tell it from other comparisons of the same label."""
+    """The job and settings that distinguish this from other comparisons of the same label."""
 
     @property
     def example(self) -> Result | None:
-        """A run that can speak for the job: the candidate's, unless only the other has a recipe."""
+        """A run that describes the job: the candidate's, unless only the baseline has a recipe."""
         runs = [run for run in reversed(self.examples) if run]
         return min(runs, key=lambda run: not run.record.recipe, default=None)
 
@@ -67,12 +67,12 @@ class Comparison:
 
     @property
     def valid_speed(self) -> Interval | None:
-        """The speed ratio for histories and dashboards, which show no verdict beside it."""
+        """The speed ratio unless the verdict is invalid, for charts that show no verdict."""
         return None if self.verdict == "invalid" else self.speed
 
     @property
     def log_speed_ratios(self) -> Sequence[float]:
-        """One for each repeat that counts in `speed`. Nothing else pairs up the arms' speeds."""
+        """The log ratio of each repeat in `speed`. All code takes paired speeds from here."""
         return next((o.differences for o in self.outcomes if o.metric.name == "speed"), ())
 
     @property
@@ -151,7 +151,7 @@ def changed_packages(old: Result, new: Result) -> dict[str, tuple[str | None, st
 
 
 def unchanged_environments(old: Result, new: Result) -> list[Note]:
-    """The warning of `same_packages`, for two stored runs."""
+    """Applies `same_packages` to two stored runs."""
     records = [run.record for run in (old, new)]
     if changed_packages(old, new):  # Python or a stack's build can differ where no package does
         return []

@@ -1,4 +1,4 @@
-"""A run's lines over time, thinned to what a chart can show, so that its events can be let go."""
+"""Thins a run's series to what a chart can show, so that its events can be freed."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -20,18 +20,18 @@ class Curve(NamedTuple):
 
 @dataclass(frozen=True)
 class Curves:
-    """Over seconds of training, unless said otherwise."""
+    """The x values of each curve are seconds of training, unless its comment says otherwise."""
 
     samples_per_second: Curve | None = None
     loss: Curve | None = None
-    """Over steps."""
+    """Its x values are steps."""
     gpu_memory_bytes: Curve | None = None
     host_memory_bytes: Curve | None = None
-    """Over seconds since launch."""
+    """Its x values are seconds since the launch."""
     eta_seconds: Curve | None = None
     scores: Mapping[str, Curve] = field(default_factory=dict)
     scores_by: str = "step"
-    """Or `second`."""
+    """The unit of the scores' x values: `step` or `second`."""
 
 
 def measured_curves(
@@ -59,7 +59,7 @@ def measured_curves(
 
 
 def rates(elapsed: NDArray[Any], done: NDArray[Any]) -> Curve | None:
-    """From running totals: each stretch's work over its time."""
+    """Gives the work per second in each bin, from running totals of time and work."""
     elapsed, done = _known(elapsed, done)
     if not len(done):
         return None
@@ -89,7 +89,7 @@ def means(x: NDArray[Any], y: NDArray[Any]) -> Curve | None:
 
 
 def peaks(x: NDArray[Any], y: NDArray[Any]) -> Curve | None:
-    """Each stretch's highest value, so that thinning never loses a peak."""
+    """Keeps the highest value of each bin, so that thinning never loses a peak."""
     x, y = _known(x, y)
     if not len(x):
         return None
@@ -103,6 +103,6 @@ def _known(x: NDArray[Any], y: NDArray[Any]) -> Curve:
 
 
 def _bins(count: int, most: int) -> tuple[NDArray[Any], NDArray[Any]]:
-    """The first and last index of each."""
+    """Splits `count` points into at most `most` bins, and gives their first and last indices."""
     first = np.arange(0, count, -(-count // most))
     return first, np.append(first[1:], count) - 1

@@ -1,8 +1,6 @@
-"""Find the step from which two runs' losses or gradient norms part further than honest runs do.
-
-Rounding errors grow as training goes on, and other dropout masks give other losses at once, so some
-drift is normal. docs/parity.md gives the limits and what was measured for them.
-"""
+"""Finds the step from which two runs' losses or gradient norms diverge more than is normal.
+Some drift is normal: rounding errors grow, and other dropout masks give other losses at once.
+docs/parity.md gives the limits and the measurements behind them."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -22,7 +20,7 @@ _FAR_WITH_NOISE = 0.25
 class Drift:
     quantity: str
     step: int
-    """The first step of the parting."""
+    """The step at which the runs begin to diverge."""
     sudden: bool
     """Whether it grew faster than rounding errors do."""
 
@@ -54,7 +52,7 @@ def find_drift(a: NDArray[Any], b: NDArray[Any], same_rounding: bool) -> Drift |
 
 
 def _relative_gaps(a: NDArray[Any], b: NDArray[Any]) -> NDArray[np.float64]:
-    """Relative to the mean so far, since a single step's loss may be nearly zero."""
+    """Divides each gap by the mean so far, since a single step's loss may be nearly zero."""
     known = np.isfinite(a) & np.isfinite(b)
     a, b = np.where(known, a, 0), np.where(known, b, 0)
     level = np.maximum(abs(a), abs(b)).cumsum() / np.maximum(known.cumsum(), 1)

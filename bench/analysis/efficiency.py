@@ -1,4 +1,4 @@
-"""Where a step's time goes, and how much of the machine it uses. All after warm-up."""
+"""Measures where a step's time goes after warm-up, and how much of the machine it uses."""
 
 import math
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""A gap between two arms, split into one factor per setting, and held against its own total."""
+"""Splits the speed gap between two arms into a factor per setting, and checks their product."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from bench.analysis.verdicts import Rules
 
 @dataclass(frozen=True)
 class Factor:
-    """The second arm's speed over the first's, in an experiment of their own."""
+    """The effect of one setting: the second arm's speed over the first's, in one experiment."""
 
     setting: str
     old: str
@@ -26,7 +26,7 @@ class Factor:
         cls, setting: str, old: str, new: str, experiment: ExperimentRuns, changed: Sequence[str]
     ) -> "Factor":
         start, end = experiment.arms.values()
-        # A recipe key that changes is the point of its hop. Its parity still says `different`.
+        # The changed recipe key is what is being measured. Parity still says `different`.
         comparison = compare_arms(start, end, Rules(allowed=[setting, *changed]))
         return cls(setting, old, new, experiment.id, comparison)
 
@@ -39,7 +39,7 @@ class Factor:
 class Explanation:
     factors: Sequence[Factor]
     total: Factor
-    """From the first arm straight to the last, in launches that no factor shares."""
+    """The last arm against the first, measured in launches that no factor shares."""
 
     @property
     def product(self) -> Interval | None:
@@ -48,7 +48,7 @@ class Explanation:
 
     @property
     def adds_up(self) -> bool | None:
-        """Whether the interval of the product over the total holds 1."""
+        """Whether the interval of the product divided by the total contains 1."""
         samples = [factor.comparison.log_speed_ratios for factor in self.factors]
         samples.append([-value for value in self.total.comparison.log_speed_ratios])
         if not all(samples) or len(self.factors) < 2 or self.invalid:

@@ -1,4 +1,4 @@
-"""What a run's evaluations say of its goal. The launcher stops by this, and reports tell by it."""
+"""Checks a run's evaluations against its goal, for early stopping and for reports."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -19,7 +19,7 @@ class Goal:
 
     @classmethod
     def of(cls, monitoring: Mapping[str, Any], scores: Mapping[str, str]) -> "Goal":
-        """From a job's keys and its task's scores. A run that stored neither is a SQuAD run."""
+        """Reads a job's monitoring keys and its task's scores. A run with neither is SQuAD."""
         metric = monitoring.get("target_metric", "auto")
         metric = next(iter(scores), "f1") if metric == "auto" else metric
         target = monitoring.get("target_score", "none")
@@ -28,13 +28,13 @@ class Goal:
         return cls(metric, sign, None if target == "none" else target, stops, patience)
 
     def reached(self, evaluations: Sequence[Evaluation]) -> Evaluation | None:
-        """The first at the target."""
+        """Finds the first evaluation that meets the target."""
         if self.target is None:
             return None
         return next((e for e in evaluations if self._merit(e) >= self.sign * self.target), None)
 
     def best(self, evaluations: Sequence[Evaluation]) -> Evaluation | None:
-        """The earliest of equals."""
+        """Finds the best evaluation. A tie goes to the earliest."""
         known = [each for each in evaluations if self._merit(each) > -math.inf]
         return max(known, key=self._merit, default=None)
 

@@ -14,14 +14,11 @@ from bench.errors import BenchError, suggest
 
 @dataclass(frozen=True)
 class Group:
-    """Experiments with the same recipe, machine, mode and arms.
-
-    Experiments of a single arm share a group whatever their label, so that stacks which were run
-    one at a time still meet in a chart.
-    """
+    """Experiments with the same recipe, machine, mode and arms. Single-arm experiments share a
+    group whatever their label, so that stacks which were run one at a time share a chart."""
 
     experiments: list[ExperimentRuns]
-    """Oldest first."""
+    """The oldest comes first."""
     arms: dict[str, ArmRuns]
     """Each label's latest runs."""
     baseline: str
@@ -33,7 +30,6 @@ class Group:
 
     @property
     def runs(self) -> list[Result]:
-        """Each label's latest."""
         return [run for arm in self.arms.values() for run in arm.runs]
 
     @property
@@ -42,7 +38,7 @@ class Group:
 
 
 def groups(results: Iterable[Result], baseline: str | None = None) -> list[Group]:
-    """Latest first. A group without the `baseline` label is compared with its own first arm."""
+    """Gives the latest group first. A group without `baseline` uses its own first arm."""
     alike, measured = defaultdict(list), list[Result]()
     logs: dict[str, list[Result]] = defaultdict(list)
     for run in results:
@@ -63,7 +59,7 @@ def groups(results: Iterable[Result], baseline: str | None = None) -> list[Group
 
 
 def _example(experiment: ExperimentRuns) -> Result:
-    """One that bench ran itself, if there is any, and on all hosts: a sweep's first has one."""
+    """Prefers a run of bench's own loop, on the most hosts: a sweep's first arm uses only one."""
     return min(experiment.runs, key=lambda run: (bool(run.record.origin), -len(run.record.hosts)))
 
 
@@ -83,8 +79,8 @@ def _group(members: list[ExperimentRuns], wanted: str | None) -> Group:
 
 
 def _imported_group(members: list[ExperimentRuns], wanted: str | None) -> Group:
-    """The logs of one job meet, whichever files they came from. Those to which the user gave one
-    label are repeats of an arm; others that share a label are told apart by their files."""
+    """Groups the logs of one job, whichever files they came from. Logs to which the user gave one
+    label are repeats of an arm. Others that share a label get their file's name added."""
     each = [arm for experiment in members for arm in experiment.arms.values()]
     logs: dict[str, list[ArmRuns]] = {}
     for arm in each:
@@ -99,7 +95,7 @@ def _imported_group(members: list[ExperimentRuns], wanted: str | None) -> Group:
         label: ArmRuns(label, tuple(run for arm in repeats for run in arm.runs))
         for label, repeats in logs.items()
     }
-    # By default the slowest, so that ratios read as gains.
+    # The default baseline is the slowest arm, so that ratios read as gains.
     speeds = {label: arm.speed.estimate for label, arm in arms.items() if arm.speed}
     slowest = min(speeds, key=speeds.__getitem__, default=next(iter(arms)))
     baseline = wanted if wanted in arms else slowest

@@ -1,4 +1,4 @@
-"""Lasting shifts in a series of experiments. They annotate charts and never gate."""
+"""Finds lasting shifts in a series of experiments. They annotate charts and decide no verdict."""
 
 import itertools
 import math
@@ -23,15 +23,13 @@ class Shift:
 
 
 def find_shifts(values: Sequence[float]) -> list[Shift]:
-    """Cut a positive series into the levels that explain it best, at a price per cut.
-
-    Each value counts by the noise of its own period, so that noisy weeks long ago do not hide
-    a small shift among quiet ones.
-    """
+    """Splits a positive series into the levels that fit best, with a penalty for each cut. Each
+    value is weighted by the noise of its own period, so that noisy weeks long ago do not hide a
+    small shift among quiet ones."""
     logs, count = np.log(values), len(values)
     if count < 2 * SHORTEST_LEVEL:
         return []
-    # A running median of three drops one odd night and leaves a true step where it is.
+    # A running median of three drops a single outlier and leaves a true step where it is.
     padded = np.concatenate([logs[2:3], logs, logs[-3:-2]])
     smooth = np.median(np.lib.stride_tricks.sliding_window_view(padded, 3), axis=1)
     weight = _noise(logs) ** -2
@@ -48,11 +46,9 @@ def find_shifts(values: Sequence[float]) -> list[Shift]:
 
 
 def _noise(logs: NDArray[Any]) -> NDArray[Any]:
-    """The standard deviation of each value, which is one figure for each period of like noise.
-
-    It is judged from the jumps between neighbours, which a shift touches only once. Judged from
-    the spread of the values, one old shift would pass for noise and hide the next.
-    """
+    """Estimates each value's standard deviation, which is constant in a period of similar noise. It
+    uses the jumps between neighbours, which a shift touches only once. In the spread of the values,
+    one old shift would look like noise and hide the next."""
     jumps = np.abs(np.diff(logs))
     # A jump that stands above both its neighbours may be a shift, which starts no noisy period.
     beside = np.pad(jumps, 1)
@@ -74,7 +70,7 @@ def _noise(logs: NDArray[Any]) -> NDArray[Any]:
 def _best_cuts(
     count: int, shortest: int, misfit: Callable[[NDArray[Any], int], Any], price: float
 ) -> list[int]:
-    """The bounds, from 0 to `count`, of the stretches whose misfits and prices add up to least."""
+    """Gives the bounds, from 0 to `count`, of the segments with the least misfit plus penalty."""
     cost, start_of = np.full(count + 1, np.inf), np.zeros(count + 1, int)
     cost[0] = 0
     for end in range(shortest, count + 1):

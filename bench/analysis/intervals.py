@@ -1,4 +1,4 @@
-"""95% t intervals over independent launches or experiments, never over steps."""
+"""Computes 95% t intervals over independent launches or experiments, never over steps."""
 
 import math
 from collections.abc import Sequence
@@ -36,7 +36,7 @@ def mean(values: Sequence[float]) -> Interval:
 
 
 def is_beyond_doubt(values: Sequence[float]) -> bool:
-    """Whether noise would put the mean this far to its side of 0 only once in a thousand."""
+    """Whether noise alone would put the mean this far to one side of 0 once in 1,000 or less."""
     error = math.sqrt(variance(values) / len(values))
     return abs(fmean(values)) >= float(stdtrit(len(values) - 1, 0.999)) * error
 
@@ -46,7 +46,7 @@ def geometric_mean(values: Sequence[float]) -> Interval:
 
 
 def sum_of_means(samples: Sequence[Sequence[float]]) -> Interval:
-    """Of independent samples, with Welch and Satterthwaite's degrees of freedom."""
+    """Adds the means of independent samples, with Welch-Satterthwaite degrees of freedom."""
     estimate = sum(map(fmean, samples))
     if any(len(sample) < 2 for sample in samples):
         return Interval(estimate)
@@ -57,7 +57,7 @@ def sum_of_means(samples: Sequence[Sequence[float]]) -> Interval:
 
 
 def difference(old: Sequence[float], new: Sequence[float]) -> Interval:
-    """Of two unpaired means: Welch's, or with one side's variance where the other has none."""
+    """Subtracts unpaired means by Welch's method. A single value borrows the other's variance."""
     estimate = fmean(new) - fmean(old)
     spread = [side for side in (old, new) if len(side) > 1]
     if not spread:

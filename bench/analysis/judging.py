@@ -1,4 +1,4 @@
-"""From paths and a user's rules to comparisons."""
+"""Loads the runs that `bench compare` names, and compares them under the user's rules."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""The figures of a run that is known from another tool's log. What that does not say is None."""
+"""Derives a run's figures from another tool's log. Whatever the log does not say is None."""
 
 from dataclasses import replace
 

@@ -1,4 +1,4 @@
-"""`bench compare OLD NEW`: find which of the new runs stand against which of the old ones."""
+"""Decides which new runs are compared with which old ones in `bench compare OLD NEW`."""
 
 import json
 from collections import defaultdict
@@ -50,27 +50,25 @@ class _Pool:
 
 @dataclass
 class _Arm:
-    """All that one side has under one label."""
+    """Everything that one side, old or new, has under one label."""
 
     pools: list[_Pool] = field(default_factory=list)
-    """The one with the latest experiment comes last."""
+    """The pool with the latest experiment comes last."""
     never_ran: dict[str, ArmRuns] = field(default_factory=dict)
-    """By job, for an experiment in which the arm has no run."""
+    """For each job, the empty arm of an experiment in which this arm has no run."""
 
     @property
     def jobs(self) -> list[str]:
         return list(dict.fromkeys([*(pool.job for pool in self.pools), *self.never_ran]))
 
     def runs_of(self, job: str) -> list[ArmRuns]:
-        """The job's latest pool, if it has one."""
+        """Gives the runs of the job's latest pool, if there is one."""
         return next((pool.arms for pool in reversed(self.pools) if pool.job == job), [])
 
 
 def compare_sets(old: Sequence[Result], new: Sequence[Result], rules: Rules) -> list[Comparison]:
-    """Judge every job and arm that both sides have, and name the rest in the reasons.
-
-    Runs that both sides hold count for the smaller side alone.
-    """
+    """Judges every job and arm that both sides have, and names the rest in the notes. A run that
+    both sides hold counts only for the smaller side."""
     shared = {run.record.id for run in old} & {run.record.id for run in new}
     if len(shared) < len(old):
         old = [run for run in old if run.record.id not in shared]
@@ -110,7 +108,7 @@ def _arms_by_label(results: Sequence[Result]) -> dict[str, _Arm]:
 def _compare_label(
     label: str, old: _Arm, new: _Arm, shared_jobs: Collection[str], rules: Rules
 ) -> tuple[list[Comparison], list[Note]]:
-    """The comparisons of one label, and notes that name the experiments that are in none."""
+    """Gives the comparisons of one label, and notes on the experiments that are in none."""
     pools = [*old.pools, *new.pools]
     matches = _match(old.pools, new.pools, bool(shared_jobs), rules.allowed)
     comparisons = [
@@ -140,10 +138,8 @@ def _compare_label(
 def _match(
     old: Sequence[_Pool], new: Sequence[_Pool], by_job: bool, allowed: Collection[str]
 ) -> dict[_Pool, _Pool]:
-    """For each new pool that can be judged, the old one to judge it against.
-
-    Without `by_job` the sides have no job's name in common, so a job is known by its recipe alone.
-    """
+    """Maps each new pool that can be judged to the old pool to judge it against. `by_job` is false
+    if the sides share no job name, and then the recipe alone identifies a job."""
 
     def same_job(a: _Pool, b: _Pool) -> bool:
         return a.job == b.job or not by_job
@@ -176,7 +172,7 @@ def _match(
 
 
 def _nearest(options: Sequence[_Pool], wanted: _Pool) -> _Pool:
-    """The latest of those that differ least, first in machine and mode, then in recipe."""
+    """Picks the latest pool that differs least: in machine and mode first, then in recipe."""
     parts = [attrgetter(name) for name in ("place", "recipe", "settings")]
     return min(options[::-1], key=lambda p: [len(_differing([of(p), of(wanted)])) for of in parts])
 
@@ -187,7 +183,7 @@ def _differing(tables: Iterable[dict[str, Any]]) -> set[str]:
 
 
 def _name(pool: _Pool, pools: Sequence[_Pool]) -> str:
-    """Its job, with the values in which the pools of that job differ."""
+    """Names a pool by its job, and by the values in which the pools of that job differ."""
     rivals = [each for each in pools if each.job == pool.job]
 
     def shown(key: str) -> str:

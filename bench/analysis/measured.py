@@ -1,4 +1,4 @@
-"""The figures of a run that bench itself measured, derived from its events."""
+"""Derives the figures of a run that bench itself measured from its events."""
 
 import math
 
@@ -122,7 +122,7 @@ def _scores(events: Events, steps: Steps, goal: Goal) -> Scores:
 
 
 def _phase_seconds(events: Events, steps: Steps) -> dict[str, float]:
-    """Parts that add up to the wall clock."""
+    """Splits the wall clock into parts that add up to it."""
     if not events.end or not events.phases:
         return {}
     phases = events.seconds_by_phase

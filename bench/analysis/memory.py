@@ -13,7 +13,7 @@ class Memory:
     name: str
 
     def read(self, run: Result) -> int | None:
-        # A log gives only what tensors held, which its summary repeats as the GPU memory.
+        # A log gives only what tensors held, and that figure is repeated as its GPU memory.
         if self is RESERVED and run.log.log_format:
             return None
         size: int | None = getattr(run.resources, self.key)
@@ -34,15 +34,15 @@ def best_memory(run: Result) -> Memory | None:
 
 
 def shared_memory(runs: Sequence[Result]) -> Memory | None:
-    """The best kind that all these runs have. Once any of them has GPU memory, that is the memory
-    which matters, and the host's does not stand in for it."""
+    """Picks the best kind that all these runs have. If any of them has GPU memory, host memory is
+    no substitute for it."""
     on_gpu = any(kind.read(run) for kind in _ON_GPU for run in runs)
     kinds = _ON_GPU if on_gpu else (HOST,)
     return next((kind for kind in kinds if runs and all(map(kind.read, runs))), None)
 
 
 def shown_memories(runs: Sequence[Result]) -> list[Memory]:
-    """The columns of a table: the kind that the runs share, or else each run's best."""
+    """Chooses a table's memory columns: the kind that the runs share, or else each run's best."""
     known = [run for run in runs if best_memory(run)]
     best = {shared} if (shared := shared_memory(known)) else set(map(best_memory, known))
     return [kind for kind in (*_ON_GPU, HOST) if kind in best] or [HOST]

@@ -1,4 +1,4 @@
-"""Compare two arms: repeat by repeat in one experiment, or else experiment against experiment."""
+"""Compares two arms repeat by repeat within an experiment, or else experiment by experiment."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -32,7 +32,7 @@ def compare_experiment(experiment: ExperimentRuns, baseline: str, rules: Rules) 
 
 
 def compare_arms(baseline: ArmRuns, candidate: ArmRuns, rules: Rules) -> Comparison:
-    """Arms of one experiment pair up by repeat."""
+    """Compares two arms of one experiment, pairing their runs by repeat."""
     old, new = ({run.record.repeat: run for run in arm.runs} for arm in (baseline, candidate))
     faults = _unfinished([*candidate.runs, *baseline.runs])
     for arm, own, other in ((candidate, new, old), (baseline, old, new)):
@@ -149,7 +149,7 @@ def _quality_outcomes(old: Sequence[Result], new: Sequence[Result], rules: Rules
             continue
         interval = intervals.difference(list(before.values()), list(after.values()))
         verdict = metric.judge(interval)
-        # One seed proves nothing either way. It holds the gate only if its score fell too far.
+        # One seed proves nothing either way. It affects the verdict only if the score fell far.
         lost = interval.estimate * (-1 if metric.direction == "higher" else 1)
         gates = interval.low is not None or lost > metric.threshold
         advice = Note.of("few_seeds") if verdict == "inconclusive" else None
@@ -187,7 +187,7 @@ def _unfinished(runs: Sequence[Result]) -> list[Note]:
 
 
 def _figures(runs: Sequence[Result]) -> Iterator[tuple[str, _Read, Memory | None]]:
-    """The name of each ratio, how to read its figure, and for memory the kind."""
+    """Yields each ratio's name, the function that reads its figure, and its kind of memory."""
     yield "speed", lambda run: run.timing.samples_per_second, None
     memory = shared_memory(runs)
     yield "peak_memory", memory.read if memory else lambda _: None, memory

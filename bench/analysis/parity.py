@@ -1,4 +1,4 @@
-"""Did two runs do the same work? docs/parity.md gives the evidence and the tolerances."""
+"""Checks whether two runs did the same work. docs/parity.md gives evidence and tolerances."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -45,9 +45,9 @@ class Parity:
     loss_drift: float | None = None
     """The largest difference in any step's loss."""
     own_precision_deviation: float | None = None
-    """The same as `probe_deviation` in the arms' own precisions, if either is not fp32."""
+    """The largest relative difference in the arms' own precisions, if either is not fp32."""
     drift: Drift | None = None
-    """Where the runs part further than honest ones do."""
+    """Where the runs diverge more than runs of the same work do."""
     clipping_unchecked: tuple[str, ...] = ()
     """The arms whose probes did not show what their optimizers received."""
 
@@ -57,7 +57,7 @@ class Parity:
 
 
 def parity_of_pairs(pairs: Iterable[tuple[Result, Result]]) -> Parity:
-    """The worst over several pairs of runs."""
+    """Gives the worst parity over several pairs of runs."""
     each = [parity(baseline, candidate) for baseline, candidate in pairs]
     return worst_of(each) if each else Parity((_unknown(Note.of("no_pair")),))
 
@@ -127,7 +127,7 @@ def _compare_probes(a: Result, b: Result, same_arithmetic: bool) -> Parity:
 
 
 def _processors(run: Result) -> set[str]:
-    """The kinds of hardware that did the arithmetic, each of which has kernels of its own."""
+    """Names the hardware that did the arithmetic, since each kind has its own kernels."""
     hosts = run.record.hosts
     return {gpu.name for host in hosts for gpu in host.gpus} or {host.cpu for host in hosts}
 
@@ -172,7 +172,7 @@ def _recipe_differences(a: Result, b: Result) -> Iterator[Difference]:
 
 
 def _explained_contents(a: Result, b: Result) -> set[str]:
-    """Data that differs only because another setting cuts it, or leaves it unread."""
+    """Finds data that differs only because another setting cuts it short or leaves it unread."""
     causes = {"max_train_examples": "data.train", "max_eval_examples": "data.eval"}
     explained = {causes[key] for key in _changed(a.record.recipe, b.record.recipe) if key in causes}
     return explained | {key for run in (a, b) for key, v in run.record.contents.items() if not v}
@@ -206,7 +206,7 @@ def _setting_differences(a: Result, b: Result) -> Iterator[Difference]:
 
 
 def _own_faults(run: Result) -> Iterator[Difference]:
-    """What is wrong with a run whatever it is compared with."""
+    """Finds what is wrong with a run, whatever it is compared with."""
     label = run.record.label
     clipping = (clipping_problem(probe, label) for probe in run.record.probes)
     if problem := next(filter(None, clipping), None):

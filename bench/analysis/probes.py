@@ -1,4 +1,4 @@
-"""Hold the parity probes of two arms against each other, and each against its clipping limit."""
+"""Compares the parity probes of two arms, and checks each probe against its clipping limit."""
 
 import math
 from collections.abc import Sequence
@@ -9,14 +9,14 @@ from bench.store.schema import Probe, ProbeStep
 
 FP32_TOLERANCE = 1e-3
 SAME_ROUNDING_TOLERANCE = 0.05
-"""For a low-precision step that both arms take from equal weights with the same arithmetic."""
+"""Applies to a low-precision step taken from equal weights with the same arithmetic."""
 OTHER_ROUNDING_TOLERANCE = 0.35
 """Rounding can move a large model's gradient norm this far. A factor of 2 is still caught."""
 RECEIVED_TOLERANCE = 0.02
-"""For the gradient that the optimizer received. Some parameters have only a few values, so that
+"""Applies to the gradient that the optimizer received. Some parameters have only a few values, so
 compression to 16 bits moves their norms by up to half a percent."""
 _NEGLIGIBLE_SHARE = 1e-3
-"""Of the whole gradient. Some gradients, such as a key bias's, are zero but for rounding."""
+"""A share of the whole gradient. Some gradients, such as a key bias's, are only rounding noise."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ def compare_probes(a: Probe, b: Probe, same_arithmetic: bool = True) -> Agreemen
     for number, (x, y) in enumerate(zip(a.steps, b.steps, strict=False), 1):
         problems = [samples_problem(x.samples, y.samples)] if x.digest != y.digest else []
         if not problems and (x.skipped or y.skipped):
-            break  # an overflow has no gradient norm, and the arms may part ways after it
+            break  # an overflow has no gradient norm, and the arms may diverge after it
         tolerance = FP32_TOLERANCE if in_fp32 else _low_precision_tolerance(number, same_arithmetic)
         for quantity, first in quantities(x).items():
             second = quantities(y)[quantity]
@@ -49,7 +49,7 @@ def compare_probes(a: Probe, b: Probe, same_arithmetic: bool = True) -> Agreemen
 
 
 def quantities(step: ProbeStep) -> dict[str, float]:
-    """The figures of a step that two arms must share, by the names that messages give them."""
+    """Gives the figures of a step that two arms must share, under the names that users see."""
     return {
         "learning rate": step.learning_rate,
         "loss": step.loss,
@@ -59,10 +59,8 @@ def quantities(step: ProbeStep) -> dict[str, float]:
 
 
 def clipping_problem(probe: Probe, label: str) -> Note | None:
-    """Describes the first step whose gradient reached the optimizer at the wrong length.
-
-    This needs no second arm, so it also finds a flaw that both arms have.
-    """
+    """Finds the first step whose gradient reached the optimizer with the wrong norm. This needs no
+    second arm, so it also finds a flaw that both arms have."""
     limit = probe.max_grad_norm
     for number, step in enumerate(probe.steps, 1):
         if step.received_norm is None:

@@ -1,4 +1,4 @@
-"""Memory, processor and GPU figures, from the ranks' peaks and the samples taken beside them."""
+"""Derives memory, CPU and GPU figures from the ranks' peaks and the host's samples."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -58,7 +58,7 @@ def resources(events: Events) -> Resources:
 
 
 def energy_over_power(events: Events) -> float | None:
-    """In training: the cards' energy counters over their power times the time. It should be 1."""
+    """Divides the cards' energy counters by power times time, in training. It should give 1."""
     gpus, phases = events.gpus, events.seconds_by_phase
     seconds = phases.get("training", 0) + phases.get(LOST, 0)
     samples_per_host = events.samples["training"].sum() / max(len(events.hosts), 1)
@@ -71,7 +71,7 @@ def energy_over_power(events: Events) -> float | None:
 
 
 def _cores_used(events: Events) -> float | None:
-    """Summed over the hosts, between samples that follow each other in training."""
+    """Sums the cores in use over the hosts, between consecutive samples in training."""
     cores = []
     for samples in events.hosts.values():
         known = samples["training"] & (samples["cpu_seconds"] > 0)
@@ -84,7 +84,7 @@ def _cores_used(events: Events) -> float | None:
 
 
 def _energy(gpus: NDArray[Any]) -> float | None:
-    """Each card's latest total. One unknown card makes the sum unknown."""
+    """Sums the latest total of each card. One unknown card makes the sum unknown."""
     _, latest = np.unique(gpus["card"][::-1], return_index=True)
     joules = float(gpus["energy_joules"][::-1][latest].sum())
     return joules if joules > 0 else None

@@ -1,4 +1,4 @@
-"""From paths to analysed runs."""
+"""Reads stored runs and analyses them."""
 
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -15,6 +15,6 @@ def analyse(run: Run) -> Result:
 
 
 def load_results(paths: Iterable[Path], skip: Skip | None = None) -> list[Result]:
-    """Oldest first. An unreadable run is reported to `skip`, or is an error without it."""
+    """Gives the oldest run first. An unreadable run goes to `skip`, or is an error without it."""
     results = map(analyse, read_runs(paths, skip))
     return sorted(results, key=lambda result: (result.record.created, result.record.id))

@@ -1,4 +1,4 @@
-"""Arms that differ only in their number of workers, and what the added workers bought."""
+"""Finds arms that differ only in their number of workers, and measures how they scale."""
 
 import json
 import math
@@ -20,9 +20,9 @@ from bench.store.schema import RunRecord
 class Point:
     workers: int
     speed_up: Interval
-    """Over the sweep's fewest workers, from launches of the same repeat."""
+    """The speed over that of the fewest workers, from launches of the same repeat."""
     efficiency: Interval
-    """The speed-up over the factor by which the workers grew."""
+    """The speed-up divided by the factor by which the workers grew."""
     oversubscribed: bool
 
 
@@ -58,7 +58,7 @@ def _name(arm: ArmRuns) -> str:
 
 
 def is_oversubscribed(record: RunRecord) -> bool:
-    """More threads than a host has cores. Beside GPUs the cores only feed them."""
+    """Whether a host has more threads than cores. A rank on a GPU counts as one thread."""
     per_host = (record.workers or 0) // max(len(record.hosts), 1)
     threads = 1 if record.device == "cuda" else record.execution.get("threads") or 1
     return any(per_host * threads > host.cores for host in record.hosts)

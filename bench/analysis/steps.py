@@ -20,10 +20,8 @@ class Steps:
     """The steps that every rank finished."""
 
     table: NDArray[Any]
-    """Counts, loss and digest are summed over ranks; times are the slowest rank's.
-
-    Communication is the least that any rank waited: the rest of a wait was for that rank.
-    """
+    """Counts, loss and digest are summed over the ranks, and times are the slowest rank's.
+    Communication is the shortest wait of any rank, since the others also waited for that rank."""
     seconds: NDArray[np.float64]
     untimed: int
     restarts: Sequence[int] = ()
@@ -34,7 +32,7 @@ class Steps:
 
     @cached_property
     def timed(self) -> NDArray[np.bool_]:
-        """Which steps are no warm-up."""
+        """Marks the steps that are not warm-up."""
         warm = np.arange(len(self)) >= self.untimed
         again = warm.copy()
         for step in self.restarts:
@@ -46,7 +44,7 @@ class Steps:
         return float(self.seconds[self.timed].sum())
 
     def rate(self, count: str) -> float | None:
-        """Total work over total time, after warm-up."""
+        """Divides the total work by the total time, after warm-up."""
         total = float(self.table[count][self.timed].sum())
         return total / self.timed_seconds if self.timed_seconds > 0 else None
 
@@ -55,7 +53,7 @@ class Steps:
         return self.timed_seconds / int(self.timed.sum()) if self.timed.any() else None
 
     def eta_seconds(self, total_steps: int) -> NDArray[np.float64]:
-        """After each step: the steps left, at the pace of the last 50 that follow warm-up."""
+        """Estimates the time left after each step, at the pace of the last 50 after warm-up."""
         done = np.arange(1, len(self) + 1)
         window = np.maximum(done - _ETA_WINDOW, self.untimed)
         first = np.where(done > self.untimed, window, done - 1)
@@ -67,11 +65,9 @@ class Steps:
 def join_ranks(
     ranks: Sequence[RankEvents], untimed: int = 0, restarts: Sequence[int] = ()
 ) -> Steps:
-    """A turn lasts as long as its slowest rank took.
-
-    Taking the slowest rank step by step would count one wait twice: a rank that ends a step late
-    makes its peers wait in the next one.
-    """
+    """Joins the ranks' steps, so that each turn lasts as long as its slowest rank took. Taking the
+    slowest rank step by step would count one wait twice: a rank that ends a step late makes its
+    peers wait in the next one."""
     count = min((_unbroken(rank.steps) for rank in ranks), default=0)
     if not count:
         return Steps(np.empty(0, STEP), np.empty(0), untimed)
@@ -99,6 +95,6 @@ def replicas_agree(ranks: Sequence[RankEvents]) -> bool | None:
 
 
 def _unbroken(steps: NDArray[Any]) -> int:
-    """How many steps run 1, 2, 3... before the first gap."""
+    """Counts the steps numbered 1, 2, 3 and so on before the first gap."""
     gaps = np.flatnonzero(steps["step"] != np.arange(1, len(steps) + 1))
     return int(gaps[0]) if len(gaps) else len(steps)

@@ -1,4 +1,4 @@
-"""What is kept of a run once it is read. docs/metrics.md defines each figure."""
+"""Defines the figures that are kept of an analysed run. docs/metrics.md explains each one."""
 
 import hashlib
 import json
@@ -162,37 +162,38 @@ class Result:
 
     @property
     def completed(self) -> bool:
-        """And whole: damaged events would give figures for only a part of the run."""
+        """Whether it completed undamaged. Damaged events give figures for only part of a run."""
         return self.status == "completed" and not self.damage
 
     def stopped_apart_from(self, other: "Result") -> bool:
-        """They ended at different steps, by a target or by patience."""
+        """Whether a target or patience made the two runs end at different steps."""
         early = bool(self.training.stopped_by or other.training.stopped_by)
         return early and self.training.steps != other.training.steps
 
     def outlasted(self, other: "Result") -> bool:
-        """It went on alone in lockstep, after the other had met its target or lost patience."""
+        """Whether this run went on alone in lockstep after the other had stopped early."""
         stopped = self.record.mode == "lockstep" and other.training.stopped_by is not None
         return stopped and (self.training.steps or 0) > (other.training.steps or 0)
 
     def kept_step_with(self, other: "Result") -> bool:
-        """Or both ran in sequence. If not, the machine's drift stays in their speed ratio."""
+        """Whether both took turns throughout, or ran in sequence. Otherwise the machine's changes
+        in speed stay in their ratio."""
         resumed_alone = self.training.resumed_alone or other.training.resumed_alone
         return not (resumed_alone or self.outlasted(other) or other.outlasted(self))
 
     @property
     def peaks_include_startup(self) -> bool:
-        """As they do in the releases that did not yet store a task's scores."""
+        """Peak memory includes start-up in the releases that did not store a task's scores."""
         return not self.record.scores
 
     @property
     def own_scores(self) -> Mapping[str, Literal["higher", "lower"]]:
-        """Of another task than SQuAD, whose scores have fixed titles and thresholds."""
+        """The task's scores, or none for SQuAD, whose scores have fixed titles and thresholds."""
         return {} if self.record.recipe.get("task") == "squad" else self.record.scores
 
 
 def work(record: RunRecord) -> dict[str, Any]:
-    """The recipe as it decides what can be compared: by content, not by name or path."""
+    """Gives the recipe with digests in place of names and paths, as comparisons need it."""
     values = (_DEFAULTS if record.recipe else {}) | record.recipe | record.contents
     if values.get("max_steps") is not None:
         values.pop("epochs", None)
@@ -200,10 +201,8 @@ def work(record: RunRecord) -> dict[str, Any]:
 
 
 def fingerprint(record: RunRecord) -> str | None:
-    """The seed is left out: runs over several seeds are runs of one recipe.
-
-    So is a key at its default, which the runs of an earlier release do not have.
-    """
+    """Hashes the recipe. The seed is left out, so that runs over several seeds share a hash. So is
+    any key at its default, since the runs of an earlier release may lack it."""
     values = {key: value for key, value in work(record).items() if key != "seed"}
     values = {key: v for key, v in values.items() if key not in _DEFAULTS or v != _DEFAULTS[key]}
     text = json.dumps(values, sort_keys=True)

@@ -1,4 +1,4 @@
-"""From an interval and a threshold to a verdict."""
+"""Turns an interval and a threshold into a verdict."""
 
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -21,7 +21,6 @@ class Metric:
     name: str
     unit: Literal["ratio", "points"]
     direction: Direction
-    """Which is better."""
     threshold: float
 
     def judge(self, interval: Interval) -> Verdict:
@@ -39,7 +38,7 @@ class Metric:
         return "pass" if passed else "regression" if regressed else "inconclusive"
 
     def repeats_to_settle(self, differences: Sequence[float]) -> int:
-        """In all, if the mean and spread of these paired (for a ratio: log) differences held."""
+        """Estimates the total, if these paired differences (logs for a ratio) stay as they are."""
         if len(differences) < 2:
             return GATING_REPEATS
         centre, spread = fmean(differences), stdev(differences)
@@ -63,8 +62,8 @@ _ALIASES = {"memory": "peak_memory", "em": "exact", "samples_per_second": "speed
 
 
 def repeats_to_add(done: int, needed: int) -> int:
-    """Few large additions: each look at the verdict is another chance of a false alarm. The
-    estimate of `needed` is rough, so no addition more than doubles the experiment."""
+    """Prefers few large additions, since each look at the verdict risks a false alarm. `needed` is
+    a rough estimate, so no addition more than doubles the experiment."""
     return min(max(needed - done, 3), max(done, 3))
 
 

@@ -1,1 +1,1 @@
-"""What is measured beside the ranks, and the live display."""
+"""Measures the host and its GPUs from outside the ranks, and shows live progress."""

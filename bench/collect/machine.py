@@ -35,7 +35,7 @@ def available_memory_bytes() -> int:
 
 
 def physical_cores() -> list[list[int]]:
-    """The logical cores that we may use, grouped by the physical core that they share."""
+    """Lists the logical cores that bench may use, grouped by their physical core."""
     groups: dict[str, list[int]] = {}
     for core in sorted(os.sched_getaffinity(0)):
         siblings = _read(f"/sys/devices/system/cpu/cpu{core}/topology/thread_siblings_list")
@@ -44,7 +44,7 @@ def physical_cores() -> list[list[int]]:
 
 
 def allows_batch_scheduling() -> bool:
-    """Some sandboxes do not. It is tried on a thread that then ends, so that nothing is changed."""
+    """Some sandboxes forbid SCHED_BATCH. It is tried on a short-lived thread, to change nothing."""
     with ThreadPoolExecutor(1) as thread:
         attempt = thread.submit(os.sched_setscheduler, 0, os.SCHED_BATCH, os.sched_param(0))
         return not attempt.exception()

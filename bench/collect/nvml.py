@@ -16,17 +16,17 @@ _POWER_CAP = 0x04
 
 @dataclass(frozen=True)
 class GpuReading:
-    """One look at one GPU. What is unknown is None, never 0."""
+    """One sample of one GPU. An unknown figure is None, never 0."""
 
     uuid: str
     device_memory_bytes: int | None = None
-    """The whole card or MIG instance. Drivers without memory v2 count their own reserve too."""
+    """Covers the whole card or MIG instance. Drivers without memory v2 add their own reserve."""
     process_memory_bytes: int | None = None
-    """Of the run's own ranks."""
+    """Covers only the run's own ranks."""
     utilisation_percent: float | None = None
     power_watts: float | None = None
     energy_joules: float | None = None
-    """The card's counter since the driver was loaded. Volta and later."""
+    """The card's total since the driver was loaded. Only Volta and later cards have it."""
     throttled: bool | None = None
     foreign_processes: int | None = None
     """Compute processes that are not bench's. A desktop's display server is not counted."""
@@ -37,11 +37,11 @@ class GpuReading:
 class _Handles:
     device: object
     card: object
-    """The same, but for a MIG instance: power, energy and clocks exist only for its whole card."""
+    """Differs from `device` for a MIG instance: only its card has power, energy and clocks."""
 
 
 class Nvml:
-    """GPUs are named by UUID, because NVML and CUDA may number them differently."""
+    """Reads GPUs by UUID, because NVML and CUDA may number them differently."""
 
     def __init__(self) -> None:
         self._handles: dict[str, _Handles] = {}
@@ -50,7 +50,7 @@ class Nvml:
 
     @classmethod
     def open(cls) -> "Nvml | None":
-        """None where there is no working driver."""
+        """Returns None if there is no working driver."""
         try:
             pynvml.nvmlInit()
         except pynvml.NVMLError:
@@ -65,9 +65,8 @@ class Nvml:
         self, uuid: str, own_pids: Collection[int], sibling_pids: Collection[int] = ()
     ) -> GpuReading:
         """`own_pids` are the run's ranks on this GPU, and `sibling_pids` bench's other ranks on it.
-
-        Give only ranks that hold a CUDA context there: in a container they may have to be counted.
-        """
+        Give only ranks that hold a CUDA context there: in a container they may have to be
+        counted."""
         handles = self._find(uuid)
         if handles is None:
             return GpuReading(uuid)
@@ -92,14 +91,14 @@ class Nvml:
         )
 
     def energy_joules(self, uuid: str) -> float | None:
-        """One query, once the GPU has been found."""
+        """Reads the energy counter, which takes a single query once the GPU has been found."""
         handles = self._find(uuid)
         if handles is None:
             return None
         return _from_milli(self._ask("nvmlDeviceGetTotalEnergyConsumption", handles.card))
 
     def pids_by_gpu(self, pids: Collection[int]) -> dict[str, list[int]]:
-        """The whole cards that these processes compute on. None in a container that hides PIDs."""
+        """Finds the whole cards that these processes use, or none if a container hides PIDs."""
         found = {}
         for index in range(self._ask("nvmlDeviceGetCount") or 0):
             card = self._ask("nvmlDeviceGetHandleByIndex", index)
@@ -127,12 +126,12 @@ class Nvml:
     def _processes(
         self, device: object, own: set[int], siblings: set[int]
     ) -> tuple[int | None, int | None]:
-        """The memory of `own`, and how many processes are neither `own` nor `siblings`."""
+        """Gives the memory of `own`, and the count of processes in neither `own` nor `siblings`."""
         listed = self._listed(device)
         if listed is None:
             return None, None
         ours = own | siblings
-        # Remembered, so that a stranger is not taken for a rank that has just exited.
+        # Remember this, so that another process is not taken for a rank that has just exited.
         self._pids_are_ours |= any(process.pid in ours for process in listed)
         if self._pids_are_ours:
             mine = [process.usedGpuMemory for process in listed if process.pid in own]
@@ -152,7 +151,7 @@ class Nvml:
         return listed
 
     def _ask(self, function: str, *arguments: object) -> Any:
-        """The answer, or None. By name, since releases of the binding add and drop functions."""
+        """Calls a function by name, since the binding's releases differ. Failure gives None."""
         if self._closed or not hasattr(pynvml, function):
             return None
         try:

@@ -94,10 +94,8 @@ class _QuietOnBrokenPipe(Console):
 
 
 class Display:
-    """Draws only when told to: a refresh thread would take time from the ranks at any moment.
-
-    A pipe or terminal that has gone must not stand between an interrupt and its checkpoint.
-    """
+    """Draws only on request, since a refresh thread would take time from the ranks. It ignores a
+    closed pipe or terminal, which must not keep an interrupted run from saving its checkpoint."""
 
     def __init__(self, console: Console | None = None) -> None:
         self._console = console or _QuietOnBrokenPipe(stderr=True)

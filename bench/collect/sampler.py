@@ -23,7 +23,7 @@ class Sampler:
         self._energy_joules: dict[str, float | None] = {}
         self._counters: dict[str, float | None] = {}
         self.largest_memory_bytes: int | None = None
-        """The latest figure for the largest rank."""
+        """The memory of the largest rank in the latest sample."""
 
     def watch_gpus(self, pids_by_uuid: Mapping[str, Collection[int]]) -> None:
         """NVML and CUDA number the cards differently, so the ranks name theirs by UUID."""
@@ -32,7 +32,7 @@ class Sampler:
         self.begin_turn()
 
     def follow(self, pids: Sequence[int]) -> None:
-        """For a command, whose processes come and go, and name no GPUs."""
+        """Tracks a command's processes, which come and go, and do not say which GPUs they use."""
         self._ranks = []
         for pid in pids:
             with contextlib.suppress(psutil.Error):

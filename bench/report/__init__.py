@@ -1,4 +1,4 @@
-"""Charts, HTML, Markdown and exports."""
+"""Presents the results of analysis as sentences, tables, charts, documents and exports."""
 
 import importlib
 import sys
@@ -7,7 +7,7 @@ from typing import Any
 
 
 class _Callable(ModuleType):
-    """`bench.report` is also a function of bench.api, which importing this package would hide."""
+    """Keeps the function `bench.report` callable, although importing this package hides it."""
 
     def __call__(self, *arguments: Any, **named: Any) -> Any:
         return importlib.import_module("bench.api").report(*arguments, **named)

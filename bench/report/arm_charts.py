@@ -1,4 +1,4 @@
-"""Charts with a bar or a point per arm."""
+"""Draws the charts that have a bar or a point for each arm."""
 
 from collections.abc import Callable, Sequence
 
@@ -27,7 +27,7 @@ _PHASES = {
 
 
 def headline(group: Group) -> Figure | None:
-    """The finding, to be read alone: each arm's speed, and its ratio to the baseline."""
+    """Draws each arm's speed and its ratio to the baseline, with the finding as the title."""
     if group.imported and not any(arm.speed for arm in group.arms.values()):
         return None
     sentence = wording.finding(group)
@@ -109,7 +109,7 @@ def _has_ratio_intervals(group: Group) -> bool:
 
 
 def arm_name(group: Group, label: str) -> str:
-    """A chart is passed around without the report, so it must carry this warning itself."""
+    """Marks an arm that did different work, since a chart may be shared without its report."""
     unfair = any(c.candidate == label and c.parity.level == "different" for c in group.comparisons)
     return f"{label} (different work)" if unfair else label
 

@@ -39,7 +39,7 @@ _CHARTS = {
     "wall-clock": arm_charts.wall_clock,
 }
 _CHARTED_GROUPS = 10
-"""Charts take seconds a group, and a folder can hold hundreds of groups."""
+"""Only this many groups get charts, since each takes seconds and a folder can hold hundreds."""
 _OUR_CHART = re.compile(rf"({'|'.join(_CHARTS)}|history-\d+)(-group\d+)?")
 
 
@@ -60,7 +60,7 @@ class Section:
     finding: str
     setting: str
     parities: list[tuple[str, str]]
-    """The level, and the line that explains it."""
+    """Each parity level, with the line that explains it."""
     projections: list[str]
     remarks: list[str]
     warnings: list[str]
@@ -78,7 +78,7 @@ class Section:
 def report_on(
     paths: Sequence[Path], baseline: str | None, out: Path, price: float | None, note: Skip
 ) -> str:
-    """An unreadable run is named to `note` and in the report. Returns the headline sentence."""
+    """Writes the report and returns its headline. It names unreadable runs, also to `note`."""
     skipped: list[str] = []
     try:
         results = load_results(paths, skipped.append)
@@ -109,8 +109,8 @@ def report_on(
 
 
 def _remove_old_charts(out: Path) -> None:
-    """A chart that the new report does not draw would pass for one of its own. Only those that
-    the last report lists are removed, since the folder may hold anything."""
+    """Removes the last report's charts, which could be mistaken for the new one's. Only those that
+    it lists are removed, since the folder may hold anything."""
     listing = out / "report.md"
     if listing.is_file():
         for name in re.findall(r"\]\(([\w-]+)\.png\)", listing.read_text(errors="replace")):

@@ -1,4 +1,4 @@
-"""`bench explain`'s answer as a table, sentences, data and a chart."""
+"""Presents the answer of `bench explain` as a table, sentences, data and a chart."""
 
 import math
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""The latest figures in the formats of other tools' dashboards."""
+"""Exports the latest figures in the formats of other tools' dashboards."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -23,7 +23,7 @@ class Figure:
 
 
 def github_action_benchmark(groups: Sequence[Group], direction: str) -> list[dict[str, Any]]:
-    """That tool takes one direction per file."""
+    """Exports the figures of one direction, since that tool takes only one in a file."""
     entries = []
     for figure in _figures(groups):
         if figure.direction == direction:
@@ -48,7 +48,7 @@ def bencher(groups: Sequence[Group]) -> dict[str, dict[str, dict[str, float]]]:
 
 
 def _figures(groups: Sequence[Group]) -> list[Figure]:
-    """Groups come latest first, and a name stands for its latest figure."""
+    """Keeps the latest figures under each name. The latest group comes first."""
     latest: dict[str, list[Figure]] = {}
     for group in groups:
         for label, arm in group.arms.items():
@@ -75,7 +75,7 @@ def _arm_figures(name: str, group: Group, label: str) -> Iterator[Figure]:
 
 
 def _memory(group: Group, arm: ArmRuns) -> tuple[str, str, str, Interval | None]:
-    """On a machine with GPUs `peak-memory` is theirs, so the host's goes by another name there."""
+    """Where there are GPUs, `peak-memory` means theirs, so host memory gets another name."""
     kind = shown_memories(arm.completed)[0]
     has_gpus = any(host.gpus for host in group.example.record.hosts)
     has_gpus |= shown_memories(group.runs) != [HOST]

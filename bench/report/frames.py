@@ -1,4 +1,4 @@
-"""Runs, their steps and their scores as tables, for pandas, Parquet and TensorBoard."""
+"""Exports runs, steps and scores as tables for pandas, Parquet and TensorBoard."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -41,7 +41,7 @@ def write_parquet(paths: list[Path], out: Path, skip: Skip) -> None:
 
 
 def write_tensorboard(paths: list[Path], out: Path, skip: Skip) -> None:
-    """A folder per run. Wall time counts training only, from the run's creation."""
+    """Writes a folder for each run. Wall time is the run's creation plus its training time."""
     try:
         from tensorboard.compat.proto.event_pb2 import Event
         from tensorboard.summary.writer.record_writer import RecordWriter
@@ -51,7 +51,7 @@ def write_tensorboard(paths: list[Path], out: Path, skip: Skip) -> None:
         folder = out.joinpath(*(_folder_name(part) for part in run.record.id.split("/")))
         folder.mkdir(parents=True, exist_ok=True)
         began = pd.Timestamp(run.record.created).timestamp()
-        # One fixed name, so that exporting again replaces the run.
+        # The name is fixed, so that exporting again replaces the run.
         with (folder / "events.out.tfevents.0.bench").open("wb") as file:
             writer = RecordWriter(file)
             writer.write(Event(wall_time=began, file_version="brain.Event:2").SerializeToString())
@@ -64,7 +64,7 @@ def write_tensorboard(paths: list[Path], out: Path, skip: Skip) -> None:
 
 
 def _frames(paths: Iterable[Path], tables: Sequence[str], skip: Skip) -> dict[str, pd.DataFrame]:
-    """From one reading of each run, oldest first."""
+    """Builds the tables, oldest run first, reading each run only once."""
     read: dict[str, Any] = {"runs": lambda _, r: flat(r), "steps": _steps, "scores": _scores}
     runs = [
         ((run.record.created, run.record.id), {name: read[name](run, result) for name in tables})

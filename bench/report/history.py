@@ -1,4 +1,4 @@
-"""An arm's speed over its experiments, with lasting shifts and what changed at them."""
+"""Charts an arm's speed over its experiments, with lasting shifts and what changed at each."""
 
 from dataclasses import dataclass
 
@@ -34,9 +34,9 @@ class Track:
 
 
 def tracks(group: Group, label: str) -> list[Track]:
-    """Absolute speed, and the ratio to the baseline, which the machine's drift does not move."""
+    """Gives the speed, and the ratio to the baseline, which a slower machine does not move."""
     if group.imported:
-        return []  # logs are dated by their import, which says nothing
+        return []  # a log is dated by its import, so it has no place in a history
     speed = Track("samples per second", [], [])
     ratio = Track(f"speed over {group.baseline}", [], [])
     for experiment in group.experiments:

@@ -1,4 +1,4 @@
-"""The sentences that give the evidence for a parity level."""
+"""Words the evidence for a parity level."""
 
 from dataclasses import replace
 

@@ -1,4 +1,4 @@
-"""Figures as JSON, CSV and Markdown, in which text from a label stays text."""
+"""Writes JSON, CSV and Markdown, escaped so that a label is never run or read as markup."""
 
 import csv
 import io
@@ -36,7 +36,7 @@ def summaries_json(results: Iterable[Result]) -> str:
 
 
 def flat(result: Result) -> dict[str, Any]:
-    """Tables become columns such as `quality.f1`. The evaluations, which are rows, are left out."""
+    """Spreads mappings into columns such as `quality.f1`, and leaves out the evaluations."""
     row: dict[str, Any] = {}
     for key, value in _finite(_summary(result)).items():
         if key in ("quality", "phase_seconds", "given", "conduct"):
@@ -47,7 +47,7 @@ def flat(result: Result) -> dict[str, Any]:
 
 
 def summaries_csv(results: Iterable[Result]) -> str:
-    """What is unknown is empty."""
+    """Writes a row for each run. An unknown figure is an empty cell."""
     rows = [{key: _no_formula(v) for key, v in flat(result).items()} for result in results]
     text = io.StringIO()
     writer = csv.DictWriter(text, list(dict.fromkeys(key for row in rows for key in row)))
@@ -68,7 +68,7 @@ def markdown_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 
 def _no_formula(value: Any) -> Any:
-    """A spreadsheet would run a cell that starts like this."""
+    """Quotes a cell that a spreadsheet would otherwise run as a formula."""
     risky = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
     return f"'{value}" if risky else value
 

@@ -1,4 +1,4 @@
-"""Speed-up and efficiency over the number of workers."""
+"""Charts speed-up and efficiency against the number of workers."""
 
 from collections.abc import Callable
 

@@ -1,4 +1,4 @@
-"""Charts of scores: against speed, and over the course of training."""
+"""Charts the scores against speed, and during training."""
 
 from collections import Counter
 
@@ -15,7 +15,7 @@ from bench.report.arm_charts import about_whiskers, arm_name, time_unit
 _MOST_LABELLED_POINTS = 4
 _MOST_PANELS = 12
 _WORTH_DRAWING = 0.5
-"""How far a tuned score must lie above the fixed one, in points."""
+"""A tuned score is drawn only if it lies this many points above the fixed one."""
 
 
 def speed_against_quality(group: Group) -> Figure | None:
@@ -40,7 +40,7 @@ def speed_against_quality(group: Group) -> Figure | None:
     for axes, (name, heading) in zip(panels, names.items(), strict=True):
         for index, arm in arms:
             _points(axes, arm, index, name, labelled=len(arms) <= _MOST_LABELLED_POINTS)
-        # Tall enough that rounding noise does not look like a gap.
+        # Make the axis tall enough that rounding noise does not look like a gap.
         low, high = axes.get_ylim()
         middle = (low + high) / 2
         scores = [y for line in axes.lines for y in np.ravel(line.get_ydata())]

@@ -1,4 +1,4 @@
-"""How every chart looks, and how it is saved."""
+"""Sets how every chart looks, and saves it."""
 
 import math
 import textwrap
@@ -16,7 +16,7 @@ from matplotlib.lines import Line2D
 from bench import units
 from bench.analysis.intervals import Interval
 
-# Okabe and Ito's colours, which stay apart under the common kinds of colour blindness.
+# These are Okabe and Ito's colours, which people with common colour blindness can tell apart.
 COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#444444"]
 MARKERS = "osD^vPX<"
 GREY = "#5f6670"

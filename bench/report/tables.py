@@ -1,4 +1,4 @@
-"""The tables and notes that the terminal, the Markdown and the HTML share."""
+"""Builds the tables and notes that the terminal, the Markdown and the HTML share."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -60,7 +60,7 @@ def _goal(run: Result) -> str | None:
 def _time_to_target(goal: str, arm: ArmRuns) -> str:
     runs = [run.scores for run in arm.completed if _goal(run) == goal]
     if (reached := sum(run.steps_to_target is not None for run in runs)) < len(runs):
-        return f"reached in {reached} of {len(runs)}"  # a mean of those would flatter the arm
+        return f"reached in {reached} of {len(runs)}"  # a mean would hide the misses
     return with_interval(arm.seconds_to_target if runs else None, units.duration)
 
 
@@ -95,7 +95,7 @@ def _logged_rate(log: Log) -> str:
 
 
 def efficiency(group: Group) -> Table:
-    """A row per figure, since there are more of them than arms. An unknown one stays, as a dash."""
+    """Has a row for each figure, since they outnumber the arms. An unknown one is a dash."""
     priced = any(run.timing.cost is not None for run in group.runs)
     cost = {f"Cost per run{'' if priced else ' (give --price)'}": _typical("timing.cost")}
     duration = partial(_typical, show=units.duration)
@@ -125,7 +125,7 @@ def efficiency(group: Group) -> Table:
 
 
 def _share_of_peak(group: Group, arm: ArmRuns) -> str:
-    """Arms with the same means share one peak, or the noise in their probes would rank them."""
+    """Arms with the same setup share one peak, or the noise in their probes would rank them."""
 
     def setup(run: Result) -> tuple[object, ...]:
         execution = run.record.execution
@@ -199,7 +199,7 @@ def warnings(group: Group) -> list[str]:
 
 
 def _tuning_warnings(group: Group) -> list[str]:
-    """A tool that prints a tuned score makes it the one that people quote."""
+    """Warns where a tuned score meets an untuned one, since people quote what a tool prints."""
     gains = {
         label: (tuned.estimate, fixed.estimate)
         for label, arm in group.arms.items()
@@ -254,7 +254,7 @@ def _mean(arm: ArmRuns, read: Callable[[Result], float | None]) -> float | None:
 
 
 def _table(columns: dict[str, _Cell], group: Group) -> Table:
-    """Columns that are unknown for every arm are left out."""
+    """Builds a row for each arm, leaving out the columns that are unknown for every arm."""
     cells = {name: [read(arm) for arm in group.arms.values()] for name, read in columns.items()}
     known = {name: column for name, column in cells.items() if set(column) != {units.UNKNOWN}}
     return Table(list(known), [list(row) for row in zip(*known.values(), strict=True)])

@@ -1,4 +1,4 @@
-"""Charts with a line per launch."""
+"""Draws the charts that have a line for each launch."""
 
 from collections.abc import Callable
 
@@ -12,7 +12,7 @@ from bench.report import style
 from bench.report.arm_charts import time_unit
 
 Lines = list[tuple[int, Curve]]
-"""Each with its arm's number."""
+"""Each curve comes with the index of its arm."""
 
 _MOST_LAUNCHES = 12
 _DASHES = ["-", (0, (4, 3)), (0, (1, 2)), (0, (5, 2, 1, 2))]

@@ -1,4 +1,4 @@
-"""The outcome of `bench compare` as JSON, Markdown and JUnit XML."""
+"""Writes the outcome of `bench compare` as JSON, Markdown and JUnit XML."""
 
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -26,7 +26,7 @@ def heading(comparison: Comparison) -> str:
 
 
 def _name(comparison: Comparison) -> str:
-    """No two comparisons of one verdict share it."""
+    """Gives a name that no other comparison of the same verdict has."""
     return f"{comparison.candidate} against {comparison.baseline}{_scope(comparison)}"
 
 
@@ -57,7 +57,7 @@ def as_markdown(comparisons: Sequence[Comparison]) -> str:
 
 
 def as_junit(comparisons: Sequence[Comparison]) -> str:
-    """A test case per metric: `regression` fails, `invalid` errs, `inconclusive` is skipped."""
+    """Each metric is a test: `regression` fails, `invalid` errs and `inconclusive` is skipped."""
     tags = {"regression": "failure", "invalid": "error", "inconclusive": "skipped"}
     root = ElementTree.Element("testsuites", name="bench")
     for comparison in comparisons:

@@ -1,4 +1,4 @@
-"""Findings in plain words, the same on the terminal and in every report."""
+"""Words the findings, in the same way for the terminal and for every report."""
 
 import re
 from collections import Counter
@@ -25,12 +25,12 @@ _NO_SCORE = re.compile(r"total$|_thresh$|^(?:HasAns|NoAns|teacher)_")
 
 
 def is_score(name: str) -> bool:
-    """And not a count, a threshold, a part of a score or another model's."""
+    """Tells a score from a count, a threshold, a part of a score or another model's score."""
     return not _NO_SCORE.search(name)
 
 
 def score_names(runs: Iterable[Result]) -> dict[str, str]:
-    """The scores to show, with titles: the task's own, EM and F1, or the logs', losses last."""
+    """Titles the scores to show: the task's own, or EM and F1, or the logs' with losses last."""
     runs = list(runs)
     if own := {name: name for run in runs if run.scores.quality for name in run.own_scores}:
         return own
@@ -45,14 +45,14 @@ def title(group: Group) -> str:
 
 
 def job_title(run: Result, *others: Result) -> str:
-    """The job of `run`, with its model and any other model that the `others` trained."""
+    """Names the job of `run`, with its model and any other model that the `others` trained."""
     models = dict.fromkeys(_model_name(each) for each in (run, *others) if each.setup.model)
     return _title(run, " and ".join(models))
 
 
 def series_title(example: Result, run: Result) -> str:
-    """For a dashboard, where a series ends if its name changes. A built-in job's name already
-    promises its model, so the model of `run` is named only if it is another."""
+    """Names a dashboard's series, which ends if its name changes. A built-in job's name implies its
+    model, so the model of `run` is named only if it is another."""
     promised = run.setup.model == _builtin_model(run.setup.job) and run.setup.pretrained
     return _title(example, _model_name(run) if run.setup.model and not promised else "")
 
@@ -69,8 +69,8 @@ def _title(run: Result, models: str) -> str:
 
 
 def _model_name(run: Result) -> str:
-    """A folder's path may change from night to night, and many are called `final`, so a folder
-    goes by its name and the digest of its files."""
+    """Names a model folder by its name and the digest of its files, since its path may change from
+    night to night and many are called `final`."""
     name = str(run.setup.model)
     if PurePath(name).is_absolute():
         name = f"{PurePath(name).name}@{(run.record.contents.get('model') or '')[:8]}"
@@ -93,7 +93,7 @@ def setting(group: Group) -> str:
 
 
 def finding(group: Group) -> str:
-    """One sentence: who is faster, by how much, how surely, and whether the work was the same."""
+    """Says who is faster, by how much, how surely, and whether the work was the same."""
     if not group.comparisons:
         return f"On {title(group)}, {_alone(group.arms[group.baseline])}."
     if len(group.comparisons) > 2:
@@ -142,7 +142,7 @@ def with_interval(interval: Interval | None, show: Callable[[float], str] = unit
 
 
 def outcome_cells(outcome: Outcome) -> list[str]:
-    """Metric, estimate with interval, limit, verdict."""
+    """Gives a table row: the metric, the estimate with its interval, the limit and the verdict."""
     metric = outcome.metric
     higher = metric.direction == "higher"
     change = -metric.threshold if higher else metric.threshold
@@ -160,7 +160,7 @@ def outcome_cells(outcome: Outcome) -> list[str]:
 
 
 def comparison_title(comparison: Comparison) -> str | None:
-    """The job and the models of its two arms."""
+    """Names the job and the models of the two arms."""
     example = comparison.example
     return job_title(example, *filter(None, comparison.examples)) if example else None
 
@@ -204,7 +204,7 @@ def _alone(arm: ArmRuns) -> str:
 
 
 def _among_many(group: Group) -> str:
-    """The fastest fair rival of the baseline, the arms that are out of the race, and the losers."""
+    """Names the baseline's fastest valid rival, the invalid arms, and the slower ones."""
     invalid = [each.candidate for each in group.comparisons if each.verdict == "invalid"]
     rivals = [each for each in group.comparisons if each.candidate not in invalid]
     clauses, slower = [], ""
@@ -224,7 +224,7 @@ def _among_many(group: Group) -> str:
 
 
 def _surely_slower(comparisons: Iterable[Comparison]) -> str:
-    """Those whose whole interval lies beyond what counts as close."""
+    """Lists the arms whose whole interval is slower than what counts as close."""
     losses = {
         each.candidate: 1 - speed.estimate
         for each in comparisons
@@ -268,7 +268,7 @@ def _speed_clause(comparison: Comparison, group: Group) -> str:
 
 
 def _training_times(new: ArmRuns, old: ArmRuns) -> str:
-    """Logged jobs differ a little in length, so this ratio is not quite that of the speeds."""
+    """Compares training times. Logged jobs differ in length, so the speed ratio differs too."""
     a, b = (arm.figure(lambda run: run.timing.train_seconds) for arm in (new, old))
     if not a or not b:
         return ""
