@@ -37,47 +37,14 @@ def calibrate(stack: str, delay: float, threshold: str, as_json: bool, **given: 
     Runs one arm three times over: as `baseline`, as its `twin`, and `slowed` by a known delay.
     """
     from bench.analysis.calibration import resolution
-<<<<<<< HEAD
-    from bench.analysis.comparison import Rules
-    from bench.analysis.verdicts import MOST_REPEATS, metrics_with
+    from bench.analysis.verdicts import MOST_REPEATS, parse_rules
     from bench.experiment.calibrate import calibrate
     from bench.planning.request import RunOptions
     from bench.report import plain, verdict_files, wording
 
-    rules = Rules(metrics_with([f"speed={threshold}"]))
+    rules = parse_rules([f"speed={threshold}"])
     done = calibrate(RunOptions(stacks=[stack], name="calibrate", **given), delay, rules)
     twin, slowed = done.twin, done.slowed
-=======
-    from bench.analysis.pairing import compare_experiment
-    from bench.analysis.verdicts import MOST_REPEATS, parse_rules
-    from bench.jobs.arms import parse_arm
-    from bench.jobs.load import parse_assignments, read_job
-    from bench.launch.plan import Request
-    from bench.planning.planner import make_plan
-    from bench.report import plain, verdict_files, wording
-
-    rules = parse_rules([f"speed={threshold}"])
-    arm = parse_arm(stack)
-    if arm.stack == "command":
-        raise BenchError("bench cannot slow a command down. Run it as two arms with `bench run`.")
-    arms = [
-        dataclasses.replace(arm, label=label, settings={**arm.settings, "added_delay": added})
-        for label, added in (("baseline", 0.0), ("twin", 0.0), ("slowed", delay))
-    ]
-    request = Request(
-        arms=arms,
-        job=read_job(job) if job else None,
-        overrides={"max_eval_examples": 0, **parse_assignments(overrides)},
-        workers=workers,
-        repeats=repeat,
-        mode=mode,
-        budget_seconds=units.parse_duration(budget) if budget else None,
-        offline=offline,
-    )
-    folder = run_plan(make_plan(request), out, "calibrate")
-    (experiment,) = experiments(output.load([folder]))
-    twin, slowed = compare_experiment(experiment, "baseline", rules)
->>>>>>> 8338498 (Group a run's figures into typed parts, and parse thresholds once)
     if "invalid" in (twin.verdict, slowed.verdict):
         output.note("\n".join(dict.fromkeys(wording.reasons(twin) + wording.reasons(slowed))))
         sys.exit(1)

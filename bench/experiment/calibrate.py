@@ -4,9 +4,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from bench.analysis.arms import experiments
-from bench.analysis.comparison import Comparison, Rules
+from bench.analysis.comparison import Comparison
 from bench.analysis.pairing import compare_experiment
 from bench.analysis.results import load_results
+from bench.analysis.verdicts import Rules
 from bench.cluster.coordinator import Coordinator
 from bench.collect.progress import Display
 from bench.errors import BenchError

@@ -2,18 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 
-<<<<<<< HEAD
-from bench.analysis.cautions import same_packages
-from bench.analysis.switches import slowing_switches
+from bench.analysis.cautions import same_packages, slowing_switches
 from bench.jobs.arms import per_host
 from bench.launch.runner_arm import RunnerArm
 from bench.launch.spec import inherited_variables
-=======
-from bench.analysis.cautions import same_packages, slowing_switches
-from bench.launch.controls import inherited_variables
-from bench.launch.plan import ArmPlan
-from bench.planning import auto
->>>>>>> 8338498 (Group a run's figures into typed parts, and parse thresholds once)
 from bench.report.sentences import sentence
 from bench.store.schema import Host
 

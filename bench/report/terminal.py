@@ -4,7 +4,7 @@ from pathlib import Path
 
 from bench import units
 from bench.analysis.groups import Group
-from bench.report import causes, parity, tables, wording
+from bench.report import parity, tables, wording
 
 
 def findings(group: Group, folder: Path) -> str:
@@ -14,5 +14,6 @@ def findings(group: Group, folder: Path) -> str:
         lines += units.aligned(*sweep)
     lines += [f"Parity of {line}" for _, line in parity.parity_lines(group)]
     lines += [f"Projection: {line}." for line in wording.projections(group)]
-    lines += [*causes.remarks(group), wording.finding(group), f"For charts: bench report {folder}"]
+    lines += [*wording.remarks(group), wording.finding(group)]
+    lines.append(f"For charts: bench report {folder}")
     return "\n".join(map(units.printable, lines))

@@ -122,7 +122,7 @@ class Runner(ABC):
 
     @classmethod
     def refusal(cls, settings: Mapping[str, Any]) -> str | None:
-        """Return why the stack cannot run with these keys and options. It is asked before launch."""
+        """Says, before launch, why the stack cannot run with these keys and options, if so."""
         return None
 
     @abstractmethod
