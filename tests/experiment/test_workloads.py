@@ -154,7 +154,7 @@ def test_a_task_whose_loss_is_a_mean_is_blamed_before_any_run_is_timed(tmp_path)
 def test_the_api_raises_when_the_command_crashes_after_it_has_made_a_folder(tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text(
         "import sys\n"
-        "if 'bench' in sys.orig_argv:\n"
+        "if 'bench.experiment.subprocess_run' in sys.orig_argv:\n"
         "    from bench.experiment.repeats import Experiment\n"
         "    Experiment.run = lambda self: 1 / 0\n"
     )
