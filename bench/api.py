@@ -1,4 +1,4 @@
-"""The four functions of `import bench`. docs/python.md is their manual."""
+"""The functions of `import bench`. docs/python.md is their manual."""
 
 import json
 import warnings
@@ -12,13 +12,16 @@ from bench.errors import BenchError, suggest
 if TYPE_CHECKING:
     import pandas as pd
 
+    from bench.planning.request import RunOptions
+
 Where = str | PathLike[str]
 
 
 def run(
-    stacks: str | Sequence[str],
+    stacks: str | Sequence[str] = (),
     job: Where | None = None,
     *,
+    scripts: str | Sequence[str] = (),
     settings: Mapping[str, Any] | None = None,
     workers: int | Sequence[int] | None = None,
     repeat: int | None = None,
@@ -30,24 +33,27 @@ def run(
     offline: bool = False,
 ) -> Path:
     """Does `bench run`, and returns the experiment's folder. `load` shows any failed run."""
-    from pydantic import ValidationError
-
     from bench.experiment.subprocess_run import run_in_subprocess
-    from bench.planning.request import RunOptions
 
     given: dict[str, Any] = {"job": job, "workers": workers, "repeat": repeat, "seeds": seeds}
     given |= {"mode": mode, "budget": budget, "name": name, "out": out}
-    given = {key: _typed(key, value) for key, value in given.items() if value is not None}
-    given["stacks"] = [stacks] if isinstance(stacks, str) else list(stacks)
-    given["overrides"] = [f"{key}={_written(value)}" for key, value in (settings or {}).items()]
-    if not any(map(str.strip, given["stacks"])):
-        raise BenchError('stacks is empty. Name at least one, such as "ddp".')
-    try:
-        options = RunOptions(**given, offline=bool(offline))
-    except ValidationError as error:
-        problem = error.errors()[0]
-        raise BenchError(f"{problem['loc'][0]}={problem['input']!r}: {problem['msg']}.") from None
-    return run_in_subprocess(options)
+    return run_in_subprocess(_options(stacks, scripts, settings, offline, given))
+
+
+def check(
+    stacks: str | Sequence[str] = (),
+    job: Where | None = None,
+    *,
+    scripts: str | Sequence[str] = (),
+    settings: Mapping[str, Any] | None = None,
+    workers: int | None = None,
+    offline: bool = False,
+) -> dict[str, Any]:
+    """Returns what `bench check --json` prints."""
+    from bench.experiment.subprocess_run import check_in_subprocess
+
+    given = {"job": job, "workers": workers}
+    return check_in_subprocess(_options(stacks, scripts, settings, offline, given))
 
 
 def load(*paths: Where, table: str = "runs") -> "pd.DataFrame":
@@ -86,6 +92,31 @@ def report(
 
     report_on(_paths(paths), baseline, _path(out), price, _warn)
     return Path(out, "index.html")
+
+
+def _options(
+    stacks: str | Sequence[str],
+    scripts: str | Sequence[str],
+    settings: Mapping[str, Any] | None,
+    offline: bool,
+    others: Mapping[str, Any],
+) -> "RunOptions":
+    from pydantic import ValidationError
+
+    from bench.jobs.arms import script_arm
+    from bench.planning.request import RunOptions
+
+    given: dict[str, Any] = {k: _typed(k, v) for k, v in others.items() if v is not None}
+    given["stacks"] = [stacks] if isinstance(stacks, str) else list(stacks)
+    given["stacks"] += map(script_arm, [scripts] if isinstance(scripts, str) else scripts)
+    given["overrides"] = [f"{key}={_written(value)}" for key, value in (settings or {}).items()]
+    if not any(map(str.strip, given["stacks"])):
+        raise BenchError('stacks is empty. Name at least one, such as "ddp", or give scripts.')
+    try:
+        return RunOptions(**given, offline=bool(offline))
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise BenchError(f"{problem['loc'][0]}={problem['input']!r}: {problem['msg']}.") from None
 
 
 def _paths(paths: Sequence[Where]) -> list[Path]:

@@ -6,9 +6,9 @@ from statistics import fmean
 
 from bench.analysis.cautions import same_packages
 from bench.analysis.intervals import Interval
+from bench.analysis.levels import Parity
 from bench.analysis.memory import Memory
 from bench.analysis.notes import Note
-from bench.analysis.parity import Parity
 from bench.analysis.summary import Result, lacks_nccl
 from bench.analysis.verdicts import Metric, Rules, Verdict, worst
 

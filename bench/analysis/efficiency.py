@@ -23,7 +23,8 @@ class Efficiency:
 
 def efficiency(ranks: Sequence[RankEvents], steps: Steps, peak_flops: float | None) -> Efficiency:
     table = steps.table
-    padding = float(1 - table["tokens"].sum() / table["padded_tokens"].sum()) if steps else None
+    padded = table["padded_tokens"].sum()
+    padding = float(1 - table["tokens"].sum() / padded) if padded else None
     if not steps.mean_seconds:
         return Efficiency(padding)
     timed = table[steps.timed]

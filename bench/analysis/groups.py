@@ -60,7 +60,10 @@ def groups(results: Iterable[Result], baseline: str | None = None) -> list[Group
 
 def _example(experiment: ExperimentRuns) -> Result:
     """Prefers a run of bench's own loop, on the most hosts: a sweep's first arm uses only one."""
-    return min(experiment.runs, key=lambda run: (bool(run.record.origin), -len(run.record.hosts)))
+    return min(
+        experiment.runs,
+        key=lambda run: (bool(run.record.origin), not run.record.recipe, -len(run.record.hosts)),
+    )
 
 
 def _group(members: list[ExperimentRuns], wanted: str | None) -> Group:

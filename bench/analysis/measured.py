@@ -43,6 +43,7 @@ def analyse(run: Run) -> Result:
         curves=measured_curves(steps, events.samples, record.job_steps, scores.evaluations or ()),
         evidence=steps.table[list(EVIDENCE.names or ())].astype(EVIDENCE),
         initial_weights=frozenset(rank.start.weights_digest for rank in events.ranks if rank.start),
+        inherited=next((rank.inherited for rank in events.ranks if rank.inherited), None),
         damage=events.damage,
         cautions=_cautions(run, steps, used),
         warnings=_warnings(run, steps, training),
@@ -51,6 +52,17 @@ def analyse(run: Run) -> Result:
 
 def _setup(run: Run) -> Setup:
     record, ranks = run.record, run.events.ranks
+    if seen := record.observed:
+        return Setup(
+            record.stack,
+            record.job,
+            machine=summary.machine(record),
+            host_count=len(record.hosts),
+            workers=record.workers,
+            global_batch=next((step.samples for step in record.probes[-1].steps), None),
+            micro_batch=seen.micro_batch,
+            precision=record.probes[-1].precision if seen.steps else None,
+        )
     return Setup(
         stack=record.stack,
         job=record.job,
@@ -71,12 +83,13 @@ def _training(run: Run, steps: Steps, goal: Goal) -> Training:
     record, events = run.record, run.events
     final_loss = float(steps.table["loss"][-1]) if len(steps) else math.nan
     early = run.status == "completed" and len(steps) < (record.planned_steps or 0)
+    job_steps = len(steps) if early and record.observed else record.job_steps
     return Training(
         steps=len(steps),
-        job_steps=record.job_steps,
+        job_steps=job_steps,
         untimed_steps=len(steps) - int(steps.timed.sum()),
         skipped_steps=int(steps.table["skipped"].sum()),
-        shortened=(record.planned_steps or 0) < (record.job_steps or 0),
+        shortened=(record.planned_steps or 0) < (job_steps or 0),
         restarts=record.attempt - 1 + len(events.restarts),
         resumed_alone=any(each.resumed.alone and each.stepped for each in events.restarts),
         stopped_by=goal.stop(events.evaluations) if early else None,
@@ -91,14 +104,15 @@ def _timing(run: Run, steps: Steps, shortened: bool) -> Timing:
     if shortened and whole and steps.mean_seconds and job_steps:
         warmup = float(steps.seconds[: steps.untimed].sum())
         projection = warmup + steps.mean_seconds * (job_steps - steps.untimed)
+    parts = _phase_seconds(run, steps)
     return Timing(
         samples_per_second=steps.rate("samples"),
         tokens_per_second=steps.rate("tokens"),
         train_seconds=float(steps.seconds.sum()) if len(steps) and whole else None,
         wall_seconds=events.end.t if events.end and events.phases else None,
         projected_train_seconds=projection,
-        phase_seconds=_phase_seconds(events, steps) if whole else {},
-        checkpoint_seconds=phases.get("checkpoint", 0.0) if events.end else None,
+        phase_seconds=parts if whole else {},
+        checkpoint_seconds=parts.get("checkpoint", 0.0) if events.end else None,
         lost_seconds=phases.get(LOST, 0.0) if events.phases else None,
     )
 
@@ -121,8 +135,9 @@ def _scores(events: Events, steps: Steps, goal: Goal) -> Scores:
     )
 
 
-def _phase_seconds(events: Events, steps: Steps) -> dict[str, float]:
+def _phase_seconds(run: Run, steps: Steps) -> dict[str, float]:
     """Splits the wall clock into parts that add up to it."""
+    events = run.events
     if not events.end or not events.phases:
         return {}
     phases = events.seconds_by_phase
@@ -132,13 +147,25 @@ def _phase_seconds(events: Events, steps: Steps) -> dict[str, float]:
     seconds = {"startup": phases.get("startup", 0.0), **parts}
     seconds["evaluation"] = phases.get("evaluation", 0.0)
     seconds |= {name: phases[name] for name in ("checkpoint", LOST) if name in phases}
+    for name in ("evaluation", "checkpoint"):  # a script does these within its steps
+        own = (sum(getattr(e, f"{name}_seconds") for e in rank.off_clock) for rank in events.ranks)
+        if longest := max(own, default=0):
+            seconds[name] = longest
+    if run.record.observed and len(
+        steps
+    ):  # the launcher only hears of a script after its first step
+        seconds["startup"] = max(0.0, seconds["startup"] - float(steps.seconds[0]))
     return seconds | {"other": max(0.0, events.end.t - sum(seconds.values()))}
 
 
 def _cautions(run: Run, steps: Steps, used: Resources) -> list[Note]:
     found = cautions(run, used)
+    for inherited in filter(None, (rank.inherited for rank in run.events.ranks[:1])):
+        found.append(Note.of("script_resumed", file=inherited.file))
     if run.status == "completed" and 0 < (timed := int(steps.timed.sum())) < _FEW_TIMED_STEPS:
         found.append(Note.of("few_timed_steps", steps=timed))
+    if (seen := run.record.observed) and "no_loader" in seen.obstacles:
+        found.append(Note.of("samples_from_model", samples=seen.samples_per_pass))
     return found
 
 
@@ -157,9 +184,15 @@ def _warnings(run: Run, steps: Steps, training: Training) -> list[Note]:
         found.append(Note.of("interrupted"))
     if record.synthetic:
         found.append(Note.of("synthetic"))
-    if training.shortened:
+    if record.recipe and training.shortened:
         found.append(Note.of("shortened", steps=record.job_steps))
-    for row in table[table["samples"] != record.recipe.get("global_batch")][:1]:
+    if record.observed and run.status == "completed" and len(steps) < (record.planned_steps or 0):
+        found.append(Note.of("script_ended", steps=len(steps), planned=record.planned_steps))
+    if steps.interrupted:
+        found.append(Note.of("side_work", steps=len(steps.interrupted)))
+    for row in (
+        table[table["samples"] != record.recipe["global_batch"]][:1] if record.recipe else ()
+    ):
         found.append(Note.of("wrong_batch", step=int(row["step"]), samples=int(row["samples"])))
     if training.replicas_agree is False:
         found.append(Note.of("replicas_ended_apart"))

@@ -8,15 +8,27 @@ from typing import Any, Literal
 Kind = Literal[
     # Cautions cast doubt on a run's measurement.
     "stored_text", "slowing_switch", "foreign_process", "throttled", "energy_mismatch",
-    "gpu_unseen", "few_timed_steps", "same_packages",
+    "gpu_unseen", "few_timed_steps", "same_packages", "samples_from_model", "script_resumed",
     # Warnings say what else happened to a run, or what its log lacks.
     "resumed_after_failure", "resumed_alone", "damaged", "interrupted", "synthetic", "shortened",
     "wrong_batch", "replicas_ended_apart", "skipped_steps", "no_nccl", "log_damaged", "log_cut_off",
     "abandoned_launches", "partly_timed", "logged_rate_off", "no_batch", "tensor_memory", "given",
+    "script_ended", "side_work",
     # Differences are the evidence against parity.
     "no_pair", "no_probes", "only_logs", "incomplete_run", "sudden_drift", "values", "contents",
     "stopped_apart", "replicas_differ", "probe_replicas_differ", "initial_weights", "at_step",
     "at_probe_step", "other_samples", "count", "quantity", "parameter_gradient", "wrong_clipping",
+    "obstacle", "unmatched", "other_probe_start", "batch_norm_sizes", "cannot_align", "short_probe",
+    "resumed_script", "script_and_runner", "gradients_apart",
+    # Causes say why the work differs.
+    "other_recipe", "other_shapes", "other_layers", "trains_more", "no_optimizer", "other_batch",
+    "cleared_early", "ranks_share_rows", "epochs_share_order", "changed_samples", "other_inputs",
+    "other_labels", "other_row_count", "ends_sooner", "no_shuffle", "other_shuffle",
+    "replicas_apart", "stale", "likely_stale", "other_precision", "other_dtype", "other_start",
+    "other_weights", "other_seed", "replicas_start_apart", "other_dropout", "other_norm_mode",
+    "dropout_differs", "scaled_gradient", "mean_of_means", "unequal_weights", "other_limit",
+    "misplaced_clipping", "early_clipping", "other_setting", "other_update", "other_rate",
+    "unexplained",
     # Disturbances make a speed ratio unsafe.
     "shared_gpu", "gpu_without_nccl", "unequal_throttling",
     # Advice says why one metric has no clear verdict.

@@ -10,12 +10,14 @@ from bench.analysis.arms import ArmRuns, ExperimentRuns, scores_by_seed
 from bench.analysis.comparison import Comparison, Outcome, conclude
 from bench.analysis.memory import Memory, best_memory, shared_memory
 from bench.analysis.notes import Note
-from bench.analysis.parity import parity_of_pairs
+from bench.analysis.parity import parity, parity_of_pairs
+from bench.analysis.script_parity import script_alone
 from bench.analysis.summary import Result
-from bench.analysis.verdicts import MOST_REPEATS, Metric, Rules
+from bench.analysis.verdicts import MOST_REPEATS, Metric, Rules, Verdict
 from bench.errors import BenchError, suggest
 
 _Read = Callable[[Result], float | None]
+_VERDICTS: dict[str, Verdict] = {"different": "invalid", "unknown": "inconclusive"}
 
 
 def compare_experiment(experiment: ExperimentRuns, baseline: str, rules: Rules) -> list[Comparison]:
@@ -59,12 +61,25 @@ def compare_arms(baseline: ArmRuns, candidate: ArmRuns, rules: Rules) -> Compari
     completed = [a for a, _ in good], [b for _, b in good]
     outcomes += _quality_outcomes(*completed, rules)
     labels = (baseline.label, candidate.label)
-    parity, examples = parity_of_pairs(good or pairs), (_example([baseline]), _example([candidate]))
-    found = conclude(labels, *completed, parity, outcomes, faults, rules, examples)
+    examples = _example([baseline]), _example([candidate])
+    found = conclude(
+        labels, *completed, parity_of_pairs(good or pairs), outcomes, faults, rules, examples
+    )
     if not (apart := sum(not a.kept_step_with(b) for a, b in good)):
         return found
     left_out = Note.of("repeats_left_out", stopped=stopped_apart, resumed=apart - stopped_apart)
     return replace(found, reasons=[left_out, *found.reasons], left_out=left_out)
+
+
+def compare_probed(a: Result, b: Result) -> Comparison:
+    """Judges two runs that have only their probes, or one such run by itself, on parity alone."""
+    failures = _unfinished([run for run in ((a,) if a is b else (a, b)) if run.status == "failed"])
+    first, second = (replace(r, status="completed") if not r.error else r for r in (a, b))
+    found = script_alone(first) if a is b and a.record.observed else parity(first, second)
+    labels = a.record.label, b.record.label
+    comparison = conclude(labels, [first], [second], found, [], failures, Rules(), (a, b))
+    verdict = "invalid" if failures else _VERDICTS.get(found.level, "pass")
+    return replace(comparison, verdict=verdict, reasons=failures, cautions=([], []))
 
 
 def compare_unpaired(
@@ -101,9 +116,9 @@ def compare_unpaired(
     outcomes += _quality_outcomes(before, after, rules) if after else []
     by_seed = {run.setup.seed: run for run in before}
     pairs = [(by_seed[run.setup.seed], run) for run in after if run.setup.seed in by_seed]
-    parity = parity_of_pairs(pairs or zip(before[-1:], after[-1:], strict=False))
+    found = parity_of_pairs(pairs or zip(before[-1:], after[-1:], strict=False))
     examples = (_example(old), _example(new))
-    return conclude(labels, before, after, parity, outcomes, faults, rules, examples)
+    return conclude(labels, before, after, found, outcomes, faults, rules, examples)
 
 
 def paired_outcome(metric: Metric, pairs: Sequence[tuple[float, float]]) -> Outcome:

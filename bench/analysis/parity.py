@@ -1,19 +1,19 @@
 """Checks whether two runs did the same work. docs/parity.md gives evidence and tolerances."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, Literal
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
-from bench.analysis.drift import Drift, find_drift
+from bench.analysis.causes import precision_cause, ranked, recipe_cause, runner_cause, runner_faults
+from bench.analysis.drift import find_drift
+from bench.analysis.levels import Difference, Parity, against, different, unknown, worst_of
 from bench.analysis.notes import Note
 from bench.analysis.probes import checks_clipping, clipping_problem, compare_probes, samples_problem
+from bench.analysis.script_parity import script_parity
 from bench.analysis.summary import Result, work
-
-Level = Literal["identical", "equivalent", "unknown", "different"]
-LEVELS: tuple[Level, ...] = ("identical", "equivalent", "unknown", "different")
 
 # These change neither the probe nor any step's samples or learning rate, so they excuse nothing.
 _OUTSIDE_THE_EVIDENCE = {"data.eval", "max_eval_examples", "n_best", "max_answer_length"}
@@ -29,63 +29,25 @@ _ARITHMETIC = re.compile(
 )
 
 
-@dataclass(frozen=True)
-class Difference:
-    level: Level
-    key: str
-    """A setting's name, or `evidence` for what was measured."""
-    note: Note
-
-
-@dataclass(frozen=True)
-class Parity:
-    differences: tuple[Difference, ...] = ()
-    probe_deviation: float | None = None
-    """The largest relative difference in the fp32 probe."""
-    loss_drift: float | None = None
-    """The largest difference in any step's loss."""
-    own_precision_deviation: float | None = None
-    """The largest relative difference in the arms' own precisions, if either is not fp32."""
-    drift: Drift | None = None
-    """Where the runs diverge more than runs of the same work do."""
-    clipping_unchecked: tuple[str, ...] = ()
-    """The arms whose probes did not show what their optimizers received."""
-
-    @property
-    def level(self) -> Level:
-        return max((d.level for d in self.differences), key=LEVELS.index, default="identical")
-
-
 def parity_of_pairs(pairs: Iterable[tuple[Result, Result]]) -> Parity:
     """Gives the worst parity over several pairs of runs."""
     each = [parity(baseline, candidate) for baseline, candidate in pairs]
-    return worst_of(each) if each else Parity((_unknown(Note.of("no_pair")),))
-
-
-def worst_of(each: Sequence[Parity]) -> Parity:
-    def largest(values: Iterable[float | None]) -> float | None:
-        return max((value for value in values if value is not None), default=None)
-
-    found = [difference for one in each for difference in one.differences]
-    return Parity(
-        tuple(difference for n, difference in enumerate(found) if difference not in found[:n]),
-        largest(one.probe_deviation for one in each),
-        largest(one.loss_drift for one in each),
-        largest(one.own_precision_deviation for one in each),
-        min((one.drift for one in each if one.drift), key=lambda drift: drift.step, default=None),
-        tuple(dict.fromkeys(label for one in each for label in one.clipping_unchecked)),
-    )
+    return worst_of(each) if each else Parity((unknown(Note.of("no_pair")),))
 
 
 def parity(a: Result, b: Result) -> Parity:
     if a.record.origin or b.record.origin:
         return Parity(tuple(_from_logs(a, b)))
+    if not (a.record.recipe and b.record.recipe):
+        return script_parity(a, b)
     recipe = list(_recipe_differences(a, b))
     settings = list(_setting_differences(a, b))
     own_faults = [*_own_faults(a), *_own_faults(b)]
+    faults = [*runner_faults(b), *runner_faults(a)]
+    causes = [*faults, *(recipe_cause(d.key, d.note, a, b) for d in recipe), *precision_cause(a, b)]
     if any(difference.key not in _OUTSIDE_THE_EVIDENCE for difference in recipe):
         # Other samples or losses follow from another recipe; listing them would bury the cause.
-        return Parity((*recipe, *own_faults, *settings))
+        return Parity((*recipe, *own_faults, *settings), causes=ranked(causes))
 
     same_arithmetic = _processors(a) == _processors(b) and not any(
         _ARITHMETIC.fullmatch(difference.key) for difference in settings
@@ -93,7 +55,7 @@ def parity(a: Result, b: Result) -> Parity:
     probed = _compare_probes(a, b, same_arithmetic)
     evidence = [*probed.differences, *own_faults, *_step_differences(a, b)]
     incomplete = [run.record.label for run in (a, b) if not run.completed]
-    evidence += [_unknown(Note.of("incomplete_run", label=label)) for label in incomplete]
+    evidence += [unknown(Note.of("incomplete_run", label=label)) for label in incomplete]
     first, second = a.evidence[: len(b.evidence)], b.evidence[: len(a.evidence)]
     gaps = np.abs(first["loss"] - second["loss"])
     gaps = gaps[np.isfinite(gaps)]
@@ -101,9 +63,13 @@ def parity(a: Result, b: Result) -> Parity:
     if not evidence and a.record.recipe.get("dropout") == b.record.recipe.get("dropout"):
         drift = find_drift(first, second, same_arithmetic and _is_all_fp32(a) and _is_all_fp32(b))
     if drift and drift.sudden:
-        evidence.append(_unknown(Note.of("sudden_drift", step=drift.step, quantity=drift.quantity)))
+        evidence.append(unknown(Note.of("sudden_drift", step=drift.step, quantity=drift.quantity)))
+    symptoms = [d.note for d in evidence if d.level == "different" or d.note.kind == "sudden_drift"]
+    if symptoms and not faults:
+        causes.append(runner_cause(a, b, symptoms[0], drift))
     return replace(
         probed,
+        causes=ranked(causes),
         differences=(*recipe, *evidence, *settings),
         loss_drift=float(gaps.max()) if len(gaps) else None,
         drift=drift,
@@ -114,12 +80,12 @@ def _compare_probes(a: Result, b: Result, same_arithmetic: bool) -> Parity:
     """Every arm has an fp32 probe first, and then one in its own precision if that is another."""
     records, first, second = (a.record, b.record), a.record.probes, b.record.probes
     if not first or not second or first[0].seed != second[0].seed:
-        return Parity((_unknown(Note.of("no_probes")),))
+        return Parity((unknown(Note.of("no_probes")),))
     exact, own = compare_probes(first[0], second[0]), None
     if not exact.problems and len(first) + len(second) > 2:
         own = compare_probes(first[-1], second[-1], same_arithmetic)
     return Parity(
-        tuple(map(_different, (own or exact).problems)),
+        tuple(map(different, (own or exact).problems)),
         exact.deviation,
         own_precision_deviation=own.deviation if own else None,
         clipping_unchecked=tuple(r.label for r in records if not checks_clipping(r.probes[0])),
@@ -139,34 +105,22 @@ def _is_all_fp32(run: Result) -> bool:
 
 
 def _from_logs(a: Result, b: Result) -> Iterator[Difference]:
-    yield _unknown(Note.of("only_logs"))
+    yield unknown(Note.of("only_logs"))
     first, second = a.summary(), b.summary()
     for key in ("job", "global_batch", "steps", "workers", "precision", "padding", "machine"):
         if first[key] != second[key] and None not in (first[key], second[key]):
-            yield _against("unknown", key, first[key], second[key])
+            yield against("unknown", key, first[key], second[key])
 
 
 def _changed(a: Mapping[str, Any], b: Mapping[str, Any]) -> list[str]:
     return [key for key in a if key in b and a[key] != b[key]]
 
 
-def _against(level: Level, key: str, a: object, b: object) -> Difference:
-    return Difference(level, key, Note.of("values", key=key, a=a, b=b))
-
-
-def _different(note: Note) -> Difference:
-    return Difference("different", "evidence", note)
-
-
-def _unknown(note: Note) -> Difference:
-    return Difference("unknown", "evidence", note)
-
-
 def _recipe_differences(a: Result, b: Result) -> Iterator[Difference]:
     for key in _changed(work(a.record), work(b.record)):
         values = [run.record.recipe.get(key, work(run.record)[key]) for run in (a, b)]
         if values[0] != values[1]:
-            yield _against("different", key, *values)
+            yield against("different", key, *values)
         elif key not in _explained_contents(a, b):
             yield Difference("different", key, Note.of("contents", key=key, name=values[0]))
 
@@ -199,7 +153,7 @@ def _setting_differences(a: Result, b: Result) -> Iterator[Difference]:
     unset = {key: "unset" for key in first | second if key.startswith("env.")}
     first, second = unset | first, unset | second
     for key in _changed(first, second):
-        yield _against("equivalent", key, first[key], second[key])
+        yield against("equivalent", key, first[key], second[key])
     if a.stopped_apart_from(b):
         note = Note.of("stopped_apart", a=a.training.steps, b=b.training.steps)
         yield Difference("equivalent", "steps", note)
@@ -210,11 +164,11 @@ def _own_faults(run: Result) -> Iterator[Difference]:
     label = run.record.label
     clipping = (clipping_problem(probe, label) for probe in run.record.probes)
     if problem := next(filter(None, clipping), None):
-        yield _different(problem)
+        yield different(problem)
     if run.training.replicas_agree is False:
-        yield _different(Note.of("replicas_differ", step=run.training.steps, label=label))
+        yield different(Note.of("replicas_differ", step=run.training.steps, label=label))
     elif any(probe.replicas_agree is False for probe in run.record.probes):
-        yield _different(Note.of("probe_replicas_differ", label=label))
+        yield different(Note.of("probe_replicas_differ", label=label))
 
 
 def _step_differences(a: Result, b: Result) -> list[Difference]:
@@ -237,4 +191,4 @@ def _step_differences(a: Result, b: Result) -> list[Difference]:
     early = any(run.training.shortened or run.training.stopped_by for run in (a, b))
     if a.completed and b.completed and not early and a.training.steps != b.training.steps:
         problems.append(Note.of("values", key="steps", a=a.training.steps, b=b.training.steps))
-    return list(map(_different, problems))
+    return list(map(different, problems))

@@ -1,16 +1,22 @@
 """Turns the events of a probe's launch into the record that parity and budgets use."""
 
 import math
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from pydantic import TypeAdapter
 
+from bench.analysis.observations import join_observations
 from bench.analysis.steps import join_ranks, replicas_agree
+from bench.store.events import Events, RankEvents
 from bench.store.replay import read_events
 from bench.store.schema import Probe, ProbeStep
-from bench.wire.events import Probed
+from bench.wire.observed import LOSS_FACTORS, Observation, ObservedStep
 from bench.wire.rank_config import RankConfig
+
+_PRECISIONS = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
 
 
 def read_probe(folder: Path, config: RankConfig) -> Probe:
@@ -22,26 +28,99 @@ def read_probe(folder: Path, config: RankConfig) -> Probe:
     starts = {phase.name: phase.t for phase in events.phases}
     copying = starts["shutdown"] - starts["training"] - steps.seconds.sum()
     step_seconds = float(np.median(steps.seconds[steps.timed]))
-    probed = {each.step: each for each in events.ranks[0].probed}
     return Probe(
         precision=job["precision"],
         seed=job["seed"],
-        steps=[_step(row, probed.get(row["step"]), job["precision"]) for row in steps.table],
+        steps=[_step(row, events.ranks, job["precision"]) for row in steps.table],
         replicas_agree=replicas_agree(events.ranks),
         max_grad_norm=job["max_grad_norm"] if math.isfinite(job["max_grad_norm"]) else None,
         step_seconds=step_seconds,
         overhead_seconds=max(0, events.end.t - copying - len(steps) * step_seconds),
-        host_memory_bytes=sum(peak.host_bytes or 0 for peak in peaks),
-        gpu_memory_bytes=max(peak.gpu_reserved_bytes or 0 for peak in peaks) or None,
+        **_memory(events),
         peak_flops_per_second=sum(peak.flops_per_second or 0 for peak in peaks) or None,
     )
 
 
-def _step(row: Any, probed: Probed | None, precision: str) -> ProbeStep:
+def _step(row: Any, ranks: Sequence[RankEvents], precision: str) -> ProbeStep:
     fields = {name: row[name].item() for name in ProbeStep.model_fields if name in row.dtype.names}
+    digests = [rank.steps["digest"][row["step"] - 1] for rank in ranks]
+    fields["ranks_share_samples"] = len(set(digests)) < len(digests)
+    probed = [each for rank in ranks for each in rank.probed if each.step == row["step"]]
     if probed:
-        fields["loss_factor"] = probed.loss_factor
-    if probed and probed.received_norms:
-        fields["received_norm"] = math.hypot(*probed.received_norms.values())
-        fields["received_norms"] = probed.received_norms if precision == "fp32" else {}
+        fields["loss_factor"] = probed[0].loss_factor
+        fields["loss_weights"] = [weight for each in probed for weight in each.loss_weights]
+    if probed and (norms := probed[0].received_norms):
+        fields["received_norm"] = math.hypot(*norms.values())
+        fields["received_norms"] = norms if precision == "fp32" else {}
     return ProbeStep(**fields)
+
+
+def read_script_probe(folder: Path, workers: int) -> Probe:
+    events, reader = read_events(folder, workers), TypeAdapter(Observation)
+    files = (folder / f"observed-{rank}.json" for rank in range(workers))
+    seen = join_observations([reader.validate_json(file.read_text()) for file in files])
+    steps = join_ranks(events.ranks)
+    rows = list(zip(steps.table, seen.steps, LOSS_FACTORS, strict=False))
+    seen.samples_per_pass = _samples_per_pass(seen, int(steps.table["samples"][:1].sum()))
+    own = [
+        max(1e-4, whole - step.probe_seconds)
+        for whole, step in zip(steps.seconds, seen.steps, strict=False)
+    ]
+    step_seconds = float(np.median(own[1:] or own or [1.0]))
+    startup = events.seconds_by_phase["startup"] - sum(s.probe_seconds for s in seen.steps[:1])
+    return Probe(
+        precision=_PRECISIONS[seen.compute_dtype],
+        seed=0,
+        steps=[_script_step(*each, seen) for each in rows],
+        replicas_agree=seen.gradients_apart_at is None,
+        step_seconds=step_seconds,
+        overhead_seconds=max(0.0, startup),
+        **_memory(events),
+        observed=seen,
+    )
+
+
+def unobserved_probe(seconds: float) -> Probe:
+    """Stands in for a probe in which the observer itself failed, so that speed is still measured."""
+    return Probe(
+        precision="fp32",
+        seed=0,
+        steps=[],
+        replicas_agree=None,
+        step_seconds=1.0,
+        overhead_seconds=seconds,
+        host_memory_bytes=0,
+        gpu_memory_bytes=None,
+        observed=Observation(obstacles=["observer_fault"]),
+    )
+
+
+def _samples_per_pass(seen: Observation, drawn: int) -> int | None:
+    """Counts at the model if there is no loader, or if each rank takes a slice of one big batch."""
+    given = (seen.micro_batch or 0) * sum(step.passes for step in seen.steps[:1]) * seen.workers
+    if seen.repeated_share and drawn == given * seen.workers:
+        seen.obstacles.append("sliced_batch")
+        seen.repeated_share = 0.0
+        return seen.micro_batch
+    return None if drawn else seen.micro_batch or 1
+
+
+def _script_step(row: Any, step: ObservedStep, factor: float, seen: Observation) -> ProbeStep:
+    per_pass = seen.samples_per_pass
+    return ProbeStep(
+        digest=0,
+        samples=per_pass * (step.passes or 1) * seen.workers if per_pass else row["samples"],
+        learning_rate=row["learning_rate"],
+        loss=row["loss"],
+        gradient_norm=math.hypot(*(figures[0] for figures in step.gradients.values())),
+        update_norm=math.hypot(*step.updates.values()),
+        skipped=row["skipped"],
+        loss_factor=factor,
+    )
+
+
+def _memory(events: Events) -> dict[str, Any]:
+    peaks = [rank.peaks for rank in events.ranks if rank.peaks]
+    on_gpu = max((peak.gpu_reserved_bytes or 0 for peak in peaks), default=0)
+    on_host = sum(peak.host_bytes or 0 for peak in peaks)
+    return {"host_memory_bytes": on_host, "gpu_memory_bytes": on_gpu or None}

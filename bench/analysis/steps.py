@@ -26,18 +26,22 @@ class Steps:
     untimed: int
     restarts: Sequence[int] = ()
     """The steps after which a new launch took over, with a warm-up of its own."""
+    interrupted: Sequence[int] = ()
+    """The steps in which a script evaluated or saved. Its other ranks may have waited for that."""
 
     def __len__(self) -> int:
         return len(self.table)
 
     @cached_property
     def timed(self) -> NDArray[np.bool_]:
-        """Marks the steps that are not warm-up."""
+        """Marks the steps that count towards speed."""
         warm = np.arange(len(self)) >= self.untimed
         again = warm.copy()
         for step in self.restarts:
             again[step : step + self.untimed] = False
-        return again if again.any() else warm
+        again = again if again.any() else warm
+        undisturbed = again & ~np.isin(self.table["step"], self.interrupted)
+        return undisturbed if undisturbed.any() else again
 
     @property
     def timed_seconds(self) -> float:
@@ -46,7 +50,7 @@ class Steps:
     def rate(self, count: str) -> float | None:
         """Divides the total work by the total time, after warm-up."""
         total = float(self.table[count][self.timed].sum())
-        return total / self.timed_seconds if self.timed_seconds > 0 else None
+        return total / self.timed_seconds if total and self.timed_seconds > 0 else None
 
     @property
     def mean_seconds(self) -> float | None:
@@ -86,7 +90,8 @@ def join_ranks(
     table["digest"] = each("digest").sum(0) % 2**48
     table["gpu_reserved_bytes"] = each("gpu_reserved_bytes").max(0)
     table["communication_seconds"] = each("communication_seconds").min(0)
-    return Steps(table, seconds[slowest], untimed, restarts)
+    interrupted = sorted({each.step for rank in ranks for each in rank.off_clock})
+    return Steps(table, seconds[slowest], untimed, restarts, interrupted)
 
 
 def replicas_agree(ranks: Sequence[RankEvents]) -> bool | None:

@@ -15,6 +15,7 @@ from bench.analysis.notes import Note
 from bench.analysis.resources import Resources
 from bench.job_keys import Recipe
 from bench.store.schema import RunRecord
+from bench.wire.events import Inherited
 
 _DEFAULTS = Recipe.defaults()
 _EVIDENCE_COUNTS = [("digest", "i8"), ("samples", "i4"), ("tokens", "i4")]
@@ -140,6 +141,7 @@ class Result:
     """The figures of each step that parity compares."""
     initial_weights: frozenset[str] = frozenset()
     """The ranks' digests of their initial weights."""
+    inherited: Inherited | None = None
 
     def summary(self) -> dict[str, Any]:
         """Flattens the parts into the public keys. A part's value overrides the record's."""

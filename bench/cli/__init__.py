@@ -8,6 +8,7 @@ import click
 
 from bench.cli import (
     calibrate,
+    check,
     compare,
     explain,
     imports,
@@ -45,11 +46,12 @@ class _Bench(click.Group):
 )
 @click.version_option(package_name="training-stack-bench")
 def main() -> None:
-    """Compare distributed training stacks on the same job."""
+    """Compare two ways of training: did they do the same work, and which is faster?"""
 
 
 for _command in (
     run.run,
+    check.check,
     resume.resume,
     imports.import_logs,
     results.show,

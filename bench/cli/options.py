@@ -1,8 +1,51 @@
 """Options that several commands share."""
 
 from pathlib import Path
+from typing import Any
 
 import click
+
+from bench.errors import BenchError
+
+
+class WithScripts(click.Command):
+    """Rewrites each --script as a --stack, so that the arms keep the order in which they came."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        from bench.jobs.arms import script_arm
+
+        words, rewritten = iter(args), []
+        for word in words:
+            flag, equals, value = word.partition("=")
+            if flag == "--script" and (equals or (value := next(words, ""))):
+                rewritten += ["--stack", script_arm(value)]
+            else:
+                rewritten.append(word)
+        rest = super().parse_args(ctx, rewritten)
+        if not ctx.params["stacks"] and not ctx.resilient_parsing:
+            raise BenchError('Name what to run, with --script "python train.py" or --stack ddp.')
+        return rest
+
+
+def arms(command: Any) -> Any:
+    script = click.option(
+        "--script",
+        metavar="COMMAND",
+        multiple=True,
+        expose_value=False,
+        help="The command that launches your own PyTorch script, once per arm. It is short for "
+        "--stack 'script:run=\"COMMAND\"', which also takes label, cwd and env.NAME.",
+    )
+    stack = click.option(
+        "--stack",
+        "stacks",
+        metavar="ARM",
+        multiple=True,
+        help="NAME[:key=value,...], once per arm. Keys: label, python, env.NAME, workers, the "
+        "runner's options, or any job key.",
+    )
+    return script(stack(command))
+
 
 job = click.option(
     "--job",

@@ -11,17 +11,9 @@ if TYPE_CHECKING:
     from bench.launch.arm import Plan
 
 
-@click.command()
+@click.command(cls=options.WithScripts)
 @options.job
-@click.option(
-    "--stack",
-    "stacks",
-    metavar="ARM",
-    multiple=True,
-    required=True,
-    help="NAME[:key=value,...], once per arm. Keys: label, python, env.NAME, workers, the "
-    "runner's options, or any job key.",
-)
+@options.arms
 @click.option(
     "--workers",
     metavar="N[,N...]",
@@ -40,9 +32,10 @@ if TYPE_CHECKING:
 @click.option("--dry-run", is_flag=True, help="Print the resolved plan and stop.")
 @cluster_options
 def run(cluster: Any, dry_run: bool, **given: Any) -> None:
-    """Train one job on each stack, and check that the work is equal.
+    """Time each script or stack, and check that they do the same work.
 
     \b
+    bench run --script "torchrun --nproc-per-node 8 old.py" --script "accelerate launch new.py"
     bench run --stack horovod --stack ddp
     bench run --job squad2-roberta-large --stack horovod --stack ddp --budget 20m
     bench run --stack ddp:python=/envs/old/bin/python,label=old --stack ddp:label=new

@@ -1,5 +1,6 @@
 """The core that all workflows share: create an experiment, probe each arm, then run the repeats."""
 
+import shutil
 import time
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
@@ -12,7 +13,7 @@ from bench.collect.nvml import Nvml
 from bench.collect.progress import Display
 from bench.experiment.locking import exclusive
 from bench.launch import interrupts
-from bench.launch.arm import Plan, PlannedArm
+from bench.launch.arm import BASELINE_FOLDER, Plan, PlannedArm
 from bench.launch.live_run import LiveRun
 from bench.launch.turns import balanced, drive
 from bench.planning import budget, memory
@@ -79,14 +80,16 @@ class Experiment:
         began = time.monotonic()
         with exclusive(self.folder):
             self.probe(self.record.labels)
-            if not self.probes:
+            if not self.probes or (not any(self.probes.values()) and not self.record.repeats):
                 return
             self.fall_back_if_too_large()
             if self.plan.budget_seconds:
                 self._run_within(began + self.plan.budget_seconds)
-            else:
-                for repeat in range(1, self.record.repeats + 1):
-                    self.run_repeat(repeat)
+                return
+            if any(arm.is_open_ended for arm in self.plan.arms):
+                self._limit_to_minutes()
+            for repeat in range(1, self.record.repeats + 1):
+                self.run_repeat(repeat)
 
     def probe(self, labels: Collection[str]) -> None:
         """Each probe is a launch of its own, so that it leaves nothing behind in a timed run."""
@@ -94,6 +97,7 @@ class Experiment:
             wanted = arm.label in labels and arm.label not in self.probes
             if wanted and (probes := arm.probe(self)) is not None:
                 self.probes[arm.label] = probes
+        shutil.rmtree(self.folder / "probes" / BASELINE_FOLDER, ignore_errors=True)
 
     def fall_back_if_too_large(self) -> None:
         probes = [probes[-1] for probes in self.probes.values() if probes]
@@ -155,20 +159,42 @@ class Experiment:
     def _step_seconds(self, arms: Sequence[PlannedArm]) -> list[float]:
         return [probe.step_seconds for arm in arms for probe in self.probes[arm.label][-1:]]
 
-    def _run_within(self, deadline: float) -> None:
-        arms = [arm for arm in self.plan.arms_of(1) if arm.label in self.probes]
-        job_steps, paces = min(arm.job_steps(self.plan) for arm in arms), self._step_seconds(arms)
+    def _cost(self) -> tuple[budget.Cost, int]:
+        """Returns the cost of a repeat by the probes, and the shortest job that an arm has."""
+        arms = [arm for arm in self.plan.arms_of(1) if self.probes.get(arm.label)]
+        probes, paces = [self.probes[arm.label][-1] for arm in arms], self._step_seconds(arms)
+        lengths = [arm.job_steps(self.plan) for arm in arms]
+        lengths += [probe.observed.job_steps or 0 for probe in probes if probe.observed]
         cost = budget.Cost(
-            sum(self.probes[arm.label][-1].overhead_seconds for arm in arms),
+            sum(probe.overhead_seconds for probe in probes),
             sum(paces),
             sum(a.evaluation_steps(self.plan) * pace for a, pace in zip(arms, paces, strict=True)),
         )
+        return cost, min(filter(None, lengths), default=budget.UNKNOWN_STEPS)
+
+    def _limit_to_minutes(self) -> None:
+        """A script would otherwise run to its own end, which may be hours away."""
+        cost, job_steps = self._cost()
+        repeats, steps = budget.a_few_minutes(cost, job_steps, self.plan.repeats)
+        self.update(repeats=repeats, shortened_steps=steps)
+        self.display.say(
+            f"bench will time {units.count(repeats, 'repeat')} of up to {units.count(steps, 'step')}, "
+            f"in about {units.duration(repeats * cost.whole(steps))}. To choose another length, give "
+            "--set max_steps=N or --budget."
+        )
+
+    def _run_within(self, deadline: float) -> None:
+        cost, job_steps = self._cost()
         seconds = deadline - time.monotonic()
         repeats, steps = budget.first_fit(seconds, cost, job_steps, self.plan.repeats)
-        length = f"about {steps:,} of the job's {job_steps:,} steps" if steps else "the whole job"
+        whole = f" of the job's {job_steps:,}" * (job_steps != budget.UNKNOWN_STEPS)
+        length = f"about {steps:,}{whole} steps" if steps else "the whole job"
         self.display.say(f"The budget buys {units.count(repeats, 'repeat')} of {length}.")
+        open_ended = any(arm.is_open_ended for arm in self.plan.arms)
         for repeat in range(1, repeats + 1):
-            self.update(repeats=repeat, shortened_steps=steps)
+            self.update(
+                repeats=repeat, shortened_steps=steps or (job_steps if open_ended else None)
+            )
             runs = self.run_repeat(repeat, deadline=deadline if steps else None)
             # Probes are a rough guide, and machines drift, so each repeat sizes the next.
             cost, seconds = budget.measured_cost(runs) or cost, deadline - time.monotonic()

@@ -103,6 +103,6 @@ def submit(options: RunOptions, cluster: ClusterOptions, dry_run: bool) -> tuple
 def headline(plan: Plan) -> str:
     jobs = [arm.job for arm in RunnerArm.among(plan)[:1]]
     synthetic = " (synthetic data)" * any(load_task(j.recipe.task).is_synthetic(j) for j in jobs)
-    length = units.count(plan.repeats, "repeat") if plan.repeats else "repeats to fit the budget"
+    length = units.count(plan.repeats, "repeat") if plan.repeats else "repeats to fit the time"
     where = plan.device + (f" on {plan.hosts} hosts" if plan.hosts > 1 else "")
     return f"{plan.job_name}{synthetic} on {where}, {plan.mode}, {length}"

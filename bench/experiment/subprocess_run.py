@@ -1,17 +1,17 @@
-"""Runs an experiment for `bench.run` in a process of its own, which has its own signals and memory.
+"""Does `bench.run` or `bench.check` in a process of its own, with its own signals and memory.
 
 The child reports its result as JSON on standard output, behind a mark that the parent chose. Unlike
 a file or a pipe, that also arrives when Slurm runs the child on another host.
 """
 
 import json
-import os
 import secrets
 import signal
 import subprocess
 import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from bench.cluster.launchers import ClusterOptions
 from bench.errors import BenchError, ExperimentError
@@ -27,11 +27,20 @@ class _Result:
     has_runs: bool = False
     """Also true when a host was lost or the disk filled, since the experiment can be resumed."""
     error: str | None = None
+    answer: dict[str, Any] | None = None
 
 
 def run_in_subprocess(options: RunOptions) -> Path:
+    return Path(str(_call("run", options).folder))
+
+
+def check_in_subprocess(options: RunOptions) -> dict[str, Any]:
+    return _call("check", options).answer or {}
+
+
+def _call(workflow: str, options: RunOptions) -> _Result:
     mark, result = secrets.token_hex(8), _Result()
-    command = [sys.executable, "-P", "-m", _MODULE, mark, options.model_dump_json()]
+    command = [sys.executable, "-P", "-m", _MODULE, workflow, mark, options.model_dump_json()]
     child = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
     with child:
         try:
@@ -43,22 +52,26 @@ def run_in_subprocess(options: RunOptions) -> Path:
             child.send_signal(signal.SIGTERM)  # a notebook interrupts only its own process
             print(child.communicate()[0], end="", file=sys.stderr)
             raise
-    if result.folder and result.has_runs:
-        return Path(result.folder)
+    if result.answer or (result.folder and result.has_runs):
+        return result
     kept = f" What it had done is in {result.folder}." if result.folder else ""
-    crash = f"bench run ended unexpectedly, with code {child.returncode}.{kept}"
+    crash = f"bench {workflow} ended unexpectedly, with code {child.returncode}.{kept}"
     raise BenchError(result.error or crash)
 
 
-def _main(mark: str, options: str) -> None:
-    from bench.experiment.run import run  # the parent is spared these imports
-    from bench.report import terminal
+def _main(workflow: str, mark: str, options: str) -> None:
+    from bench.experiment.check import check  # the parent is spared these imports
+    from bench.experiment.run import run
+    from bench.report import plain, terminal, verdict_files
 
     def tell(**fields: object) -> None:
-        os.write(1, f"{mark}{json.dumps(fields)}\n".encode())
+        print(f"{mark}{json.dumps(fields)}", flush=True)
 
     try:
-        cluster, asked = ClusterOptions([_MODULE, mark, options]), RunOptions(**json.loads(options))
+        asked = RunOptions(**json.loads(options))
+        if workflow == "check":
+            return tell(answer=json.loads(plain.to_json(verdict_files.check_data(check(asked)))))
+        cluster = ClusterOptions([_MODULE, workflow, mark, options])
         outcome = run(asked, cluster, lambda folder: tell(folder=str(folder)))
     except BenchError as error:
         tell(error=str(error), has_runs=isinstance(error, ExperimentError))

@@ -45,8 +45,8 @@ def unfinished_work(
 def _work(
     mode: Mode, labels: Sequence[str], left: Mapping[str, Run | None], latest: Mapping[str, Run]
 ) -> Unfinished:
-    # A command keeps no checkpoint of ours, and starts anew.
-    runs = {label: run for label, run in left.items() if run and not run.record.origin}
+    # A command or a script keeps no checkpoint of ours, and starts anew.
+    runs = {label: run for label, run in left.items() if run and run.record.recipe}
     faults = {label: _checkpoint_faults(run) for label, run in runs.items()}
     usable = {
         label: {step for step, fault in own.items() if not fault} for label, own in faults.items()

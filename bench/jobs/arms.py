@@ -1,10 +1,11 @@
 """One `--stack` argument: NAME[:key=value,...]."""
 
+import itertools
 import re
 import tomllib
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from bench.errors import BenchError
@@ -20,7 +21,9 @@ _SAFE_VARIABLE = re.compile(
     r"|GLIBC_TUNABLES"
 )
 _SECRET_WORD = re.compile(r"TOKEN|SECRET|PASS|KEY|CREDENTIAL|AUTH")
-_OPTION = re.compile(r"""\s*([\w.-]+)\s*=\s*(?:"([^"]*)"|'([^']*)'|([^,"'][^,]*)?)\s*(?:,|\Z)""")
+_OPTION = re.compile(
+    r"""\s*([\w.-]+)\s*=\s*(?:"((?:[^"]|"")*)"|'([^']*)'|([^,"'][^,]*)?)\s*(?:,|\Z)"""
+)
 _NEXT_KEY = re.compile(r"\s([A-Za-z_][\w.]*)\s*=")
 # A command line may have words of its own such as lr=0.1.
 _NEXT_KEY_OF_A_COMMAND = re.compile(
@@ -94,7 +97,36 @@ def refuse_if_empty(stack: str, options: Mapping[str, str], *keys: str) -> None:
 
 
 def parse_arms(texts: Iterable[str]) -> list[Arm]:
-    return require_distinct([parse_arm(text) for text in texts])
+    """A script without a label is named after its file, with a number if that name is taken."""
+    arms = [parse_arm(text) for text in texts]
+    scripts = {
+        n: str(a.settings.get("run", "")).split() for n, a in enumerate(arms) if _is_unnamed(a)
+    }
+    files = {n: _file_name(words) for n, words in scripts.items()}
+    taken = {arm.label for n, arm in enumerate(arms) if n not in scripts}
+    for n, file in files.items():
+        numbered = (f"{file}#{count}" for count in itertools.count(2))
+        taken.add(label := next(x for x in itertools.chain([file], numbered) if x not in taken))
+        arms[n] = replace(arms[n], label=label)
+    return require_distinct(arms)
+
+
+def script_arm(command: str) -> str:
+    """Writes --script COMMAND as the --stack argument that it stands for."""
+    return 'script:run="{}"'.format(command.replace('"', '""'))
+
+
+def _is_unnamed(arm: Arm) -> bool:
+    return arm.stack == "script" and arm.label.startswith("script:")
+
+
+def _file_name(words: Sequence[str]) -> str:
+    names = [Path(word.strip("'\"")).name for word in words if "=" not in word]
+    modules = [name for flag, name in itertools.pairwise(names) if flag == "-m"]
+    files = [name for name in names if name.endswith((".py", ".sh"))]
+    return next(
+        filter(str.isprintable, filter(None, [*files[:1], *modules[::-1], *names])), "script"
+    )
 
 
 def require_distinct(arms: list[Arm]) -> list[Arm]:
@@ -121,13 +153,13 @@ def parse_arm(text: str) -> Arm:
         if key in options:
             raise BenchError(f"--stack {stack}: {key} is given twice. Keep one.")
         _check_separator(stack, match)
-        options[key] = match[2] or match[3] or (match[4] or "").strip()
+        options[key] = (match[2] or "").replace('""', '"') or match[3] or (match[4] or "").strip()
         # The default label is stored, so it must not hold what `redacted` would hide.
         secret = key.startswith("env.") and not is_safe_to_store(key[4:], options[key])
         rest = rest[match.end() :]
         shown += f"{key}={REDACTED}{',' if rest else ''}" if secret else match[0]
     refuse_if_empty(stack, options, "python")
-    label = options.pop("label", shown)
+    label = options.pop("label", shown.replace("\n", " "))  # a command may have several lines
     if not label.strip() or not label.isprintable():
         raise BenchError(f"--stack {stack}: the label must be printable text. Set label=NAME.")
     python = options.pop("python", None)

@@ -24,6 +24,9 @@ from bench.store.schema import (
     StoredCommand,
 )
 
+BASELINE_FOLDER = "baseline"
+"""Below `probes`, it holds the first script's initial weights until all arms have been probed."""
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -85,6 +88,8 @@ class PlannedArm(ABC):
     """Whether it trains bench's job. Otherwise it brings its own job and its own launcher."""
     is_paced: ClassVar[bool]
     """Whether bench grants it steps, which lockstep and budgets need."""
+    shared_keys: ClassVar[Sequence[str]] = ()
+    """The job keys that --set passes on to an arm that brings its own job."""
     description: ClassVar[str] = ""
     keys: ClassVar[Sequence[str]] = ()
 
@@ -116,6 +121,15 @@ class PlannedArm(ABC):
     def open_run(self, experiment: ExperimentState, repeat: int) -> LiveRun:
         """Creates or reopens the run's folder. No process starts yet."""
 
+    def notice(self) -> str | None:
+        """Returns what the user must know before this arm's first launch."""
+        return None
+
+    @property
+    def is_open_ended(self) -> bool:
+        """Whether nothing but its own end, perhaps hours away, limits a launch."""
+        return False
+
     def with_seed(self, seed: int) -> Self:
         return self
 
@@ -130,6 +144,13 @@ class PlannedArm(ABC):
     def probe(self, experiment: ExperimentState) -> list[Probe] | None:
         """Runs the arm's parity probes, if it has any. Returns None if the arm fails in them."""
         return []
+
+    def fail_in_probe(self, experiment: ExperimentState, probe: LiveRun) -> None:
+        """An arm that ends in its probe still gets a run, so that no report can overlook it."""
+        failed = self.open_run(experiment, repeat=1)
+        error = probe.error and f"in the parity probe, {probe.error}"
+        failed.end(probe.status, error, probe.cause)
+        experiment.display.say(failed.outcome())
 
     def profile(self, experiment: ExperimentState) -> None:
         """Saves a profiler trace, if this kind of arm can make one."""

@@ -1,22 +1,16 @@
 """The `command` arm: a user's own training command, sampled from outside and read by its log."""
 
-import contextlib
-import os
-import shlex
 import shutil
-import subprocess
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import psutil
-
 from bench.collect.nvml import Nvml
 from bench.collect.progress import RunProgress
 from bench.collect.sampler import SAMPLE_SECONDS, Sampler
-from bench.errors import BenchError, suggest
+from bench.errors import BenchError
 from bench.importers import reading
 from bench.importers.protocol import LoggedRun
 from bench.importers.storing import check_given, write_log_events
@@ -24,6 +18,7 @@ from bench.jobs.arms import Arm, refuse_if_empty
 from bench.launch import process
 from bench.launch.arm import ExperimentState, Plan, PlannedArm
 from bench.launch.live_run import LiveRun
+from bench.launch.program import ProcessTree, Program
 from bench.launch.rank_group import Tick
 from bench.launch.spec import Controls
 from bench.store import owner, write
@@ -35,6 +30,11 @@ _NOTE = (
     "bench did not run this training, and knows it only from its log: warm-up is in its speed, "
     "and its memory is sampled twice a second."
 )
+_UNREADABLE_LOG = (
+    "The command ran, but its log cannot be read, so only its wall clock and memory are known. If "
+    "it trains with PyTorch, run it with --script, which needs no log. Otherwise name a log with "
+    "log=PATH. {}"
+)
 
 
 @dataclass(frozen=True)
@@ -45,40 +45,19 @@ class CommandArm(PlannedArm):
     keys = ("run", "log", "cwd", "workers", "global_batch", "micro_batch", "precision", "padding")
 
     label: str
-    words: list[str]
-    folder: str
+    program: Program
     log: str | None
     """A file or folder to read in place of the command's output."""
-    env: Mapping[str, str]
     given: dict[str, Any]
     """What the user said about the training, such as its global batch."""
 
     @classmethod
     def from_typed(cls, arm: Arm) -> "CommandArm":
-        where, settings = f"--stack {arm.label}", {key: str(v) for key, v in arm.settings.items()}
-        refuse_if_empty(arm.stack, settings, "log", "cwd")
-        for key in [*settings, *(["python"] if arm.python else [])]:
-            if key not in cls.keys:
-                hint = suggest(key, cls.keys)
-                raise BenchError(f"{where}: a command takes no key {key!r}. {hint}")
-        try:
-            words = shlex.split(settings.pop("run", ""))
-        except ValueError as error:
-            raise BenchError(f"{where}: run cannot be split into words: {error}.") from None
-        if not words:
-            example = """'command:run="python train.py"'"""
-            raise BenchError(f"{where}: say what to run, as in {example}.")
-        folder = Path(settings.pop("cwd", ".")).expanduser().absolute()
-        if not folder.is_dir():
-            raise BenchError(f"{where}: cwd={folder} is not a folder. Check the path.")
-        program = folder / words[0] if os.sep in words[0] else words[0]
-        if not shutil.which(program, path=arm.env.get("PATH")):
-            raise BenchError(
-                f"{where}: {words[0]} is not a program. There is no shell: for pipes or variables, "
-                "write run=\"bash -c '...'\"."
-            )
-        log = settings.pop("log", None)
-        return cls(arm.label, words, str(folder), log, arm.env, check_given(settings, where))
+        settings = {key: str(value) for key, value in arm.settings.items()}
+        refuse_if_empty(arm.stack, settings, "log")
+        program, log = Program.of(arm, cls.keys), settings.get("log")
+        facts = {key: value for key, value in settings.items() if key not in ("run", "cwd", "log")}
+        return cls(arm.label, program, log, check_given(facts, f"--stack {arm.label}"))
 
     @classmethod
     def as_typed(cls, stored: StoredCommand, env: Mapping[str, str], keep_seed: bool) -> Arm:
@@ -86,16 +65,16 @@ class CommandArm(PlannedArm):
 
     @property
     def variables(self) -> Mapping[str, str]:
-        return self.env
+        return self.program.env
 
     def stored(self, plan: Plan) -> StoredCommand:
         log = {"log": self.log} if self.log else {}
-        settings = {"run": shlex.join(self.words), "cwd": self.folder, **log, **self.given}
+        settings = self.program.settings | log | self.given
         position, env = plan.arms.index(self), plan.stored_env(self)
         return StoredCommand(label=self.label, position=position, settings=settings, env=env)
 
     def describe(self, plan: Plan) -> str:
-        return f"{self.label}: {shlex.join(self.words)} (in {self.folder})"
+        return f"{self.label}: {self.program}"
 
     def open_run(self, experiment: ExperimentState, repeat: int) -> LiveRun:
         stored = self.stored(experiment.plan)
@@ -144,40 +123,28 @@ class _CommandRun(LiveRun):
         self.end("completed")
 
     def _execute(self, output: Path, tick: Tick) -> int:
-        arm, began = self._arm, time.monotonic()
-        output.parent.mkdir()
-        with output.open("wb") as log:
-            env = {"PYTHONUNBUFFERED": "1", **arm.env}
-            child = process.start(arm.words, log, env=env, cwd=Path(arm.folder))
-        samples, groups = EventFile(self.folder / "events/host-0.jsonl"), set[int]()
+        began, tree = time.monotonic(), ProcessTree(self._arm.program, output)
+        samples = EventFile(self.folder / "events/host-0.jsonl")
         self.sampler = Sampler(samples, [], self._nvml, shares_devices=False)
         try:
             while True:
-                family = _family(child.pid)
-                self.sampler.follow(family)
+                self.sampler.follow(tree.members())
                 self.sampler.sample(time.monotonic() - began, "training", [])
-                # torchrun gives each rank a session of its own, which would outlive the command's.
-                groups |= process.adopt_groups(family, {child.pid, *groups})
-                # The number of a group that has ended could go to a stranger's process.
-                groups = set(filter(process.group_lives, groups))
                 tick()
-                with contextlib.suppress(subprocess.TimeoutExpired):
-                    return child.wait(SAMPLE_SECONDS)
+                if (code := tree.wait(SAMPLE_SECONDS)) is not None:
+                    return code
         finally:
-            process.kill(child)
-            for group in groups:
-                process.kill_group(group)
+            tree.kill()
             self._seconds = time.monotonic() - began
 
     def _read_log(self, started_at: float) -> LoggedRun:
         arm = self._arm
-        source = Path(arm.folder, arm.log) if arm.log else self.folder / _OUTPUT
+        source = Path(arm.program.folder, arm.log) if arm.log else self.folder / _OUTPUT
         try:
             found = reading.read_paths([source], {}, lambda _: None)
         except BenchError as error:
-            raise BenchError(
-                f"the command ran, but its log cannot be read. Name one with log=PATH. {error}"
-            ) from None
+            self.events.write("note", text=_UNREADABLE_LOG.format(error))
+            return LoggedRun(CommandArm.noun)
         # File times can lag the clock a little.
         found = [each for each in found if each.files[0].stat().st_mtime > started_at - 2]
         if not found:
@@ -189,10 +156,3 @@ class _CommandRun(LiveRun):
         runs = [run for each in found for run in each.runs]
         last = next((run for run in reversed(runs) if run.steps), runs[-1])
         return replace(last, shows_launches=True)
-
-
-def _family(pid: int) -> list[int]:
-    try:
-        return [pid, *(each.pid for each in psutil.Process(pid).children(recursive=True))]
-    except psutil.Error:
-        return []

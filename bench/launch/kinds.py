@@ -3,8 +3,9 @@
 from bench.launch.arm import PlannedArm
 from bench.launch.command_arm import CommandArm
 from bench.launch.runner_arm import RunnerArm
+from bench.launch.script_arm import ScriptArm
 
-RESERVED_STACKS: dict[str, type[PlannedArm]] = {CommandArm.noun: CommandArm}
+RESERVED_STACKS: dict[str, type[PlannedArm]] = {kind.noun: kind for kind in (ScriptArm, CommandArm)}
 """Every other name is that of a runner."""
 
 

@@ -106,7 +106,9 @@ class LocalRanks:
 
     def receive(self, ready: Collection[Any]) -> None:
         """Reads the sockets that are `ready`. If none is, checks that the ranks are alive."""
-        messages = {rank: _receive(each) for rank, each in self._sockets.items() if each in ready}
+        messages = {
+            rank: read_message(each) for rank, each in self._sockets.items() if each in ready
+        }
         if not messages:
             self.check()
         # A silent death comes first: the errors of the other ranks are only its consequence.
@@ -143,7 +145,7 @@ class LocalRanks:
         self.resume()
         time.sleep(_STACK_SECONDS)
         dumps = {rank: logs[rank].read_bytes()[sizes[rank] :] for rank in first if rank in logs}
-        return {rank: _main_thread(dump.decode(errors="replace")) for rank, dump in dumps.items()}
+        return {rank: main_thread(dump.decode(errors="replace")) for rank, dump in dumps.items()}
 
     def stop(self) -> None:
         """Returns once no thread of any rank runs. An idle Horovod would keep polling."""
@@ -163,7 +165,7 @@ class LocalRanks:
         for rank, each in self._sockets.items():
             if not select.select([each], [], [], max(0, deadline - time.monotonic()))[0]:
                 raise RankFailed(f"rank {rank} did not exit within {_EXIT_SECONDS:.0f} s", "hang")
-            self._raise_if_failed(rank, _receive(each))
+            self._raise_if_failed(rank, read_message(each))
             if self._processes[rank].wait() not in (0, process.EXIT_CODE_UNKNOWN):
                 raise self._death(rank)
         self.kill()
@@ -202,13 +204,13 @@ def _log(rank: int) -> str:
     return f"logs/rank-{rank}.log"
 
 
-def _main_thread(dump: str) -> str:
+def main_thread(dump: str) -> str:
     """faulthandler writes the main thread last, with its innermost call first."""
     calls = dump.strip().split("\n\n")[-1].splitlines()[1:]
     return "\n".join(calls[:12]) or "  It did not answer the request for its stack."
 
 
-def _receive(connection: socket.socket) -> Message | None:
+def read_message(connection: socket.socket) -> Message | None:
     """Returns None if the rank is gone. A rank never has two messages under way."""
     with contextlib.suppress(ConnectionError), connection.makefile("rb") as file:
         if (line := file.readline()).endswith(b"\n"):

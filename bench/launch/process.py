@@ -9,7 +9,7 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, Protocol
@@ -118,7 +118,7 @@ def start_launcher(command: Sequence[str]) -> subprocess.Popen[bytes]:
 
 
 def end_with_bench(group: int) -> None:
-    _tell_reaper(f"+{group}")
+    tell_reaper(f"+{group}")
 
 
 def send_signal(process: Child, number: signal.Signals) -> None:
@@ -147,34 +147,7 @@ def kill(process: Child) -> None:
     """End the process and all that it started, and wait for it."""
     send_signal(process, signal.SIGKILL)
     process.wait()
-    _tell_reaper(f"-{process.pid}")
-
-
-def adopt_groups(pids: Iterable[int], known: Collection[int]) -> set[int]:
-    """Have the further process groups of these descendants end with bench, too."""
-    groups = set()
-    for pid in pids:
-        with contextlib.suppress(ProcessLookupError):
-            groups.add(os.getpgid(pid))
-    for group in (new := groups - {*known, os.getpgrp()}):
-        end_with_bench(group)
-    return new
-
-
-def group_lives(group: int) -> bool:
-    """A group that has ended is also taken off the list of those that end with bench."""
-    try:
-        os.killpg(group, 0)
-    except (ProcessLookupError, PermissionError):
-        _tell_reaper(f"-{group}")
-        return False
-    return True
-
-
-def kill_group(group: int) -> None:
-    with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.killpg(group, signal.SIGKILL)
-    _tell_reaper(f"-{group}")
+    tell_reaper(f"-{process.pid}")
 
 
 def last_lines(log: Path, count: int = 15) -> str:
@@ -183,7 +156,8 @@ def last_lines(log: Path, count: int = 15) -> str:
         return "\n".join(file.read().decode(errors="replace").strip().splitlines()[-count:])
 
 
-def _tell_reaper(line: str) -> None:
+def tell_reaper(line: str) -> None:
+    """worker/reaper.py says what the lines mean."""
     pipe = _reaper().stdin
     assert pipe is not None
     with contextlib.suppress(BrokenPipeError):

@@ -17,7 +17,7 @@ from bench.jobs.calendar import Calendar
 from bench.launch.arm import ExperimentState, Plan, PlannedArm
 from bench.launch.environment import Environment
 from bench.launch.rank_run import RankRun
-from bench.launch.spec import Controls, LaunchSpec
+from bench.launch.spec import Controls, LaunchSpec, most_untimed
 from bench.launch.timed_run import Monitor, TimedRun
 from bench.launch.turns import drive
 from bench.store import checkpoints, owner, write
@@ -179,9 +179,7 @@ class RunnerArm(PlannedArm):
     def timed_spec(self, plan: Plan, role: str, cap: int | None) -> LaunchSpec:
         assets = plan.assets(self.job)
         steps = min(assets.job_steps, cap or assets.job_steps)
-        # At least two steps are untimed, since DDP rebuilds its buckets in the second.
-        most_untimed = min(max(2, math.ceil(steps / 4)), max(steps - 1, 0))
-        untimed = min(self.job.measurement.untimed_steps, most_untimed)
+        untimed = min(self.job.measurement.untimed_steps, most_untimed(steps))
         # The score of a run that was cut short says nothing about the job.
         data = str(assets.eval.folder) if assets.eval and steps == assets.job_steps else None
         return self.spec(plan, role, steps, untimed, eval_folder=data)
@@ -208,10 +206,7 @@ class RunnerArm(PlannedArm):
             drive([run], 1, experiment.display)
         finally:
             if run.status != "completed":
-                # An arm that ends here still gets a run, so that no report can overlook it.
-                failed = self.open_run(experiment, repeat=1)
-                failed.end(run.status, run.error and f"in the parity probe, {run.error}", run.cause)
-                experiment.display.say(failed.outcome())
+                self.fail_in_probe(experiment, run)
         if run.cause == "task":
             raise BenchError(run.error)
         return run.status == "completed"

@@ -1,5 +1,6 @@
 """Everything that is decided about a launch of ranks before it starts."""
 
+import math
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -43,6 +44,11 @@ class Controls:
         ]
         return Controls(self.variables | _FIXED_ALLOCATOR, pinned)
 
+    @classmethod
+    def for_scripts(cls, lockstep: bool) -> "Controls":
+        """A script chooses its own threads and cores, and they are part of what is compared."""
+        return cls(dict(_FIXED_ALLOCATOR) if lockstep else {})
+
     def recorded(self) -> dict[str, object]:
         return {
             "variables": self.variables,
@@ -65,6 +71,11 @@ class LaunchSpec:
     @property
     def variables(self) -> Mapping[str, str]:
         return self.controls.variables | dict(self.environment.variables)
+
+
+def most_untimed(steps: int) -> int:
+    """A short run has a short warm-up, but of two steps: DDP rebuilds its buckets in the second."""
+    return min(max(2, math.ceil(steps / 4)), max(steps - 1, 0))
 
 
 def inherited_variables() -> dict[str, str]:

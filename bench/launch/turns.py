@@ -35,7 +35,7 @@ def drive(
             run.watch()
         if interrupts.pending() and not warned:
             warned = True
-            display.say("Stopping after this turn, with a checkpoint. Ctrl-C again stops at once.")
+            display.say("Stopping after this turn and its checkpoints. Ctrl-C again stops at once.")
         if display.is_due():
             display.show([run.progress() for run in runs])
 

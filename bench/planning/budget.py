@@ -13,6 +13,10 @@ from bench.store.replay import read_events
 _FEWEST_STEPS = 4
 _ENOUGH_STEPS = 20
 _MARGIN = 0.95
+_DEFAULT_SECONDS = 240.0
+_MOST_DEFAULT_STEPS = 300
+UNKNOWN_STEPS = 10**9
+"""Stands for the length of a script that does not show how long it would train."""
 
 
 @dataclass(frozen=True)
@@ -67,6 +71,16 @@ def first_fit(
         f"The budget is too small for {units.count(repeats or 2, 'repeat')} after the parity "
         f"probes. Raise --budget by at least {units.duration(1.2 * short + 1)}."
     )
+
+
+def a_few_minutes(cost: Cost, job_steps: int, repeats: int | None) -> tuple[int, int]:
+    """Returns the repeats and steps for a user who named no length. Unlike a budget, this never
+    refuses: a script that is slow to start gets three short repeats, however long they take."""
+    if not repeats:
+        fits = cost.steps_within(_DEFAULT_SECONDS / GATING_REPEATS) >= _ENOUGH_STEPS
+        repeats = GATING_REPEATS if fits else 3
+    steps = max(cost.steps_within(_DEFAULT_SECONDS / repeats), _ENOUGH_STEPS)
+    return repeats, min(steps, _MOST_DEFAULT_STEPS, job_steps)
 
 
 def next_steps(seconds: float, cost: Cost, job_steps: int, repeats_left: int) -> int | None:

@@ -12,7 +12,7 @@ from bench.errors import BenchError, suggest
 from bench.job_keys import Execution, Job, Measurement, Monitoring
 from bench.jobs.arms import JOB_PREFIX, Arm, per_host
 from bench.jobs.load import FULL_JOB, SMOKE_JOB, JobDraft, read_job
-from bench.launch.arm import Plan
+from bench.launch.arm import Plan, PlannedArm
 from bench.launch.environment import Environment
 from bench.launch.kinds import kind_of
 from bench.launch.runner_arm import RunnerArm
@@ -24,36 +24,56 @@ from bench.tasks.load import load_task
 
 NO_LOCKSTEP = "Lockstep cannot span hosts, so the repeats are sequential, in balanced order."
 _CPU_WORKERS = 2
+_OWN_JOB_REPEATS = 3
 
 
 def make_plan(request: Request) -> Plan:
     trainers = _training_the_job(request)
-    others = [kind_of(arm.stack).from_typed(arm) for arm in request.arms if arm not in trainers]
+    others = [_plan_own_job(arm, request) for arm in request.arms if arm not in trainers]
     for other in others:
         if request.hosts > 1:
             raise BenchError(
                 f"A {other.noun} starts its own processes, so bench cannot spread it over hosts. "
                 f"Drop the {other.noun} arm, or add --launcher local."
             )
-        paces = request.mode == "lockstep" or request.budget_seconds or request.seeds
+        if request.seeds:
+            raise BenchError(f"bench cannot seed a {other.noun}. Drop --seeds, or that arm.")
+        paces = request.mode == "lockstep" or request.budget_seconds
         if paces and not other.is_paced:
             raise BenchError(
-                f"bench cannot pace, shorten or seed a {other.noun}. Drop --mode lockstep, "
-                f"--budget and --seeds, or the {other.noun} arm."
+                f"bench cannot pace or shorten a {other.noun}. Drop --mode lockstep and --budget, "
+                "or run it with --script."
             )
     mode = request.mode if all(other.is_paced for other in others) else "sequential"
+    notices = list(dict.fromkeys(filter(None, (other.notice() for other in others))))
     if trainers:
         plan = _plan_job(dataclasses.replace(request, arms=trainers, mode=mode))
         planned = {arm.label: arm for arm in (*plan.arms, *others)}
-        return dataclasses.replace(plan, arms=[planned[arm.label] for arm in request.arms])
-    if request.job or request.overrides or request.workers:
+        arms = [planned[arm.label] for arm in request.arms]
+        return dataclasses.replace(plan, arms=arms, notes=[*plan.notes, *notices])
+    shared = {key for other in others for key in other.shared_keys}
+    unused = [f"--set {key}" for key in request.overrides if key not in shared]
+    if unused := unused + ["--job"] * bool(request.job) + ["--workers"] * bool(request.workers):
+        takes = f" --set takes only {', '.join(sorted(shared))} here." if shared else ""
         raise BenchError(
-            f"A {others[0].noun} brings its own job, so --job, --set and --workers would change "
-            "nothing. Drop them; say what it does with the arm's workers= and global_batch=."
+            f"A {others[0].noun} brings its own job, so {unused[0]} would change nothing. Drop it, "
+            f"and make that change in the {others[0].noun} itself.{takes}"
         )
     host = describe_host(Survey.of(Environment(), {}).gpus)
-    repeats = request.repeats or 1
-    return Plan(others, others[0].noun, host, mode or "sequential", repeats, assets.Prepared())
+    mode = mode or ("sequential" if host.gpus else "lockstep")
+    repeats = request.repeats
+    if not repeats and not request.budget_seconds and not any(o.is_open_ended for o in others):
+        repeats = _OWN_JOB_REPEATS if all(other.is_paced for other in others) else 1
+    budget = request.budget_seconds
+    return Plan(
+        others, others[0].noun, host, mode, repeats, assets.Prepared(), (), budget, notes=notices
+    )
+
+
+def _plan_own_job(arm: Arm, request: Request) -> PlannedArm:
+    kind = kind_of(arm.stack)
+    shared = {key: value for key, value in request.overrides.items() if key in kind.shared_keys}
+    return kind.from_typed(dataclasses.replace(arm, settings=shared | dict(arm.settings)))
 
 
 def _training_the_job(request: Request) -> list[Arm]:

@@ -24,7 +24,7 @@ from bench.report import (
     time_charts,
     wording,
 )
-from bench.report.parity import parity_lines
+from bench.report.parity import cause_lines, parity_lines
 
 _CHARTS = {
     "speed-quality": score_charts.speed_against_quality,
@@ -58,6 +58,7 @@ class Chart:
 class Section:
     title: str
     finding: str
+    causes: list[str]
     setting: str
     parities: list[tuple[str, str]]
     """Each parity level, with the line that explains it."""
@@ -130,6 +131,7 @@ def _section(group: Group, number: int, out: Path) -> Section:
     return Section(
         title=wording.title(group),
         finding=wording.finding(group),
+        causes=cause_lines(each.parity for each in group.comparisons),
         setting=wording.setting(group),
         parities=parity_lines(group),
         remarks=wording.remarks(group),

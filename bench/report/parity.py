@@ -1,10 +1,11 @@
 """Words the evidence for a parity level."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 from bench.analysis.comparison import Comparison
 from bench.analysis.groups import Group
-from bench.analysis.parity import LEVELS, Parity, worst_of
+from bench.analysis.levels import LEVELS, Parity, worst_of
 from bench.report.sentences import sentence
 
 
@@ -17,11 +18,25 @@ def differences(parity: Parity) -> list[str]:
 
 def parity_line(comparison: Comparison) -> str:
     parity = comparison.parity
-    facts = differences(parity)
-    if parity.level in ("identical", "equivalent") and parity.probe_deviation is not None:
-        facts += _evidence(parity)
-    return (
-        f"{comparison.baseline} against {comparison.candidate}: {parity.level} ({'; '.join(facts)})"
+    explained = [sentence(cause.note) for cause in parity.causes]  # those get lines of their own
+    facts = [text for text in differences(parity) if text not in explained]
+    if parity.level in ("identical", "equivalent"):
+        if parity.probed_steps:
+            facts.append(_script_evidence(parity))
+        elif parity.probe_deviation is not None:
+            facts += _evidence(parity)
+    line = f"{comparison.baseline} against {comparison.candidate}: {parity.level}"
+    return f"{line} ({'; '.join(facts)})" if facts else line
+
+
+def cause_lines(parities: Iterable[Parity]) -> list[str]:
+    """Words each cause once, though several comparisons may have it."""
+    return list(
+        dict.fromkeys(
+            f"{'Remark' if cause.harmless else 'Cause'} ({cause.kind}): {sentence(cause.note)}"
+            for parity in parities
+            for cause in parity.causes
+        )
     )
 
 
@@ -36,6 +51,14 @@ def parity_lines(group: Group) -> list[tuple[str, str]]:
         )
         alone = [joint, *(each for each in alone if each.candidate not in names)]
     return [(each.parity.level, parity_line(each)) for each in alone]
+
+
+def _script_evidence(parity: Parity) -> str:
+    exact, own = parity.probe_deviation, parity.own_precision_deviation
+    return (
+        f"from the same weights and rows, the gradients of {parity.probed_steps} steps agree "
+        + (f"{_agreement(own)} in low precision" if own is not None else _agreement(exact or 0))
+    )
 
 
 def _evidence(parity: Parity) -> list[str]:

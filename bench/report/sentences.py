@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from bench import units
 from bench.analysis.notes import Kind, Note
+from bench.report import causes
 
 _PACKAGES_NAMED = 3
 _POWER_CAP = (
@@ -80,7 +81,26 @@ _WORDING: dict[Kind, str | Callable[..., str]] = {
         f"{_only_in_one(extra) if extra else ''}. If this is meant to test an upgrade, check each "
         "arm's python=."
     ),
+    "samples_from_model": lambda samples: (
+        "The script uses no DataLoader, so each backward pass is counted as "
+        f"{units.count(samples, 'sample')}, which is what its first layer was given in the probe."
+    ),
+    "script_resumed": lambda file: (
+        (
+            f"The script read {file}, which an earlier launch wrote"
+            if file
+            else "The script's optimizer already had a state"
+        )
+        + ", so it seems to resume from a checkpoint. Switch that off, or give each launch an empty "
+        "output folder."
+    ),
     # Warnings
+    "script_ended": "The script ended by itself after {steps:,} of the {planned:,} steps that bench "
+    "would have let it take.",
+    "side_work": lambda steps: (
+        f"The script evaluated or saved during {units.count(steps, 'step')}. That time is reported "
+        "apart, and is no part of its speed."
+    ),
     "resumed_after_failure": "It was resumed from step {step:,} after a failure: {error}",
     "resumed_alone": "A repeat was resumed without the other arms to take turns with, so ratios "
     "between the arms leave it out. Add one with `bench resume --add-repeats 1`.",
@@ -152,6 +172,7 @@ _WORDING: dict[Kind, str | Callable[..., str]] = {
         f"reported norm of {step.gradient_norm:.4g} and "
         f"{f'clipping at {limit:g}' if limit else 'no clipping'} give {expected:.4g}"
     ),
+    **causes.WORDING,
     # Disturbances
     "shared_gpu": "Another process used the GPU",
     "gpu_without_nccl": "Horovod had no NCCL on the GPU",

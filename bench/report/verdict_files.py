@@ -7,10 +7,12 @@ from xml.etree import ElementTree
 
 from bench import units
 from bench.analysis.comparison import Comparison
+from bench.analysis.levels import LEVELS
 from bench.analysis.verdicts import Verdict, worst
 from bench.report import wording
-from bench.report.parity import differences, parity_line
+from bench.report.parity import cause_lines, differences, parity_line
 from bench.report.plain import bounds, markdown, markdown_table
+from bench.report.sentences import sentence
 
 OUTCOME_HEADER = ("Metric", "Candidate against baseline (95% interval)", "Limit", "Verdict")
 
@@ -35,7 +37,8 @@ def _scope(comparison: Comparison) -> str:
 
 
 def remarks(comparison: Comparison) -> list[str]:
-    lines = [f"Parity of {parity_line(comparison)}", *wording.reasons(comparison)]
+    lines = [f"Parity of {parity_line(comparison)}", *cause_lines([comparison.parity])]
+    lines += wording.reasons(comparison)
     if job := wording.comparison_title(comparison):
         lines.insert(0, f"Job: {job}")
     if changes := wording.package_changes(comparison.changed_packages):
@@ -45,6 +48,14 @@ def remarks(comparison: Comparison) -> list[str]:
 
 def as_data(comparisons: Sequence[Comparison]) -> dict[str, Any]:
     return {"verdict": overall(comparisons), "comparisons": [_data(each) for each in comparisons]}
+
+
+def check_data(comparisons: Sequence[Comparison]) -> dict[str, Any]:
+    """What `bench check --json` prints, which is the same without anything about speed."""
+    timed = ("speed_ratio", "low", "high", "repeats", "repeats_needed", "metrics", "shortened")
+    each = [{k: v for k, v in _data(one).items() if k not in timed} for one in comparisons]
+    level = max((one.parity.level for one in comparisons), key=LEVELS.index)
+    return {"verdict": overall(comparisons), "parity": level, "comparisons": each}
 
 
 def as_markdown(comparisons: Sequence[Comparison]) -> str:
@@ -94,6 +105,7 @@ def _data(comparison: Comparison) -> dict[str, Any]:
         "verdict": comparison.verdict,
         "parity": parity.level,
         "differences": differences(comparison.parity),
+        "causes": [{"kind": cause.kind, "text": sentence(cause.note)} for cause in parity.causes],
         "probe_deviation": parity.probe_deviation,
         "own_precision_deviation": parity.own_precision_deviation,
         "loss_drift": parity.loss_drift,

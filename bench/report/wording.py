@@ -11,7 +11,7 @@ from bench.analysis.arms import ArmRuns
 from bench.analysis.comparison import Comparison, Outcome
 from bench.analysis.groups import Group
 from bench.analysis.intervals import Interval
-from bench.analysis.parity import Parity
+from bench.analysis.levels import Parity
 from bench.analysis.summary import Result
 from bench.analysis.verdicts import METRICS
 from bench.jobs.load import builtin_jobs, read_job
@@ -94,15 +94,18 @@ def setting(group: Group) -> str:
 
 def finding(group: Group) -> str:
     """Says who is faster, by how much, how surely, and whether the work was the same."""
+    on = f"On {title(group)}"
+    if group.example.record.observed and (steps := group.example.training.steps):
+        on = f"Over {units.count(steps, 'step')}"
     if not group.comparisons:
-        return f"On {title(group)}, {_alone(group.arms[group.baseline])}."
+        return f"{on}, {_alone(group.arms[group.baseline])}."
     if len(group.comparisons) > 2:
-        return f"On {title(group)}, {_among_many(group)}."
+        return f"{on}, {_among_many(group)}."
     parities = [_parity_clause(comparison.parity) for comparison in group.comparisons]
     clauses = [_speed_clause(comparison, group) for comparison in group.comparisons]
     if len(set(parities)) == 1:
-        return f"On {title(group)}, {'; '.join(clauses)}; {parities[0]}."
-    return f"On {title(group)}, {'; '.join(map('{}, and {}'.format, clauses, parities))}."
+        return f"{on}, {'; '.join(clauses)}; {parities[0]}."
+    return f"{on}, {'; '.join(map('{}, and {}'.format, clauses, parities))}."
 
 
 def projections(group: Group) -> list[str]:
@@ -200,6 +203,12 @@ def _alone(arm: ArmRuns) -> str:
     if scores := {name: s for key, name in names if (s := arm.score(key))}:
         values = "/".join(units.score(score.estimate) for score in scores.values())
         facts.append(f"scored {'/'.join(scores)} {values}")
+    if (
+        not facts
+        and (wall := arm.figure(lambda run: run.timing.wall_seconds))
+        and arm.runs[0].record.origin
+    ):
+        facts.append(f"ran for {units.duration(wall.estimate)}")
     return f"{arm.label} {' and '.join(facts) or 'completed'}, with no other arm to compare"
 
 
@@ -242,6 +251,10 @@ def _speed_clause(comparison: Comparison, group: Group) -> str:
         if any(run.status == "failed" for run in arm.runs):
             return f"{arm.label} failed, so {new} cannot be compared with {old}"
     times = _training_times(*arms) if group.imported else ""
+    walls = [arm.figure(lambda run: run.timing.wall_seconds) for arm in arms]
+    if speed is None and not times and walls[0] and walls[1]:
+        taken = " against ".join(units.duration(wall.estimate) for wall in walls if wall)
+        times = f" (by the wall clock, with start-up, {taken})"
     if speed is None:
         return f"there is no speed by which to compare {new} with {old}{times}"
     if comparison.disturbances:

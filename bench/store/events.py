@@ -10,6 +10,8 @@ from bench.wire.events import (
     Checkpoint,
     End,
     Evaluation,
+    Inherited,
+    OffClock,
     Peaks,
     Phase,
     Probed,
@@ -130,6 +132,8 @@ class RankEvents:
     peaks: Peaks | None = None
     peaks_so_far: Peaks | None = None
     probed: list[Probed] = field(default_factory=list)
+    off_clock: list[OffClock] = field(default_factory=list)
+    inherited: Inherited | None = None
 
 
 @dataclass

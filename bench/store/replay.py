@@ -118,6 +118,10 @@ def _take(fields: dict[str, Any], events: ev.Events, rank: ev.RankEvents) -> Non
             rank.start = _checked(wire.Start, fields)
         case "probed":
             rank.probed.append(_checked(wire.Probed, fields))
+        case "off_clock":
+            rank.off_clock.append(_checked(wire.OffClock, fields))
+        case "inherited":
+            rank.inherited = _checked(wire.Inherited, fields)
         case "trained":
             rank.trained = _checked(wire.Trained, fields)
         case "peaks":

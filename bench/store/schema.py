@@ -1,8 +1,10 @@
 """Defines format version 1 of run.json and experiment.json. See docs/results.md."""
 
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
+
+from bench.wire.observed import Observation
 
 FORMAT_VERSION = 1
 RUN_FILE = "run.json"
@@ -64,6 +66,9 @@ class ProbeStep(Stored):
     """The norm of the gradient that the optimizer received, if the runner shows its state."""
     received_norms: dict[str, float] = {}
     """That norm for each parameter. Only the fp32 probe stores these."""
+    loss_weights: list[float] = []
+    """The factor with which each micro-batch's loss went into the backward pass, on all ranks."""
+    ranks_share_samples: bool = False
 
 
 class Probe(Stored):
@@ -81,6 +86,8 @@ class Probe(Stored):
     gpu_memory_bytes: int | None
     peak_flops_per_second: float | None = None
     """The peak rate of matrix products in this precision, summed over the ranks."""
+    observed: Observation | None = None
+    """What the probe of a script saw, beyond the figures of `steps`."""
 
 
 class Origin(Stored):
@@ -139,6 +146,11 @@ class RunRecord(Stored):
     owner: Owner | None = None
     origin: Origin | None = None
 
+    @property
+    def observed(self) -> Observation | None:
+        """What is known of a script's training. Runs of bench's own loop have a recipe instead."""
+        return self.probes[-1].observed if self.probes else None
+
 
 class StoredArm(Stored):
     label: str
@@ -153,7 +165,9 @@ class StoredArm(Stored):
 
 
 class StoredCommand(Stored):
-    stack: ClassVar[str] = "command"
+    """An arm that brings its own job: a command or a script."""
+
+    stack: str = "command"
     label: str
     position: int
     """The arm's index among all arms, from 0."""

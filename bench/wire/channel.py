@@ -17,19 +17,23 @@ class Channel:
 
     def wait(self, problem: str | None = None) -> Message:
         """Reports that this rank is idle, and returns the launcher's next request."""
-        return decode(self._exchange(Idle(problem)))
+        return self.exchange(Idle(problem))
 
     def fail(self, failure: Failed) -> None:
         """Reports an error and waits to be killed.
 
         Exiting would break the other ranks' connections, and their errors could hide this one.
         """
-        self._exchange(failure)
+        self.send(failure)
+        self._file.readline()
 
-    def _exchange(self, message: Message) -> bytes:
+    def exchange(self, message: Message) -> Message:
+        self.send(message)
+        return decode(self._file.readline())
+
+    def send(self, message: Message) -> None:
         self._file.write(message.encode())
         self._file.flush()
-        return self._file.readline()
 
 
 class Heartbeat:

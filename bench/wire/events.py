@@ -33,6 +33,24 @@ class Probed:
     step: int
     loss_factor: float
     received_norms: dict[str, float] | None = None
+    loss_weights: list[float] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class OffClock:
+    """A script evaluated or saved during this step. The step's own times leave that out."""
+
+    step: int
+    evaluation_seconds: float
+    checkpoint_seconds: float
+
+
+@dataclass(frozen=True)
+class Inherited:
+    """A script started from what an earlier launch had left behind."""
+
+    file: str | None
+    """None means that its optimizer already had a state."""
 
 
 @dataclass(frozen=True)

@@ -65,3 +65,19 @@ class Idle(Message):
 class Failed(Message):
     error: str
     cause: Cause
+
+
+@dataclass(frozen=True)
+class FirstStep(Message):
+    """A process of a user's script has taken its first step, and is now an idle rank."""
+
+    rank: int
+    workers: int
+    pid: int
+
+
+@dataclass(frozen=True)
+class Ended(Message):
+    """A script's rank is exiting by itself."""
+
+    crashed: bool

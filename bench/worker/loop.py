@@ -44,9 +44,10 @@ def steps(
             group["lr"] = rate * schedule(number - 1)
 
         factor = probe.loss_factor(number) if probe else 1.0
-        yield TrainingStep(
+        step = TrainingStep(
             number, batches, weight, factor, config, place, workload, scaler, recorder
         )
+        yield step
 
         if job["prefetch"]:
             recorder.mark("other")
@@ -56,7 +57,7 @@ def steps(
             with recorder.paused():
                 recorder.note(update_norm=probe.update_norm())
                 received = probe.received_norms(recorder.gradient_norm)
-                requests.events.record(Probed(number, factor, received))
+                requests.events.record(Probed(number, factor, received, step.loss_weights))
         elif job["added_delay"]:
             recorder.drain()
             _spin(job["added_delay"] * (time.perf_counter() - began))

@@ -26,7 +26,7 @@ from bench.worker.protocol import Runner
 from bench.worker.recorder import Recorder
 from bench.worker.requests import RequestHandler
 from bench.worker.step import make_scaler
-from bench.worker.tensors import DTYPES
+from bench.worker.tensors import DTYPES, gpu_uuid
 from bench.worker.tracing import traced
 
 
@@ -84,7 +84,7 @@ def _run(config: RankConfig, rank: int, scratch: Path, channel: Channel, events:
         rank=rank,
         host=place.host,
         pid=os.getpid(),
-        gpu_uuid=_gpu_uuid(device),
+        gpu_uuid=gpu_uuid(device),
         threads=torch.get_num_threads(),
         cores=sorted(os.sched_getaffinity(0)),
         weights_digest=weights_digest(runner.weights()),
@@ -137,13 +137,6 @@ def _configure(config: RankConfig, local_rank: int) -> torch.device:
         torch.backends.cuda.enable_cudnn_sdp(False)
     torch.cuda.set_device(local_rank)
     return torch.device("cuda", local_rank)
-
-
-def _gpu_uuid(device: torch.device) -> str | None:
-    if device.type != "cuda":
-        return None
-    uuid = getattr(torch.cuda.get_device_properties(device), "uuid", None)
-    return None if uuid is None else str(uuid)
 
 
 def _peak_speed(config: RankConfig, device: torch.device) -> float | None:

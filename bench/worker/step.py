@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
 
@@ -47,6 +47,8 @@ class TrainingStep:
     _recorder: Recorder
     _passes: int = 0
     _updating: bool = False
+    loss_weights: list[float] = field(default_factory=list)
+    """In the probe: the factor with which each micro-batch's loss went into the backward pass."""
 
     def loss(self, model: torch.nn.Module, batch: Batch) -> torch.Tensor:
         self._recorder.heartbeat.beat()
@@ -55,6 +57,8 @@ class TrainingStep:
             outputs = model(**batch.inputs)
         loss = self._workload.loss(outputs, batch) / self._weight
         self._recorder.consumed(batch, loss)
+        if self._config.probe and loss.requires_grad:
+            loss.register_hook(lambda weight: self.loss_weights.append(float(weight)))
         if self._loss_factor != 1:
             loss = loss * self._loss_factor
         scaled: torch.Tensor = self._scaler.scale(loss)

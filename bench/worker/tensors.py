@@ -1,4 +1,4 @@
-"""Whole tensors from sharded ones, and the names of their types."""
+"""Whole tensors from sharded ones, and the names of their types and devices."""
 
 from __future__ import annotations
 
@@ -20,6 +20,12 @@ def gathered(tensor: Any) -> torch.Tensor:
     return whole
 
 
+def local(tensor: Any) -> torch.Tensor:
+    """This rank's part of a tensor that may be sharded."""
+    part: torch.Tensor = tensor.to_local() if is_sharded(tensor) else tensor
+    return part
+
+
 def whole(value: Any) -> Any:
     """Gathers a sharded tensor onto the host, where it never counts as the stack's GPU memory."""
     return gathered(value.detach()).cpu() if is_sharded(value) else value
@@ -39,3 +45,10 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 def dtype_names(tensors: Iterable[torch.Tensor]) -> str:
     return "+".join(sorted({dtype_name(tensor.dtype) for tensor in tensors}))
+
+
+def gpu_uuid(device: torch.device) -> str | None:
+    if device.type != "cuda":
+        return None
+    uuid = getattr(torch.cuda.get_device_properties(device), "uuid", None)
+    return None if uuid is None else str(uuid)

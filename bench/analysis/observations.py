@@ -1,0 +1,85 @@
+"""Joins what the ranks of a script saw in its probe, and measures distances between sketches."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from bench.wire.observed import Observation, ObservedStep, OwnRows
+
+Sketches = Mapping[str, Sequence[float]]
+"""For each parameter, a tensor's norm and its random projections."""
+_SAME_REPLICAS = 1e-3
+_REPEATED = 0.25
+"""Samplers pad the last batch with a few rows that another rank has too."""
+_KEPT_INDICES = 64
+
+
+def join_observations(ranks: Sequence[Observation]) -> Observation:
+    first, others = ranks[0], ranks[1:]
+    obstacles = [name for rank in ranks for name in rank.obstacles]
+    if any(rank.parameters.keys() != first.parameters.keys() for rank in others):
+        obstacles.append("model_parallel")
+    rows = [rank.rows for rank in ranks if rank.rows]
+    if len({(each.dataset_rows, each.dataset_digest) for each in rows}) > 1:
+        obstacles.append("sharded_rows")
+    steps = [*zip(*(rank.steps for rank in ranks), strict=False)]
+    joined = replace(first, steps=[_joined_step(each) for each in steps])
+    joined.obstacles = list(dict.fromkeys(obstacles))
+    if first.rows:
+        joined.rows = replace(
+            first.rows,
+            indices=first.rows.indices[:_KEPT_INDICES],
+            second_epoch=first.rows.second_epoch and first.rows.second_epoch[:_KEPT_INDICES],
+            first_round=sorted(row for each in rows for row in each.indices[: first.micro_batch]),
+        )
+    if "model_parallel" in obstacles or not others:
+        return joined
+    if "sharded_rows" not in obstacles:
+        same_inputs = all(a.inputs == b.inputs and a.inputs[0] for a, b, *_ in steps)
+        joined.repeated_share = _repeated_share(rows) if len(rows) > 1 else float(same_inputs)
+    joined.starts_apart = any(
+        rank.parameters[name].initial != parameter.initial
+        for rank in others
+        for name, parameter in first.parameters.items()
+        if not first.broadcasts_weights
+    )
+    for number, (own, *theirs) in enumerate(steps, 1):
+        if any(distance(own.gradients, each.gradients) > _SAME_REPLICAS for each in theirs):
+            return replace(joined, gradients_apart_at=number)
+    return joined
+
+
+def length(sketches: Sketches) -> float:
+    return math.hypot(*(figures[0] for figures in sketches.values()))
+
+
+def gaps(a: Sketches, b: Sketches, scale: float = 1.0) -> dict[str, float]:
+    """Estimates the norm of `a - b / scale` for each parameter. A missing one counts as zero."""
+    found = {}
+    for name in {**a, **b}:
+        x, y = a.get(name, (0, 0, 0)), [each / scale for each in b.get(name, (0, 0, 0))]
+        found[name] = max(abs(x[0] - y[0]), math.dist(x[1:], y[1:]) / math.sqrt(len(x) - 1))
+    return found
+
+
+def distance(a: Sketches, b: Sketches, scale: float = 1.0) -> float:
+    """Estimates the norm of `a - b / scale` over all parameters, relative to the longer one."""
+    return math.hypot(*gaps(a, b, scale).values()) / (max(length(a), length(b) / scale) or 1)
+
+
+def _joined_step(ranks: Sequence[ObservedStep]) -> ObservedStep:
+    return replace(
+        ranks[0],
+        inputs=[sum(each) for each in zip(*(rank.inputs for rank in ranks), strict=True)],
+        loss_terms=[terms for rank in ranks for terms in rank.loss_terms],
+    )
+
+
+def _repeated_share(rows: Sequence[OwnRows]) -> float:
+    own, other = rows[0].indices, set(rows[1].indices)
+    if len(set(own)) < 0.9 * len(own):  # it samples with replacement, so some rows are shared
+        return float(own == rows[1].indices)
+    if (rows[0].epoch_rows or 0) >= rows[0].dataset_rows > len(rows) * _KEPT_INDICES:
+        return 1.0
+    share = sum(row in other for row in own) / len(own)
+    return share if share > _REPEATED else 0.0

@@ -1,0 +1,38 @@
+"""`bench check`: only the parity probes, which take seconds where a timed experiment takes minutes."""
+
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+from bench.analysis.comparison import Comparison
+from bench.analysis.pairing import compare_probed
+from bench.analysis.results import load_results
+from bench.cluster.coordinator import Coordinator
+from bench.collect.progress import Display
+from bench.errors import BenchError
+from bench.experiment.repeats import Experiment
+from bench.launch import interrupts
+from bench.planning.planner import make_plan
+from bench.planning.request import RunOptions
+
+
+def check(options: RunOptions) -> list[Comparison]:
+    """Compares each arm with the first, or a lone arm with itself."""
+    plan = make_plan(replace(options.request(), mode="sequential", repeats=1))
+    for arm in (arm for arm in plan.arms if not arm.is_paced):
+        raise BenchError(f"bench cannot see inside a {arm.noun}. Give {arm.label} with --script.")
+    with (
+        tempfile.TemporaryDirectory(prefix="bench-") as scratch,
+        Display() as display,
+        interrupts.handled(),
+    ):
+        for line in plan.notes:
+            display.say(line)
+        experiment = Experiment.create(plan, Path(scratch), None, display, Coordinator())
+        experiment.probe(experiment.record.labels)
+        # A run without steps carries each arm's probes and settings to the usual analysis.
+        for arm in (arm for arm in plan.arms if arm.label in experiment.probes):
+            arm.open_run(experiment, repeat=1).end("interrupted")
+        runs = {run.record.label: run for run in load_results([experiment.folder])}
+    baseline, *others = (runs[arm.label] for arm in plan.arms)
+    return [compare_probed(baseline, run) for run in others or [baseline]]

@@ -1,0 +1,176 @@
+"""The script arm: a user's own training script, unedited, which bench watches from inside."""
+
+import re
+import shutil
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from datetime import datetime
+from pathlib import Path
+
+from bench.analysis.probe_events import read_script_probe, unobserved_probe
+from bench.errors import BenchError
+from bench.jobs.arms import Arm
+from bench.launch.arm import BASELINE_FOLDER, ExperimentState, Plan, PlannedArm
+from bench.launch.program import Program
+from bench.launch.script_run import ScriptLaunch, ScriptProbeRun, ScriptRun
+from bench.launch.spec import Controls, most_untimed
+from bench.launch.turns import drive
+from bench.store import owner, write
+from bench.store.read import read_record
+from bench.store.schema import RUN_FILE, Probe, RunRecord, StoredCommand
+from bench.wire.observed import LOSS_FACTORS, ObserverConfig
+
+_UNTIMED_STEPS = 10
+_SEVERAL_HOSTS = re.compile(
+    r"^(\S*/)?(srun|sbatch|ssh|pdsh) |--(nnodes|num[-_]nodes|num[-_]machines)[= ](?!1( |$|:1))"
+)
+_PROBE_VARIABLES = {"TORCH_COMPILE_DISABLE": "1"}
+"""The probe's hooks would break compiled graphs, and compiling them would take minutes."""
+_NOTICE = (
+    "bench launches each script several times, and ends it after a few steps. Its output folders "
+    "and experiment trackers will see those launches, so give it a scratch folder and switch "
+    "tracking off. The first launch is a probe on other weights and rows, whose checkpoints are "
+    "thrown away."
+)
+
+
+@dataclass(frozen=True)
+class ScriptArm(PlannedArm):
+    noun = "script"
+    trains_the_job, is_paced = False, True
+    description = "Your own PyTorch script, unedited and watched from inside; see --script"
+    shared_keys = ("max_steps", "untimed_steps", "hang_seconds")
+    keys = ("run", "cwd", *shared_keys)
+
+    label: str
+    program: Program
+    limits: dict[str, int]
+    """The values of those `shared_keys` that were given."""
+
+    @classmethod
+    def from_typed(cls, arm: Arm) -> "ScriptArm":
+        program, limits = Program.of(arm, cls.keys), {}
+        if _SEVERAL_HOSTS.search(" ".join(program.words)):
+            raise BenchError(
+                f"{arm.label}: bench cannot yet watch a script on several hosts. Start bench on one "
+                "host with a command for that host alone, or time it as a `command` arm."
+            )
+        for key in (key for key in cls.shared_keys if key in arm.settings):
+            text, least = str(arm.settings[key]).removesuffix(".0"), int(key != "untimed_steps")
+            if not (text.isdecimal() and len(text) < 10 and int(text) >= least):
+                raise BenchError(
+                    f"{key} cannot be {text!r} for a script. Give a whole number from {least}."
+                )
+            limits[key] = int(text)
+        return cls(arm.label, program, limits)
+
+    @classmethod
+    def as_typed(cls, stored: StoredCommand, env: Mapping[str, str], keep_seed: bool) -> Arm:
+        return Arm(stored.label, stored.stack, None, env, stored.settings)
+
+    @property
+    def variables(self) -> Mapping[str, str]:
+        return self.program.env
+
+    @property
+    def is_open_ended(self) -> bool:
+        return "max_steps" not in self.limits
+
+    def notice(self) -> str:
+        return _NOTICE
+
+    def stored(self, plan: Plan) -> StoredCommand:
+        return StoredCommand(
+            stack=self.noun,
+            label=self.label,
+            position=plan.arms.index(self),
+            settings=self.program.settings | self.limits,
+            env=plan.stored_env(self),
+        )
+
+    def describe(self, plan: Plan) -> str:
+        return f"{self.label}: {self.program}"
+
+    def job_steps(self, plan: Plan) -> int:
+        return self.limits.get("max_steps", 0)
+
+    def probe(self, experiment: ExperimentState) -> list[Probe] | None:
+        probes = experiment.folder / "probes"
+        folder = probes / write.folder_name(experiment.record, self.label)
+        if (saved := folder / "probe.json").exists():
+            return [Probe.model_validate_json(saved.read_text())]
+        (baseline := probes / BASELINE_FOLDER).mkdir(parents=True, exist_ok=True)
+        config = ObserverConfig(str(folder), baseline=str(baseline))
+        run = self._run_probe(experiment, config)
+        if run.status == "failed" and run.used_autocast and not run.fault:
+            # Some kernels have no fp32 version, and fp32 activations may not fit.
+            run = self._run_probe(experiment, replace(config, keeps_autocast=True))
+        if run.fault:
+            experiment.display.say(f"{run.title} {run.status}: {run.error}")
+            return [unobserved_probe(run.seconds)]
+        if run.status != "completed":
+            self.fail_in_probe(experiment, run)
+            return None
+        for name in ("weights.pt", "rows.json"):  # the first script to get this far is the baseline
+            if (draft := (baseline / name).with_suffix(".draft")).exists():
+                draft.rename(baseline / name)
+        write.write_record(saved, probe := read_script_probe(folder, run.script.workers))
+        return [probe]
+
+    def open_run(self, experiment: ExperimentState, repeat: int) -> ScriptRun:
+        probes = experiment.probes.get(self.label, [])
+        seen = probes[-1].observed if probes else None
+        lengths = (self.job_steps(experiment.plan), experiment.record.shortened_steps)
+        steps = min(filter(None, (*lengths, seen and seen.job_steps)), default=1)
+        untimed = min(self.limits.get("untimed_steps", _UNTIMED_STEPS), most_untimed(steps))
+        lockstep, stored = experiment.plan.mode == "lockstep", self.stored(experiment.plan)
+        controls = Controls.for_scripts(lockstep)
+        record = write.run_record(
+            experiment.record,
+            self.label,
+            repeat,
+            stack=self.noun,
+            options=self.program.settings,
+            env=stored.env,
+            controls=controls.recorded(),
+            hosts=[experiment.record.host],
+            planned_steps=steps,
+            untimed_steps=untimed,
+            probes=probes,
+            notes=experiment.record.notes,
+        )
+        if seen:
+            facts = ("workers", "device", "job_steps", "python", "versions")
+            record = record.model_copy(update={name: getattr(seen, name) for name in facts})
+        earlier = _first_launch(experiment.folder)
+        folder = write.new_attempt(experiment.folder, record)
+        config = ObserverConfig(
+            str(folder),
+            samples_per_pass=seen and seen.samples_per_pass,
+            earlier_launches=(earlier, time.time()) if earlier else None,
+        )
+        launch = self._launch(f"repeat {repeat}", config, controls.variables, steps, untimed)
+        run = ScriptRun(launch, folder, experiment.nvml, lockstep)
+        run.on_end.enter_context(owner.hold(folder))
+        return run
+
+    def _launch(
+        self, role: str, config: ObserverConfig, variables: dict[str, str], steps: int, untimed: int
+    ) -> ScriptLaunch:
+        title, hang_seconds = f"{self.label} ({role})", self.limits.get("hang_seconds")
+        return ScriptLaunch(title, self.program, config, variables, steps, untimed, hang_seconds)
+
+    def _run_probe(self, experiment: ExperimentState, config: ObserverConfig) -> ScriptProbeRun:
+        shutil.rmtree(config.folder, ignore_errors=True)
+        experiment.before_launch()
+        launch = self._launch("probe", config, _PROBE_VARIABLES, len(LOSS_FACTORS), 1)
+        run = ScriptProbeRun(launch, Path(config.folder), experiment.nvml, lockstep=False)
+        drive([run], launch.last_step, experiment.display)
+        return run
+
+
+def _first_launch(experiment: Path) -> float | None:
+    """Returns when the experiment's first timed run was created, if there has been one."""
+    times = [read_record(file, RunRecord).created for file in experiment.glob(f"*-r1/{RUN_FILE}")]
+    return datetime.fromisoformat(min(times)).timestamp() if times else None

@@ -1,0 +1,250 @@
+"""The ranks of a user's script, which its own launcher starts and which then call in to bench."""
+
+import dataclasses
+import json
+import os
+import select
+import signal
+import socket
+import time
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from bench import units
+from bench.launch import process
+from bench.launch.local_ranks import LocalRanks, RankFailed, main_thread, read_message
+from bench.launch.program import ProcessTree, Program
+from bench.launch.rank_group import Tick
+from bench.wire.messages import Cause, Ended, FirstStep
+from bench.wire.observed import SCRATCH_VARIABLE, ObserverConfig
+
+_STARTUP = Path(__file__).parent.parent / "observer/startup"
+_POLL_SECONDS = 0.2
+_LAST_WORDS_SECONDS = 10.0
+"""A launcher gets this long to report a rank's error and exit."""
+_NOT_REACHED = (
+    "bench's observer did not reach its Python. The observer arrives on PYTHONPATH, so drop -I, -E "
+    "and -S, and extend that variable instead of replacing it, as in PYTHONPATH=src:$PYTHONPATH. "
+    "For a container, run bench inside it"
+)
+
+
+class ScriptRanks(LocalRanks):
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder)
+        self.workers = 0
+        self.ended: set[int] = set()
+        """The ranks that have reached the end of the script."""
+        self._log = folder / "logs/output.log"
+        self._tree: ProcessTree | None = None
+        self._listener = socket.socket(socket.AF_UNIX)
+
+    def launch(
+        self, program: Program, config: ObserverConfig, variables: Mapping[str, str]
+    ) -> None:
+        (self.scratch / "config.json").write_text(json.dumps(dataclasses.asdict(config)))
+        self._listener.bind(str(self.scratch / "socket"))
+        self._listener.listen(1024)
+        own = program.env.get("PYTHONPATH", os.environ.get("PYTHONPATH"))
+        ours = {"PYTHONPATH": os.pathsep.join(filter(None, [str(_STARTUP), own]))}
+        ours[SCRATCH_VARIABLE] = str(self.scratch)
+        variables = {k: v for k, v in variables.items() if k not in program.env} | ours
+        try:
+            self._tree = ProcessTree(program, self._log, variables)
+        except OSError as error:
+            raise RankFailed(f"{program.words[0]} cannot be started: {error.strerror}.") from None
+
+    @property
+    def tree(self) -> ProcessTree:
+        assert self._tree
+        return self._tree
+
+    def await_first_step(self, tick: Tick, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while not self.workers or len(self._sockets) < self.workers:
+            if select.select([self._listener], [], [], _POLL_SECONDS)[0]:
+                self._accept()
+                continue
+            members = self.tree.members()
+            # A wrapper may return while the training that it has started goes on.
+            if (code := self.tree.wait(0)) or (code == 0 and not members) or self.fault:
+                raise self._failure(
+                    code, f"the script ended before its first step: {self._stage()}"
+                )
+            if any(map(self._is_unobserved, members)):
+                raise self._failure(None, _NOT_REACHED)
+            if time.monotonic() > deadline:
+                stack = next(iter(self.stacks([]).values()), "")
+                raise self._failure(
+                    None,
+                    f"the script took no step within {units.duration(seconds)}: {self._stage()}. If "
+                    "it is only slow to start, raise hang_seconds with --set"
+                    + (stack and f". It was here, innermost call first:\n{stack}"),
+                    "hang",
+                )
+            tick()
+        self.tree.members()
+
+    def await_exit(self, tick: Tick, seconds: float) -> str | None:
+        """Call this once the ranks have ended. Returns a remark if the exit was not a clean one."""
+        deadline = time.monotonic() + seconds
+        while (code := self.tree.wait(_POLL_SECONDS)) is None:
+            if select.select([self._listener], [], [], 0)[0]:
+                return (
+                    "The command went on to a second training, which bench ended at its first step."
+                )
+            if time.monotonic() > deadline:
+                raise self._failure(None, "the script finished training but did not exit", "hang")
+            tick()
+        if code and "terminate called" in process.last_lines(self._log, 200):
+            return (
+                "The script aborted while exiting, after all of its steps. Calling "
+                "torch.distributed.destroy_process_group() at its end usually prevents that."
+            )
+        if code:
+            raise self._failure(code, "")
+        return None
+
+    @property
+    def fault(self) -> str | None:
+        """The traceback of an error in the observer itself."""
+        file = self.scratch / "fault"
+        return file.read_text() if file.exists() else None
+
+    def listening_ports(self) -> set[int]:
+        ports = set()
+        for pid in self._tree.members() if self._tree else ():
+            with suppress(psutil.Error):
+                found = psutil.Process(pid).net_connections("tcp")
+                ports |= {each.laddr.port for each in found if each.status == psutil.CONN_LISTEN}
+        return ports
+
+    def receive(self, ready: Collection[Any]) -> None:
+        for rank in [rank for rank, each in self._sockets.items() if each in ready]:
+            message = read_message(self._sockets[rank])
+            self._busy.discard(rank)
+            if message is None or isinstance(message, Ended):
+                self._note_end(rank, message)
+        if not ready:
+            self.check()
+
+    def check(self) -> None:
+        if not self._tree:
+            return
+        for rank in [rank for rank in self._sockets if not _is_alive(self._processes[rank])]:
+            said = select.select([self._sockets[rank]], [], [], 0)[0]
+            self._note_end(rank, read_message(self._sockets[rank]) if said else None)
+        if not self.ended and (code := self.tree.wait(0)):
+            raise self._failure(code, "")
+
+    def stacks(self, first: Sequence[int]) -> dict[int, str]:
+        """Before the first step there are no ranks, so the youngest process with torch answers."""
+        pids = {rank: self._processes[rank].pid for rank in first}
+        watched = [p for p in self.tree.members() if (self.scratch / f"stack-{p}").exists()]
+        pids = pids or dict(enumerate(sorted(watched)[-1:]))
+        for pid in pids.values():
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGUSR2)
+        time.sleep(1)
+        dumps = {rank: (self.scratch / f"stack-{pid}").read_text() for rank, pid in pids.items()}
+        return {rank: main_thread(dump) for rank, dump in dumps.items()}
+
+    def stop(self) -> None:
+        """A data loader's workers stop too, or they would prepare batches in other arms' time."""
+        self.tree.send_signal(signal.SIGSTOP)
+        for rank in self._sockets:
+            process.wait_until_stopped(self._processes[rank])
+
+    def resume(self) -> None:
+        if self._tree:
+            self._tree.send_signal(signal.SIGCONT)
+
+    def kill(self) -> None:
+        if self._tree:
+            self._tree.kill()
+        for each in (self._listener, *self._sockets.values()):
+            each.close()
+        for child in self._processes.values():  # the next launch needs their ports and GPU memory
+            while _is_alive(child):
+                time.sleep(0.01)
+        self._processes, self._sockets, self._busy, self._tree = {}, {}, set(), None
+
+    def ending(self) -> str:
+        return f"Its output ends as follows (see {self._log}):\n{process.last_lines(self._log, 12)}"
+
+    def _accept(self) -> None:
+        connection = self._listener.accept()[0]
+        hello = read_message(connection)
+        if not isinstance(hello, FirstStep):
+            return connection.close()
+        if hello.rank in self._sockets:
+            connection.close()
+            problem = (
+                f"two processes both train as rank {hello.rank}. Run one training in each script"
+            )
+            raise self._failure(None, problem)
+        self.workers = hello.workers
+        self.attach(hello.rank, process.Descendant(hello.pid), connection)
+        self._busy.clear()
+
+    def _note_end(self, rank: int, message: object) -> None:
+        self._sockets.pop(rank).close()
+        self._busy.discard(rank)
+        if not isinstance(message, Ended) or message.crashed:
+            self.resume()
+            if (code := self.tree.wait(_LAST_WORDS_SECONDS)) != 0 or message or self.fault:
+                if self.ended and not message and not self.fault:
+                    return  # its launcher has ended it, because another rank aborted at exit
+                raise self._failure(code, f"rank {rank} of the script crashed")
+        self.ended.add(rank)
+
+    def _death(self, rank: int) -> RankFailed:
+        return self._failure(
+            self.tree.wait(_LAST_WORDS_SECONDS), f"rank {rank} of the script is gone"
+        )
+
+    def _failure(self, code: int | None, otherwise: str, cause: Cause = "error") -> RankFailed:
+        if fault := self.fault:
+            return RankFailed(
+                "bench's observer had an error of its own, which is no fault of the script. Please "
+                f"report it. Meanwhile a `command` arm can time the script.\n{fault.strip()}"
+            )
+        what = f"the script crashed with exit code {code}" if code else otherwise
+        if code and code < 0:
+            what = f"the script was killed by signal {-code} ({signal.strsignal(-code)})"
+            cause = "killed" if code == -signal.SIGKILL else cause
+        return RankFailed(f"{what}.\n{self.ending()}", cause)
+
+    def _stage(self) -> str:
+        """Says how far a script without a step has come."""
+        if self._sockets:
+            return (
+                f"only {len(self._sockets)} of its {self.workers} ranks stepped on this host. "
+                "Scripts on several hosts are not supported"
+            )
+        for pattern, stage in (
+            ("backward", "it computed gradients, but never called a torch optimizer's step()"),
+            ("stack-*", "it imported torch, but never called backward() and an optimizer's step()"),
+            ("python-*", "it never imported torch. For other frameworks, use a `command` arm"),
+        ):
+            if any(self.scratch.glob(pattern)):
+                return stage
+        return f"either it starts no Python, or {_NOT_REACHED}"
+
+    def _is_unobserved(self, pid: int) -> bool:
+        """Whether it has loaded torch without the observer. A fork has its parent's observer."""
+        with suppress(OSError, psutil.Error):
+            family = [pid, *(parent.pid for parent in psutil.Process(pid).parents())]
+            if not any((self.scratch / f"python-{each}").exists() for each in family):
+                return b"libtorch_python" in Path(f"/proc/{pid}/maps").read_bytes()
+        return False
+
+
+def _is_alive(child: process.Child) -> bool:
+    with suppress(psutil.Error):
+        return psutil.Process(child.pid).status() != psutil.STATUS_ZOMBIE
+    return False

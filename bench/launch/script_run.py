@@ -1,0 +1,142 @@
+"""A live run of a user's script, from its launch to the step at which bench ends it."""
+
+import socket
+import time
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from bench import units
+from bench.collect.nvml import Nvml
+from bench.collect.sampler import Sampler
+from bench.launch.local_ranks import RankFailed
+from bench.launch.paced_run import STARTUP_SECONDS, PacedRun
+from bench.launch.program import Program
+from bench.launch.rank_group import Tick
+from bench.launch.script_ranks import ScriptRanks
+from bench.store.replay import pids_by_gpu, read_events
+from bench.wire.events import EventFile, Peaks
+from bench.wire.messages import Proceed, RankRequest, Train
+from bench.wire.observed import ObserverConfig
+
+_NEXT_EPOCH_SECONDS = 10.0
+
+
+@dataclass(frozen=True)
+class ScriptLaunch:
+    title: str
+    program: Program
+    config: ObserverConfig
+    variables: Mapping[str, str]
+    last_step: int
+    untimed_steps: int
+    hang_seconds: float | None
+
+
+class ScriptRun(PacedRun):
+    """The first step is part of start-up, since only a step shows which processes are ranks."""
+
+    saves_checkpoints = True
+
+    def __init__(self, launch: ScriptLaunch, folder: Path, nvml: Nvml | None, lockstep: bool):
+        self.script = ScriptRanks(folder)
+        hang_seconds = launch.hang_seconds or STARTUP_SECONDS
+        super().__init__(launch.title, folder, self.script, [], nvml, lockstep, hang_seconds)
+        self._launch, self._has_ended = launch, False
+        self.last_step, self.untimed_steps = launch.last_step, launch.untimed_steps
+
+    def start(self, tick: Tick) -> None:
+        launch, script = self._launch, self.script
+        others = [each.script for each in self.siblings if isinstance(each, ScriptRun)]
+        taken = {port for other in others for port in other.listening_ports()}
+        config = replace(launch.config, moved_ports=_free_ports_for(taken))
+        with self.turn(tick):
+            self.enter("startup")
+            script.launch(launch.program, config, launch.variables)
+            script.await_first_step(tick, self._hang_seconds)
+            samples = EventFile(self.folder / "events/host-0.jsonl")
+            self.sampler = Sampler(samples, script.pids, self._nvml, self._lockstep)
+            self.sampler.watch_gpus(pids_by_gpu(self.folder, range(script.workers)))
+            self.steps_done = 1
+            self.follow(script.workers)
+            self.enter("training")
+
+    def ask(self, request: RankRequest, tick: Tick) -> None:
+        script = self.script
+        try:
+            super().ask(request, tick)
+            while script.ended and script.sockets:  # a rank with more rows has more steps
+                super().ask(request, tick)
+        except RankFailed as failure:
+            ending = f"\n{script.ending()}" if failure.cause == "hang" else ""
+            raise RankFailed(f"{failure}{ending}", failure.cause) from None
+        if script.ended:
+            self._has_ended, self.last_step = True, 0
+            self.enter("shutdown")
+            if remark := script.await_exit(tick, self._hang_seconds):
+                self.events.write("note", text=remark)
+            self._complete_events()
+
+    def save(self, tick: Tick) -> None:
+        """Lets the script finish any checkpoint that it is writing in the background."""
+        if self.status == "running" and not self._has_ended:
+            with self.turn(tick):
+                self.enter("shutdown")
+                self._sample()
+                self.ask(Proceed(), tick)
+
+    def finish(self, tick: Tick) -> None:
+        self.save(tick)
+        self.end("completed")
+
+    def outcome(self) -> str:
+        early = f". The script ended by itself after {units.count(self.progress().steps, 'step')}"
+        return super().outcome() + early * (self._has_ended and not self.error)
+
+    def _complete_events(self) -> None:
+        """A rank that leaves by `os._exit` has no chance to write its peak memory."""
+        ranks = read_events(self.folder, self.script.workers).ranks
+        for number in (number for number, rank in enumerate(ranks) if not rank.peaks):
+            file = EventFile(self.folder / f"events/rank-{number}.jsonl")
+            file.record(Peaks(None, None, None))
+            file.close()
+
+
+class ScriptProbeRun(ScriptRun):
+    fault: str | None = None
+    used_autocast = False
+
+    def finish(self, tick: Tick) -> None:
+        """Lets the script go on to its next epoch, whose order the observer records.
+
+        It is thrown off its course for that, so whatever else it does is ignored.
+        """
+        self.save(tick)
+        if self.status == "running" and not self._has_ended:
+            script, deadline = self.script, time.monotonic() + _NEXT_EPOCH_SECONDS
+            with suppress(RankFailed):
+                script.send(Train(1))
+            while time.monotonic() < deadline and not (script.scratch / "stopped-0").exists():
+                if script.tree.wait(0.02) is not None:
+                    break
+        self.end("completed")
+
+    def kill(self) -> None:
+        scratch = self.script.scratch
+        self.script.kill()
+        self.fault, self.used_autocast = self.script.fault, (scratch / "autocast").exists()
+        made = scratch / "made-folders"
+        for folder in sorted(made.read_text().splitlines() if made.exists() else (), reverse=True):
+            with suppress(OSError):  # only empty ones are removed
+                Path(folder).rmdir()
+        super().kill()
+
+
+def _free_ports_for(taken: set[int]) -> dict[str, int]:
+    moved = {}
+    with ExitStack() as held:
+        for port in taken:
+            (spare := held.enter_context(socket.socket())).bind(("127.0.0.1", 0))
+            moved[str(port)] = spare.getsockname()[1]
+    return moved

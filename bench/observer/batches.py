@@ -1,0 +1,104 @@
+"""Counts the samples and tokens of each step, from the batches that data loaders hand out."""
+
+from __future__ import annotations
+
+import time
+from collections import Counter, deque
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+
+@dataclass(eq=False)
+class Epoch:
+    """One pass over one data loader."""
+
+    sampler: Any
+    began: float = field(default_factory=time.perf_counter)
+    last_used: float = 0.0
+    sizes: deque[int] = field(default_factory=deque)
+    """The sizes of the batches that have been ordered from the loader's workers."""
+    trains: bool = False
+
+    @classmethod
+    def of(cls, iterator: Any) -> Epoch:
+        """A loader with persistent workers uses the same iterator for all of its epochs."""
+        epoch: Epoch | None = vars(iterator).get("_bench_epoch")
+        if epoch is None or epoch.sampler is not iterator._sampler_iter:
+            epoch = iterator._bench_epoch = cls(iterator._sampler_iter)
+        return epoch
+
+
+@dataclass(frozen=True)
+class Draw:
+    """One request for a batch. The request that finds the epoch at its end has no samples."""
+
+    epoch: Epoch
+    seconds: float
+    samples: int = 0
+    tokens: int = 0
+    padded_tokens: int = 0
+
+    @classmethod
+    def of(cls, epoch: Epoch, seconds: float, batch: Any) -> Draw:
+        if epoch.sizes:
+            samples = epoch.sizes.popleft()
+        else:
+            sizes = Counter(len(each) for each in _tensors(batch) if each.ndim)
+            samples = sizes.most_common(1)[0][0] if sizes else 1
+        mask = batch.get("attention_mask") if isinstance(batch, Mapping) else None
+        if isinstance(mask, torch.Tensor) and mask.ndim == 2 and mask.is_cpu:
+            return cls(epoch, seconds, samples, int(mask.count_nonzero()), mask.numel())
+        return cls(epoch, seconds, samples)
+
+
+class Batches:
+    """Assigns draws to the steps that train on them.
+
+    Some loops draw ahead: Accelerate's is always one batch early. Such a loop draws more before its
+    first backward pass than it does between steps, and the difference is how far it is ahead.
+    """
+
+    def __init__(self) -> None:
+        self.latest: Epoch | None = None
+        """The epoch from which the latest backward pass took its batch."""
+        self._candidate: Epoch | None = None
+        self._draws: list[Draw] = []
+        self._before_backward: list[list[Draw]] = []
+        self._passed = False
+        self._queue: deque[Draw] = deque()
+
+    def add(self, draw: Draw) -> None:
+        self._draws.append(draw)
+        if torch.is_grad_enabled():
+            self._candidate = draw.epoch
+
+    def backward(self) -> None:
+        if self._candidate:
+            self.latest, self._candidate.trains = self._candidate, True
+        if not self._passed and len(self._before_backward) < 2:
+            self._before_backward.append([each for each in self._draws if each.epoch.trains])
+        self._passed = True
+
+    def end_step(self) -> list[Draw]:
+        """Returns all draws since the last call, including those of an evaluation."""
+        draws, self._draws, self._passed = self._draws, [], False
+        return draws
+
+    def consumed(self, draws: list[Draw]) -> list[Draw]:
+        """Takes each step's draws in turn, and returns those that the step trained on."""
+        counts = [len(each) for each in self._before_backward]
+        # A script that draws nothing after its first step has put all of its batches in a list.
+        ahead = max(0, counts[0] - counts[1]) if len(counts) == 2 and counts[1] else 0
+        self._queue.extend(each for each in draws if each.epoch.trains)
+        return [self._queue.popleft() for _ in range(len(self._queue) - ahead)]
+
+
+def _tensors(batch: Any) -> Iterator[torch.Tensor]:
+    if isinstance(batch, torch.Tensor):
+        yield batch
+    elif isinstance(batch, Mapping | list | tuple):
+        for part in batch.values() if isinstance(batch, Mapping) else batch:
+            yield from _tensors(part)

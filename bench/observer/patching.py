@@ -1,0 +1,50 @@
+"""Wraps other libraries' functions, and keeps the observer's own errors out of the script."""
+
+from __future__ import annotations
+
+import functools
+import os
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import torch
+
+from bench.wire.observed import SCRATCH_VARIABLE
+
+F = TypeVar("F", bound=Callable[..., Any])
+AfterImport = Callable[[str, Callable[[Any], None]], None]
+"""Takes a module's name, and a function to call with that module if the script imports it."""
+_SCRATCH = Path(os.environ.get(SCRATCH_VARIABLE, ""))
+
+
+def around(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    """Replaces a function with `wrapper`, which gets the original before the other arguments."""
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def patched(*arguments: Any, **named: Any) -> Any:
+        return wrapper(original, *arguments, **named)
+
+    vars(patched)["__prepare_scriptable__"] = lambda: original  # what TorchScript compiles
+    setattr(owner, name, patched)
+
+
+def guarded(function: F) -> F:
+    """Marks the observer's own code, which torch.compile must not trace.
+
+    An error in it ends the process at once and is reported as bench's. If it were raised, the
+    script might catch it and go on with a step that was only half done.
+    """
+
+    def call(*arguments: Any, **named: Any) -> Any:
+        try:
+            return function(*arguments, **named)
+        except StopIteration:
+            raise
+        except Exception:
+            (_SCRATCH / "fault").write_text(traceback.format_exc())
+            os._exit(70)
+
+    return cast(F, torch._disable_dynamo(functools.wraps(function)(call)))

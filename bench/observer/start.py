@@ -1,0 +1,47 @@
+"""Installs the observer in a process that has just imported torch.
+
+Launchers and data loader workers come here too. A process only becomes a rank when it steps.
+"""
+
+from __future__ import annotations
+
+import faulthandler
+import json
+import os
+import signal
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from bench.observer.loop import Loop
+from bench.observer.patching import AfterImport, around
+from bench.observer.probe import Probe
+from bench.observer.timer import Timer
+from bench.wire.observed import ObserverConfig
+
+
+def start(scratch: Path, after_import: AfterImport) -> None:
+    config = ObserverConfig(**json.loads((scratch / "config.json").read_text()))
+    # The launcher asks a hung process for its stack with this signal.
+    stack_file = os.open(scratch / f"stack-{os.getpid()}", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    faulthandler.register(signal.SIGUSR2, stack_file)
+    if config.moved_ports and torch.distributed.is_available():
+        _move_ports(config.moved_ports)
+    probe = Probe(config, scratch, after_import) if config.baseline else None
+    Loop(Timer(config, scratch, after_import), probe, after_import)
+
+
+def _move_ports(moved: dict[str, int]) -> None:
+    """Arms in lockstep are alive together, and most scripts meet on the same default port."""
+
+    def connect(original: Callable[..., None], *arguments: Any, **named: Any) -> None:
+        if "port" in named:
+            named["port"] = moved.get(str(named["port"]), named["port"])
+        else:
+            store, host, port, *rest = arguments
+            arguments = (store, host, moved.get(str(port), port), *rest)
+        original(*arguments, **named)
+
+    around(torch.distributed.TCPStore, "__init__", connect)

@@ -1,0 +1,92 @@
+"""Python runs this file at start-up, because bench has put its folder first on PYTHONPATH.
+
+It starts the observer once torch has been imported. Any Python that a launch starts reads it, so it
+uses only syntax that old versions understand.
+"""
+
+import importlib.machinery
+import importlib.util
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+_HERE = Path(__file__).absolute().parent
+
+
+class _AfterImport:
+    """Calls a function once a module has been imported. It stays installed after its first call,
+    since libraries also ask for a module's spec without importing it."""
+
+    def __init__(self) -> None:
+        self._waiting: Any = {}
+        self._searching: Any = set()
+
+    def register(self, name: str, function: Any) -> None:
+        if name in sys.modules:
+            function(sys.modules[name])
+        else:
+            self._waiting[name] = function
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        if name not in self._waiting or name in self._searching:
+            return None
+        self._searching.add(name)
+        try:
+            spec: Any = importlib.util.find_spec(name)
+        finally:
+            self._searching.discard(name)
+        if spec and spec.loader:
+            execute = spec.loader.exec_module
+
+            def execute_and_call(module: Any) -> None:
+                execute(module)
+                if module.__name__ in self._waiting:
+                    self._waiting.pop(module.__name__)(module)
+
+            spec.loader.exec_module = execute_and_call
+        return spec
+
+
+def _start_observer(scratch: Path, finder: _AfterImport) -> None:
+    """Imports bench by path and then hides it again, since the user may have a `bench` too."""
+
+    def take_out() -> Any:
+        names = [name for name in sys.modules if name.split(".")[0] == "bench"]
+        return {name: sys.modules.pop(name) for name in names}
+
+    theirs = take_out()
+    try:
+        spec: Any = importlib.util.spec_from_file_location(
+            "bench", _HERE.parents[1] / "__init__.py"
+        )
+        sys.modules["bench"] = importlib.util.module_from_spec(spec)
+        importlib.import_module("bench.observer.start").start(scratch, finder.register)
+    except Exception:
+        import traceback
+
+        (scratch / "fault").write_text(traceback.format_exc())
+        os._exit(70)
+    take_out()
+    sys.modules.update(theirs)
+
+
+def _run_the_environments_own() -> None:
+    others = [entry for entry in sys.path if Path(entry).absolute() != _HERE]
+    spec = importlib.machinery.PathFinder.find_spec("sitecustomize", others)
+    if spec and spec.loader:
+        sys.modules["sitecustomize"] = module = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+
+
+def _main() -> None:
+    scratch = Path(os.environ.get("BENCH_OBSERVER", "/nonexistent"))
+    if scratch.is_dir():
+        (scratch / f"python-{os.getpid()}").touch()
+        finder = _AfterImport()
+        sys.meta_path.insert(0, finder)
+        finder.register("torch", lambda _: _start_observer(scratch, finder))
+    _run_the_environments_own()
+
+
+_main()

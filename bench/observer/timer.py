@@ -1,0 +1,217 @@
+"""Turns a script's steps into events, and holds it at a step boundary between its turns.
+
+It changes nothing in the training, and within a turn it never waits for the device.
+"""
+
+from __future__ import annotations
+
+import math
+import multiprocessing.util
+import os
+import time
+from collections import deque
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from bench.observer.batches import Batches, Draw
+from bench.observer.link import Link
+from bench.observer.patching import AfterImport, guarded
+from bench.observer.side_work import SideWork
+from bench.observer.updates import Update
+from bench.wire.events import EventFile, Inherited, OffClock, Peaks, Start
+from bench.wire.observed import ObserverConfig
+from bench.worker.clock import Clock, CudaClock, HostClock
+from bench.worker.peak_memory import PeakMemory
+from bench.worker.tensors import gpu_uuid, local
+
+
+@dataclass
+class _Step:
+    number: int
+    turn: int
+    began: Any = None
+    backward_ended: Any = None
+    ended: Any = None
+    earlier_seconds: float = 0.0
+    """The first step's time before its first backward pass, which is when the device is known."""
+    losses: list[torch.Tensor] = field(default_factory=list)
+    passes: int = 0
+    learning_rate: float = 0.0
+    skipped: Any = False
+    draws: list[Draw] = field(default_factory=list)
+    off_clock: tuple[float, float] = (0.0, 0.0)
+    copied: torch.Tensor | None = None
+    """The loss and whether the update was skipped, on their way to the host."""
+
+
+class Timer:
+    def __init__(self, config: ObserverConfig, scratch: Path, after_import: AfterImport) -> None:
+        self.batches = Batches()
+        self._config, self._scratch = config, scratch
+        self._side_work = SideWork(config.earlier_launches, after_import)
+        self._device = torch.device("cpu")
+        self._clock: Clock = HostClock()
+        self._step, self._ended = _Step(1, 0), deque[_Step]()
+        self._granted = 1
+        self._resumed: bool | None = None
+        self._link: Link | None = None
+
+    def drew(self, draw: Draw) -> None:
+        self._beat()
+        self.batches.add(draw)
+
+    def before_backward(self, loss: Any) -> None:
+        step = self._step
+        self._note_gradient(loss)
+        step.losses = step.losses if step.passes else []
+        step.passes += 1
+        if isinstance(loss, torch.Tensor) and loss.numel() == 1:
+            step.losses.append(local(loss.detach()).clone())  # the script may change it in place
+
+    @guarded
+    def differentiated(self, outputs: Any) -> None:
+        """Notes a call of `torch.autograd.grad`, which stands in for a missing backward pass."""
+        self._note_gradient(outputs)
+        if not self._step.passes and isinstance(outputs, torch.Tensor) and outputs.numel() == 1:
+            self._step.losses.append(outputs.detach().clone())
+
+    def after_backward(self) -> None:
+        self._step.backward_ended = self._stamp()
+
+    def before_update(self, update: Update) -> None:
+        if self._resumed is None:
+            self._resumed = any(bool(moment.any()) for moment in update.moments())
+        self._step.learning_rate = max(self._step.learning_rate, update.learning_rate)
+
+    def after_update(self, skipped: Any) -> None:
+        """`skipped` is a tensor if a fused optimizer decides that on the device."""
+        self._step.skipped = self._step.skipped + skipped
+
+    def end_step(self) -> None:
+        step = self._step
+        step.draws = self.batches.end_step()
+        if step.number > 1:  # what came before the first step is start-up
+            step.off_clock = self._side_work.end_step(step.draws)
+        else:
+            self._side_work.end_step([])
+        loss = sum((each.float().sum().to(self._device) for each in step.losses), self._zero)
+        step.copied = torch.stack((loss, (self._zero + step.skipped).sum())).to(
+            "cpu", non_blocking=True
+        )
+        step.ended = self._stamp()
+        self._ended.append(step)
+        self._step = _Step(step.number + 1, step.turn, began=step.ended)
+        self._granted -= 1
+        if self._granted:
+            self._write_finished()
+        else:
+            self._wait_for_turn()
+        self._side_work.begin_step()
+
+    def _note_gradient(self, loss: Any) -> None:
+        self._beat()
+        self.batches.backward()
+        self._side_work.backward()
+        if self._step.began is None:
+            (self._scratch / "backward").touch()
+            if getattr(loss, "is_cuda", False):
+                self._device, self._clock = loss.device, CudaClock()
+            self._zero = torch.zeros((), dtype=torch.float32, device=self._device)
+            if epoch := self.batches.latest:
+                self._step.earlier_seconds = time.perf_counter() - epoch.began
+            self._step.began = self._stamp()
+
+    def _wait_for_turn(self) -> None:
+        self._drain()
+        link = self._link or self._become_a_rank()
+        # The first step's samples are only known once the second has shown how far the loop draws
+        # ahead.
+        if self._step.number > 2:
+            self._write_finished()
+        self._granted = link.wait_for_steps()
+        if not self._granted:
+            self._write_last()
+            self._granted = link.settle(is_probe=bool(self._config.baseline))
+        self._step.turn += 1
+        self._step.began = self._stamp()
+
+    def _become_a_rank(self) -> Link:
+        self._link = link = Link(self._scratch)
+        self._events = EventFile(Path(self._config.folder, f"events/rank-{link.rank}.jsonl"))
+        uuid, cores = gpu_uuid(self._device), sorted(os.sched_getaffinity(0))
+        self._events.record(
+            Start(link.rank, 0, os.getpid(), uuid, torch.get_num_threads(), cores, "")
+        )
+        if self._resumed or self._side_work.inherited_file:
+            self._events.record(Inherited(self._side_work.inherited_file))
+        # Unlike atexit, this also runs at the end of a process that `mp.spawn` has started.
+        multiprocessing.util.Finalize(None, self._at_exit, exitpriority=100)
+        return link
+
+    def _at_exit(self) -> None:
+        assert self._link
+        try:
+            self._write_last()
+        finally:
+            self._link.say_ended()
+
+    def _write_last(self) -> None:
+        self._drain()
+        self._write_finished()
+        peaks: Any = PeakMemory(self._device).read()
+        self._events.record(Peaks(**peaks))
+
+    def _write_finished(self) -> None:
+        while self._ended and self._clock.reached(self._ended[0].ended):
+            self._write(self._ended.popleft())
+
+    def _write(self, step: _Step) -> None:
+        assert self._link and step.copied is not None
+        draws, per_pass = self.batches.consumed(step.draws), self._config.samples_per_pass
+        loss, skipped = step.copied.tolist()
+        whole = self._clock.seconds(step.began, step.ended) + step.earlier_seconds
+        whole = max(0.0, whole - sum(step.off_clock))
+        data = min(whole, sum(each.seconds for each in step.draws if each.epoch.trains))
+        after = self._clock.seconds(step.backward_ended or step.ended, step.ended)
+        optimizer = min(after, whole - data)
+        if any(step.off_clock):
+            self._events.record(OffClock(step.number, *step.off_clock))
+        on_gpu = self._device.type == "cuda"
+        self._events.write(
+            "step",
+            step=step.number,
+            turn=step.turn,
+            data_seconds=round(data, 7),
+            forward_backward_seconds=round(whole - data - optimizer, 7),
+            optimizer_seconds=round(optimizer, 7),
+            other_seconds=0.0,
+            samples=per_pass * (step.passes or 1) if per_pass else sum(d.samples for d in draws),
+            tokens=0 if per_pass else sum(each.tokens for each in draws),
+            padded_tokens=0 if per_pass else sum(each.padded_tokens for each in draws),
+            digest=0,
+            loss=loss / self._link.workers,  # the ranks' losses are added up
+            learning_rate=step.learning_rate,
+            gradient_norm=math.nan,
+            skipped=bool(skipped),
+            gpu_reserved_bytes=torch.cuda.memory_reserved(self._device) if on_gpu else None,
+        )
+
+    def _stamp(self) -> Any:
+        with self._on_device():
+            return self._clock.stamp()
+
+    def _drain(self) -> None:
+        with self._on_device():
+            self._clock.drain()
+
+    def _on_device(self) -> Any:
+        """A script need not have made its GPU the current one."""
+        return torch.cuda.device(self._device) if self._device.type == "cuda" else nullcontext()
+
+    def _beat(self) -> None:
+        if self._link:
+            self._link.heartbeat.beat()

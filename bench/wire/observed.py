@@ -1,0 +1,128 @@
+"""What the launcher tells the observer inside a user's script, and what the observer's probe saw.
+
+docs/scripts.md gives the method. The records are stored with each run, so a field is never renamed.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+SCRATCH_VARIABLE = "BENCH_OBSERVER"
+"""Names the launch's private folder, and so also marks every process of that launch."""
+LOSS_FACTORS = (2.0**-10, 1.0, 1.0, 2.0**10)
+"""The probe multiplies each step's loss by these. The first gradient is then too short to be
+clipped, which shows its scale, and the last is so long that it shows the clipping limit."""
+
+
+@dataclass(frozen=True)
+class ObserverConfig:
+    folder: str
+    """Where the ranks write their events."""
+    moved_ports: dict[str, int] = field(default_factory=dict)
+    """A free port for each one on which another arm is listening."""
+    samples_per_pass: int | None = None
+    """Set if a data loader's batches do not show what the model was given."""
+    earlier_launches: tuple[float, float] | None = None
+    """A file that was modified between these times was written by an earlier timed launch."""
+    baseline: str | None = None
+    """Set in a probe: the folder in which the first script leaves its weights and rows."""
+    keeps_autocast: bool = False
+
+
+@dataclass
+class Parameter:
+    shape: list[int]
+    dtype: str
+    initial: list[float]
+    """The mean and standard deviation of the script's own initial values, and a few of them."""
+    frozen: bool
+    group: int | None = None
+    """Its index in `Observation.groups`, or None if no optimizer has it."""
+    has_gradient: bool = False
+    start: list[float] = field(default_factory=list)
+    """The norm and projections of the values from which the probe really started."""
+
+
+@dataclass
+class ObservedStep:
+    learning_rates: list[float | None] = field(default_factory=list)
+    """The script's own rate for each parameter group, or None if the group was not updated."""
+    gradients: dict[str, list[float]] = field(default_factory=dict)
+    """For each parameter, the norm and random projections of what its optimizer received."""
+    updates: dict[str, float] = field(default_factory=dict)
+    stale: list[str] = field(default_factory=list)
+    """The parameters whose gradient of the step before was never cleared."""
+    passes: int = 0
+    cleared_early: bool = False
+    """Whether the gradients were cleared between two of the step's backward passes."""
+    inputs: list[float] = field(default_factory=lambda: [0.0, 0.0, 0.0])
+    """The count, the sum of squares and a projection of what the first layer was given."""
+    loss_terms: list[list[float]] = field(default_factory=list)
+    """For each call of a loss function: the number of targets, the sum of their losses, the sum of
+    the squared outputs, and the product of outputs and targets."""
+    probe_seconds: float = 0.0
+
+
+@dataclass
+class OwnRows:
+    """The rows that the script's sampler chose, before the probe replaced them."""
+
+    dataset_rows: int
+    dataset_digest: str
+    """Of the first few rows' contents."""
+    indices: list[int]
+    epoch_rows: int | None
+    stored_order_differs: bool
+    """Whether the baseline's rows were found at other indices of this data set."""
+    search_gave_up: bool = False
+    """Whether some of them were, before the search for the rest ran out of time."""
+    second_epoch: list[int] | None = None
+    first_round: list[int] = field(default_factory=list)
+    """Once the ranks are joined: the rows of all their first batches together."""
+
+
+@dataclass
+class Observation:
+    """One rank's probe. Once the ranks are joined, it describes the whole script."""
+
+    workers: int = 1
+    micro_batch: int | None = None
+    parameters: dict[str, Parameter] = field(default_factory=dict)
+    """By the baseline's name, where a parameter has a counterpart there."""
+    groups: list[dict[str, Any]] = field(default_factory=list)
+    """The class and the settings of each parameter group of each optimizer."""
+    steps: list[ObservedStep] = field(default_factory=list)
+    matched_by_order: bool = False
+    broadcasts_weights: bool = False
+    """Whether the stack gives all ranks the first one's weights after they were recorded."""
+    rows: OwnRows | None = None
+    layers: list[str] = field(default_factory=list)
+    """The classes of the innermost modules that took part in training."""
+    dropout: dict[str, int] = field(default_factory=dict)
+    """The number of places that apply each rate."""
+    batch_norm: Literal["training", "evaluation"] | None = None
+    compute_dtype: str = "float32"
+    state_dtype: str | None = None
+    exact: bool = True
+    """Whether the probe itself computed in full precision."""
+    random: bool = False
+    """Whether batches or forward passes drew random numbers, apart from dropout."""
+    unreduced_loss: bool = False
+    blank_steps: int = 0
+    """The steps that the optimizer had counted without a gradient, which the probe took back."""
+    obstacles: list[str] = field(default_factory=list)
+    """Why it may not have been given the baseline's rows or weights. See report/causes.py."""
+    planned_rates: dict[str, float] = field(default_factory=dict)
+    """The highest learning rate that the scheduler will set at some later steps."""
+    job_steps: int | None = None
+    device: str = "cpu"
+    python: str | None = None
+    versions: dict[str, str] = field(default_factory=dict)
+    # The fields below are set when the ranks are joined.
+    samples_per_pass: int | None = None
+    """See ObserverConfig."""
+    repeated_share: float = 0.0
+    """The share of rank 0's rows that rank 1 also trains on."""
+    starts_apart: bool = False
+    gradients_apart_at: int | None = None
