@@ -4,9 +4,9 @@ GPU_VENV := build/gpu-venv
 # The Pythons for which every version in requirements/pinned.txt has a wheel.
 PINNED_PYTHONS := 3.11 3.12 3.13 3.14
 WORKFLOWS := tests/experiment
-STACKS := tests/cluster tests/runners
+STACKS := tests/cluster tests/runners tests/scripts/test_causes.py
 
-.PHONY: run test slow-workflows slow-stacks slow-rest quick gpu gpu-environment setup system-packages lint pins
+.PHONY: run test slow-workflows slow-stacks slow-rest quick thorough gpu gpu-environment setup system-packages lint pins
 
 run: setup
 	$(BIN)/bench run --job smoke --stack horovod --stack ddp
@@ -27,6 +27,10 @@ slow-rest: setup
 
 quick: .venv/installed lint
 	$(BIN)/pytest -q -m "not slow"
+
+# Every flaw and every honest change of the test scripts, where `make test` takes a sample.
+thorough: setup
+	BENCH_TEST_THOROUGH=1 $(BIN)/pytest tests/scripts/test_causes.py
 
 # With the torch that PYTHON has, or else with that of `make setup`. REHEARSE=1 uses the CPU.
 gpu:

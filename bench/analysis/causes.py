@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal, get_args
 
 from bench.analysis.drift import Drift
@@ -76,13 +77,18 @@ def runner_cause(a: Result, b: Result, symptom: Note, drift: Drift | None) -> Ca
     labels = {"a": a.record.label, "b": b.record.label}
     if len(a.initial_weights | b.initial_weights) > 1:
         return Cause("initial_weights", Note.of("other_start", **labels))
-    if a.record.probes and b.record.probes and (found := _in_probes(a, b)):
+    if a.record.probes and b.record.probes and (found := _in_probes(a, b, symptom)):
         return found
     for x, y in zip(a.evidence, b.evidence, strict=False):
         if found := _in_samples_or_rate(a, b, x, y, symptom):
             return found
     if drift and drift.step == 1 and a.record.recipe.get("dropout"):
         return Cause("train_mode", Note.of("dropout_differs", **labels))
+    return unexplained(a, b, symptom)
+
+
+def unexplained(a: Result, b: Result, symptom: Note) -> Cause:
+    labels = {"a": a.record.label, "b": b.record.label}
     return Cause("unexplained", Note.of("unexplained", **labels, problem=symptom))
 
 
@@ -97,7 +103,8 @@ def loss_scale_cause(
         if count > 1 and any(math.isclose(own, n, rel_tol=0.01) for n in (count, 1 / count))
     ]
     own = [each for each in suspects if each[0] == suspects[0][0]]
-    if len(own) > 1 and loss_ratio:  # a sum over the ranks would have left the loss as it was
+    # A sum over the ranks would have left the loss as it was.
+    if len(own) > 1 and own[0][3] and loss_ratio:
         own = own[:1] if math.isclose(loss_ratio, ratio, rel_tol=0.01) else own[1:]
     labels = {"a": a.record.label, "b": b.record.label}
     return Cause("loss_scale", Note.of("scaled_gradient", **labels, ratio=ratio, suspects=own))
@@ -108,24 +115,18 @@ def sides(a: Result, b: Result, first: object, second: object) -> dict[str, Any]
     return {"a": a.record.label, "b": b.record.label, "x": first, "y": second}
 
 
-def _in_probes(a: Result, b: Result) -> Cause | None:
+def _in_probes(a: Result, b: Result, symptom: Note) -> Cause | None:
     first, second = a.record.probes[0], b.record.probes[0]
     for number, (x, y) in enumerate(zip(first.steps, second.steps, strict=False), 1):
-        if x.digest != y.digest or not math.isclose(x.learning_rate, y.learning_rate):
-            return None  # the timed steps show that just as well
+        if found := _in_samples_or_rate(a, b, dict(x), dict(y), symptom):
+            return found
         ours, theirs = quantities(x), quantities(y)
-        differing = {
-            k for k in ours if not math.isclose(ours[k], theirs[k], rel_tol=FP32_TOLERANCE)
-        }
-        if (
-            trained := sorted(_trained(x) ^ _trained(y))
-            if x.received_norms and y.received_norms
-            else []
-        ):
-            arms = (a, b) if trained[0] in _trained(x) else (b, a)
-            return Cause(
-                "trainable_parameters", Note.of("trains_more", **sides(*arms, trained, None))
-            )
+        close = partial(math.isclose, rel_tol=FP32_TOLERANCE)
+        differing = {name for name in ours if not close(ours[name], theirs[name])}
+        for arms, own, other in (((a, b), x, y), ((b, a), y, x)):
+            if _trained(other) and _trained(own) > _trained(other):
+                figures = sides(*arms, sorted(_trained(own) - _trained(other)), None)
+                return Cause("trainable_parameters", Note.of("trains_more", **figures))
         if "gradient norm" in differing or _shapes_differ(x, y):
             return _gradient_cause(a, b, (first, second), number, "loss" in differing)
         if differing == {"update norm"}:
@@ -168,16 +169,9 @@ def _trained(step: ProbeStep) -> set[str]:
 
 def _shapes_differ(x: ProbeStep, y: ProbeStep) -> bool:
     """Whether the parameters have other shares of the whole gradient."""
-    if (
-        not x.received_norm
-        or not y.received_norm
-        or x.received_norms.keys() != y.received_norms.keys()
-    ):
-        return False
-    first, second = (
-        [n / s.received_norm for n in s.received_norms.values() if s.received_norm] for s in (x, y)
-    )
-    return math.dist(first, second) > RECEIVED_TOLERANCE / 10
+    names = sorted(x.received_norms.keys() & y.received_norms.keys())
+    shares = ([s.received_norms[name] / (s.received_norm or 1) for name in names] for s in (x, y))
+    return math.dist(*shares) > RECEIVED_TOLERANCE / 10
 
 
 def _in_samples_or_rate(a: Result, b: Result, x: Any, y: Any, symptom: Note) -> Cause | None:
@@ -185,7 +179,7 @@ def _in_samples_or_rate(a: Result, b: Result, x: Any, y: Any, symptom: Note) -> 
         counts = sides(a, b, int(x["samples"]), int(y["samples"]))
         return Cause("global_batch", Note.of("other_batch", **counts, layouts=None))
     labels = {"a": a.record.label, "b": b.record.label}
-    if x["digest"] != y["digest"] or x["tokens"] != y["tokens"]:
+    if x["digest"] != y["digest"]:
         return Cause("samples", Note.of("changed_samples", **labels, problem=symptom))
     if not math.isclose(x["learning_rate"], y["learning_rate"], rel_tol=1e-6):
         rates = sides(a, b, float(x["learning_rate"]), float(y["learning_rate"]))

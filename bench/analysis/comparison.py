@@ -155,7 +155,9 @@ def unchanged_environments(old: Result, new: Result) -> list[Note]:
     records = [run.record for run in (old, new)]
     if changed_packages(old, new):  # Python or a stack's build can differ where no package does
         return []
-    return same_packages({each.python: each.packages for each in records if each.python})
+    return same_packages(
+        {each.python: each.packages for each in records if each.python and each.packages}
+    )
 
 
 def _disturbances(old: Sequence[Result], new: Sequence[Result]) -> list[Note]:

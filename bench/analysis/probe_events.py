@@ -81,7 +81,7 @@ def read_script_probe(folder: Path, workers: int) -> Probe:
 
 
 def unobserved_probe(seconds: float) -> Probe:
-    """Stands in for a probe in which the observer itself failed, so that speed is still measured."""
+    """Stands in for a probe in which the observer failed, so that speed is still measured."""
     return Probe(
         precision="fp32",
         seed=0,

@@ -4,14 +4,19 @@ The probe takes most of these away, so only its records of them can show them.
 """
 
 import math
+import re
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
+
+import numpy as np
 
 from bench.analysis.causes import Cause, precision_cause, sides
 from bench.analysis.notes import Note
 from bench.analysis.summary import Result
 from bench.wire.observed import Observation, OwnRows, Parameter
 
+_FUNCTIONS = re.compile(r".*Loss$|Dropout|Identity$|Flatten$")
+"""A script may call a function in place of each of these modules."""
 _SIGMAS = 6
 """Among hundreds of parameters, another seed moves no statistic by this many standard errors."""
 _RELATED = 0.95
@@ -43,6 +48,7 @@ class Setups:
 
     def __init__(self, a: Result, b: Result, x: Observation, y: Observation) -> None:
         self.a, self.b, self.x, self.y = a, b, x, y
+        self.exact = x.exact and y.exact
         self.shared = {
             name: (p, y.parameters[name])
             for name, p in x.parameters.items()
@@ -52,6 +58,13 @@ class Setups:
     def unshared(self, seen: Observation, trained_only: bool = True) -> dict[str, Parameter]:
         own = {name: p for name, p in seen.parameters.items() if name not in self.shared}
         return {name: p for name, p in own.items() if p.has_gradient or not trained_only}
+
+    def own_parts(self) -> list[list[str]]:
+        """Lists the kinds of layer, or else the parameters, that only one of the models has."""
+        x, y = ({name for name in s.layers if not _FUNCTIONS.match(name)} for s in (self.x, self.y))
+        if x != y:
+            return [sorted(x - y), sorted(y - x)]
+        return [[*self.unshared(seen, trained_only=False)] for seen in (self.x, self.y)]
 
     def causes(self) -> Iterator[Cause]:
         if found := self._model():
@@ -65,7 +78,7 @@ class Setups:
         yield from self._optimizer()
         yield from self._learning_rate()
 
-    def _sides(self, first: object, second: object) -> dict[str, object]:
+    def sides(self, first: object, second: object) -> dict[str, object]:
         return sides(self.a, self.b, first, second)
 
     def _model(self) -> Cause | None:
@@ -80,7 +93,7 @@ class Setups:
         shapes = [p.shape if (p := s.parameters.get(name)) else None for s in (self.x, self.y)]
         totals = [sum(math.prod(p.shape) for p in s.parameters.values()) for s in (self.x, self.y)]
         return Cause(
-            "model", Note.of("other_shapes", **self._sides(*totals), name=name, shapes=shapes)
+            "model", Note.of("other_shapes", **self.sides(*totals), name=name, shapes=shapes)
         )
 
     def _trainable(self) -> Iterator[Cause]:
@@ -102,19 +115,19 @@ class Setups:
             first, second = (parameter.initial[:2] for parameter in changed[unlike[0]])
             yield Cause(
                 "initial_weights",
-                Note.of("other_weights", **self._sides(first, second), names=unlike),
+                Note.of("other_weights", **self.sides(first, second), names=unlike),
             )
         elif changed:
-            note = Note.of("other_seed", **self._sides([*changed], len(self.shared)))
+            note = Note.of("other_seed", **self.sides([*changed], len(self.shared)))
             yield Cause("initial_weights", note, harmless=True)
 
     def _train_mode(self) -> Iterator[Cause]:
         x, y = self.x, self.y
         if x.dropout != y.dropout and x.layers and y.layers:
-            yield Cause("train_mode", Note.of("other_dropout", **self._sides(x.dropout, y.dropout)))
+            yield Cause("train_mode", Note.of("other_dropout", **self.sides(x.dropout, y.dropout)))
         elif x.batch_norm and y.batch_norm and x.batch_norm != y.batch_norm:
             yield Cause(
-                "train_mode", Note.of("other_norm_mode", **self._sides(x.batch_norm, y.batch_norm))
+                "train_mode", Note.of("other_norm_mode", **self.sides(x.batch_norm, y.batch_norm))
             )
 
     def _order(self) -> Iterator[Cause]:
@@ -124,18 +137,18 @@ class Setups:
         stored_apart = x.stored_order_differs or y.stored_order_differs
         if x.dataset_rows != y.dataset_rows:
             if "sharded_rows" not in (*self.x.obstacles, *self.y.obstacles):
-                counts = self._sides(x.dataset_rows, y.dataset_rows)
+                counts = self.sides(x.dataset_rows, y.dataset_rows)
                 yield Cause("samples", Note.of("other_row_count", **counts))
         elif _is_shuffled(x) != _is_shuffled(y) and not stored_apart:
             arms = (self.a, self.b) if _is_shuffled(x) else (self.b, self.a)
             yield Cause("sample_order", Note.of("no_shuffle", **sides(*arms, None, None)))
         elif stored_apart or not _one_within_other(x.first_round, y.first_round):
-            note = Note.of("other_shuffle", **self._sides(None, None))
+            note = Note.of("other_shuffle", **self.sides(None, None))
             yield Cause("sample_order", note, harmless=True)
 
     def _precision(self) -> Iterator[Cause]:
         trained = [pair for pair in self.shared.values() if pair[0].has_gradient]
-        kinds = {
+        kinds: dict[str, Sequence[str | None]] = {
             "weights": [
                 "+".join(sorted({pair[side].dtype for pair in trained})) for side in (0, 1)
             ],
@@ -144,7 +157,7 @@ class Setups:
         for what, (first, second) in kinds.items():
             if first and second and first != second:
                 yield Cause(
-                    "precision", Note.of("other_dtype", **self._sides(first, second), what=what)
+                    "precision", Note.of("other_dtype", **self.sides(first, second), what=what)
                 )
                 return
         yield from precision_cause(self.a, self.b)
@@ -159,14 +172,14 @@ class Setups:
 
     def _optimizer(self) -> Iterator[Cause]:
         """Another class alone is no difference, since many compute the same update."""
-        groups, differing = self._groups(), {}
+        groups, differing = self._groups(), dict[tuple[str, str, str], list[str]]()
         for (i, j), names in groups.items():
             first, second = self.x.groups[i], self.y.groups[j]
             for key in (k for k in first if k in second and k != "class" and first[k] != second[k]):
                 differing.setdefault((key, str(first[key]), str(second[key])), []).extend(names)
         for (key, first_value, second_value), names in list(differing.items())[:1]:
             some = names if len(names) < sum(map(len, groups.values())) else None
-            values = self._sides(first_value, second_value)
+            values = self.sides(first_value, second_value)
             yield Cause("optimizer", Note.of("other_setting", **values, key=key, names=some))
 
     def _learning_rate(self) -> Iterator[Cause]:
@@ -185,18 +198,20 @@ class Setups:
         planned = self.y.planned_rates
         found += [(int(k), x, planned.get(k), None) for k, x in self.x.planned_rates.items()]
         for step, first, second, name in found:
-            if (
-                first is not None
-                and second is not None
-                and not math.isclose(first, second, rel_tol=1e-5, abs_tol=1e-12)
-            ):
+            if first is not None and second is not None and not same_rate(first, second):
                 alike = len({(x, y) for at, x, y, own in found if at == step and own}) <= 1
-                rates = self._sides(first, second)
+                rates = self.sides(first, second)
                 yield Cause(
                     "learning_rate",
                     Note.of("other_rate", **rates, step=step, name=None if alike else name),
                 )
                 return
+
+
+def same_rate(a: float, b: float) -> bool:
+    """Long schedules part very slowly, so the tolerance is only what rounding needs."""
+    in_fp32 = any(float(np.float32(rate)) == rate for rate in (a, b))
+    return math.isclose(a, b, rel_tol=1e-6 if in_fp32 else 1e-9, abs_tol=1e-15)
 
 
 def _at(rates: Sequence[float | None], group: int) -> float | None:

@@ -1,14 +1,15 @@
 """Compares the gradients and updates of two scripts' probes, and explains the first disagreement.
 
-The gradient decides whether they agree. What was recorded about inputs and losses only says why not,
-since honest scripts differ in those: they pad otherwise, or use another function for one loss.
+The gradient decides whether they agree. The records of inputs and losses only say why not, since
+honest scripts differ in those: they pad otherwise, or use another function for the same loss.
 """
 
 import math
-from collections.abc import Sequence
+from dataclasses import dataclass
 from statistics import fmean
+from typing import NamedTuple
 
-from bench.analysis.causes import Cause, loss_scale_cause, sides
+from bench.analysis.causes import Cause, loss_scale_cause, unexplained
 from bench.analysis.notes import Note
 from bench.analysis.observations import distance, gaps, length
 from bench.analysis.probes import FP32_TOLERANCE, OTHER_ROUNDING_TOLERANCE
@@ -19,195 +20,184 @@ _LATER_TOLERANCE = 0.02
 """After an update, rounding has moved the weights apart, and an activation may flip."""
 _GROWTH = 50
 """In a sensitive model, a deviation grows by up to this factor in a step without any fault."""
-_UPDATE_TOLERANCE = 0.02
+_WEIGHT_ROUNDING = 2e-7
 _SAME_FIGURE = 1e-5
 
 
-class Gradients:
-    def __init__(self, setups: Setups, steps: int) -> None:
-        """Compares the first `steps` steps."""
-        self._setups, self._a, self._b = setups, setups.a, setups.b
-        self._x, self._y = setups.x, setups.y
-        self._exact = self._x.exact and self._y.exact
-        self.deviation: float | None = None
-        """The largest relative distance between two gradients."""
-        self.cause: Cause | None = None
-        self.compared = 0
-        figures = zip(
-            self._a.record.probes[-1].steps, self._b.record.probes[-1].steps, strict=False
-        )
-        for index, (first, second) in enumerate([*figures][:steps]):
-            if first.skipped or second.skipped:
-                break
-            self.compared, self._samples = index + 1, (first.samples, second.samples)
-            self._losses = first.loss, second.loss
-            if found := self._compare(index):
-                self.cause = found
-                break
+class Agreement(NamedTuple):
+    steps: int
+    """How many steps were compared."""
+    deviation: float
+    """The largest relative distance between two gradients."""
+    cause: Cause | None
 
-    def _compare(self, index: int) -> Cause | None:
-        x, y = self._x.steps[index], self._y.steps[index]
-        tolerance = (
-            max(_LATER_TOLERANCE, _GROWTH * (self.deviation or 0)) if index else FP32_TOLERANCE
-        )
-        self._tolerance = (
-            min(tolerance, OTHER_ROUNDING_TOLERANCE) if self._exact else OTHER_ROUNDING_TOLERANCE
-        )
+
+def compare_gradients(setups: Setups, only_first_step: bool) -> Agreement:
+    """`only_first_step` is for scripts that are known to update their weights differently."""
+    figures = (run.record.probes[-1].steps for run in (setups.a, setups.b))
+    compared, deviation = 0, 0.0
+    for index, (first, second) in enumerate(zip(*figures, strict=False)):
+        if first.skipped or second.skipped or (index and only_first_step):
+            break
+        tolerance = max(_LATER_TOLERANCE, _GROWTH * deviation) if index else FP32_TOLERANCE
+        tolerance = min(tolerance if setups.exact else 1, OTHER_ROUNDING_TOLERANCE)
+        x, y = setups.x.steps[index], setups.y.steps[index]
+        step = _Step(setups, index, x, y, (first.loss, second.loss), tolerance)
         apart = distance(x.gradients, y.gradients)
-        self.deviation = max(self.deviation or 0, apart) if math.isfinite(apart) else apart
-        limits_differ = index + 1 == len(LOSS_FACTORS) and self._limits_differ()
-        if not apart <= self._tolerance or limits_differ:
-            return self._explain(index, x, y)
-        # The first update is so short that it drowns in the rounding of the weights.
-        first, second = math.hypot(*x.updates.values()), math.hypot(*y.updates.values())
-        if index and not math.isclose(
-            first, second, rel_tol=max(_UPDATE_TOLERANCE, self._tolerance)
-        ):
-            classes = [sorted({group["class"] for group in s.groups}) for s in (self._x, self._y)]
-            figures = sides(self._a, self._b, first, second)
-            other = classes if classes[0] != classes[1] else None
-            return Cause(
-                "optimizer", Note.of("other_update", **figures, step=index + 1, classes=other)
-            )
-        return None
-
-    def _limits_differ(self) -> bool:
-        first, second = _limit(self._x), _limit(self._y)
-        if first is None or second is None:
-            return (first is None) != (second is None)
-        return not math.isclose(first, second, rel_tol=0.01 if self._exact else 0.05)
-
-    def _explain(self, index: int, x: ObservedStep, y: ObservedStep) -> Cause:
-        a, b, number = self._a, self._b, index + 1
-        if self._samples[0] != self._samples[1]:
-            return batch_cause(self._setups, index)
-        for run, step in ((b, y), (a, x)):
-            if step.cleared_early and x.cleared_early != y.cleared_early:
-                return Cause("global_batch", Note.of("cleared_early", label=run.record.label))
-        limits = _limit(self._x), _limit(self._y)
-        clipping = Cause("clipping", Note.of("other_limit", **sides(a, b, *limits)))
-        ratio = length(y.gradients) / (length(x.gradients) or math.nan)
-        is_scaled = ratio > 0 and distance(x.gradients, y.gradients, ratio) <= self._tolerance
-        if not index and any(map(_clips_every_step, (self._x, self._y))) and self._limits_differ():
-            return clipping
-        if is_scaled and not index:
-            loss_ratio = self._losses[1] / (self._losses[0] or math.nan)
-            return loss_scale_cause(a, b, ratio, (x.passes, y.passes), loss_ratio)
-        if not is_scaled and (found := self._in_the_forward_pass(x, y, first_step=not index)):
-            return found
-        if index and any(limits) and (self._limits_differ() or number == len(LOSS_FACTORS)):
-            return clipping
-        if is_scaled and _unequal_counts(x, y):
-            return self._weighting(x, y)
-        apart = gaps(x.gradients, y.gradients)
-        problem = Note.of(
-            "gradients_apart",
-            step=number,
-            distance=distance(x.gradients, y.gradients),
-            name=max(apart, key=apart.__getitem__),
-            losses=self._losses,
-        )
-        return Cause(
-            "unexplained",
-            Note.of("unexplained", a=a.record.label, b=b.record.label, problem=problem),
-        )
-
-    def _in_the_forward_pass(
-        self, x: ObservedStep, y: ObservedStep, first_step: bool
-    ) -> Cause | None:
-        a, b = self._a, self._b
-        first, second = (
-            [sum(column) for column in zip(*s.loss_terms, strict=True)] for s in (x, y)
-        )
-        # After an update the weights differ a little, and so do the outputs.
-        close = _SAME_FIGURE if first_step and self._exact else self._tolerance / 10
-        same = [
-            math.isclose(p, q, rel_tol=close, abs_tol=close)
-            for p, q in zip(first, second, strict=False)
-        ]
-        same_count, same_loss, same_outputs, same_labels = same or [True, False, False, True]
-        if (
-            not same_outputs
-            and x.inputs[0]
-            and y.inputs[0]
-            and not _same_inputs(x.inputs, y.inputs)
-        ):
-            return Cause(
-                "samples", Note.of("other_inputs", **sides(a, b, x.inputs[0], y.inputs[0]))
-            )
-        odd = [[*self._setups.unshared(seen, trained_only=False)] for seen in (self._x, self._y)]
-        layers = [
-            sorted({*p.layers} - {*q.layers}) for p, q in ((self._x, self._y), (self._y, self._x))
-        ]
-        layers = [[name for name in own if not _is_no_layer(name)] for own in layers]
-        if first_step and not same_outputs and (any(layers) or any(odd)):
-            return Cause(
-                "model", Note.of("other_layers", **sides(a, b, *(layers if any(layers) else odd)))
-            )
-        if not same_count or (same_outputs and not same_labels):
-            return Cause("samples", Note.of("other_labels", **sides(a, b, first[0], second[0])))
-        by_means = any(map(_is_mean_of_means, (x, y), self._losses))
-        unreduced = self._x.unreduced_loss or self._y.unreduced_loss
-        losses_differ = not math.isclose(*self._losses, rel_tol=1e-6)
-        if same_loss and same_outputs and losses_differ and (by_means or unreduced):
-            return self._weighting(x, y)
-        return None
-
-    def _weighting(self, x: ObservedStep, y: ObservedStep) -> Cause:
-        suspects = [
-            (r, s)
-            for r, s, loss in zip((self._a, self._b), (x, y), self._losses, strict=True)
-            if _is_mean_of_means(s, loss)
-        ]
-        label = suspects[-1][0].record.label if suspects else None
-        counts = [int(terms[0]) for terms in (suspects[-1][1] if suspects else y).loss_terms]
-        figures = sides(self._a, self._b, *self._losses)
-        return Cause(
-            "loss_weighting", Note.of("mean_of_means", **figures, label=label, counts=counts)
-        )
+        compared, deviation = index + 1, max(apart, deviation)
+        if not apart <= tolerance:
+            same_size = first.samples == second.samples
+            cause = step.explain() if same_size else batch_cause(setups, index)
+            return Agreement(compared, deviation, cause)
+        if found := step.other_values() or step.other_update():
+            return Agreement(compared, deviation, found)
+    return Agreement(compared, deviation, _clipping(setups) if _limits_differ(setups) else None)
 
 
 def batch_cause(setups: Setups, index: int) -> Cause:
     counts = [run.record.probes[-1].steps[index].samples for run in (setups.a, setups.b)]
     layouts = [(seen.workers, seen.steps[index].passes) for seen in (setups.x, setups.y)]
-    return Cause(
-        "global_batch",
-        Note.of("other_batch", **sides(setups.a, setups.b, *counts), layouts=layouts),
-    )
+    return Cause("global_batch", Note.of("other_batch", **setups.sides(*counts), layouts=layouts))
+
+
+@dataclass(frozen=True)
+class _Step:
+    """One step of both probes."""
+
+    setups: Setups
+    index: int
+    x: ObservedStep
+    y: ObservedStep
+    losses: tuple[float, float]
+    tolerance: float
+
+    def other_values(self) -> Cause | None:
+        """A normalisation layer hides inputs of another scale from the gradient."""
+        count = self.x.inputs[0]
+        if self.setups.exact and count == self.y.inputs[0] and _inputs_differ(self.x, self.y):
+            return Cause("samples", Note.of("other_inputs", **self.setups.sides(count, count)))
+        return None
+
+    def other_update(self) -> Cause | None:
+        setups = self.setups
+        first, second = (math.hypot(*step.updates.values()) for step in (self.x, self.y))
+        weights = math.hypot(*(p.start[0] for p in setups.x.parameters.values() if p.start))
+        allowed = max(_LATER_TOLERANCE, self.tolerance) * max(first, second)
+        if abs(first - second) <= allowed + _WEIGHT_ROUNDING * weights:
+            return None
+        classes = [sorted({group["class"] for group in s.groups}) for s in (setups.x, setups.y)]
+        figures = {"step": self.index + 1, "classes": classes if classes[0] != classes[1] else None}
+        return Cause("optimizer", Note.of("other_update", **setups.sides(first, second), **figures))
+
+    def explain(self) -> Cause:
+        setups, x, y = self.setups, self.x, self.y
+        if x.cleared_early != y.cleared_early:
+            label = (setups.a if x.cleared_early else setups.b).record.label
+            return Cause("global_batch", Note.of("cleared_early", label=label))
+        ratio = length(y.gradients) / (length(x.gradients) or math.nan)
+        is_scaled = ratio > 0 and distance(x.gradients, y.gradients, ratio) <= self.tolerance
+        if not self.index:
+            if _limits_differ(setups) and any(map(_clips_every_step, (setups.x, setups.y))):
+                return _clipping(setups)
+            if is_scaled:
+                loss_ratio = self.losses[1] / (self.losses[0] or math.nan)
+                return loss_scale_cause(setups.a, setups.b, ratio, (x.passes, y.passes), loss_ratio)
+        if not is_scaled and (found := self._in_the_forward_pass()):
+            return found
+        # The first step agreed, and what sets it apart is that its gradient is too short to clip.
+        same_loss = math.isclose(*self.losses, rel_tol=self.tolerance / 10)
+        if self.index and same_loss and (_limit(setups.x) or _limit(setups.y)):
+            return _clipping(setups)
+        if is_scaled and (_has_unequal_counts(x) or _has_unequal_counts(y)):
+            return self._weighting()
+        apart = gaps(x.gradients, y.gradients)
+        problem = Note.of(
+            "gradients_apart",
+            step=self.index + 1,
+            distance=distance(x.gradients, y.gradients),
+            name=max(apart, key=apart.__getitem__),
+            losses=self.losses,
+        )
+        return unexplained(setups.a, setups.b, problem)
+
+    def _in_the_forward_pass(self) -> Cause | None:
+        setups, x, y = self.setups, self.x, self.y
+        # After an update the weights differ a little, and so do the outputs.
+        close = _SAME_FIGURE if setups.exact and not self.index else self.tolerance / 10
+        first, second = ([*map(sum, zip(*step.loss_terms, strict=True))] for step in (x, y))
+        pairs = zip(first, second, strict=False)
+        same = [math.isclose(p, q, rel_tol=close, abs_tol=close) for p, q in pairs]
+        same_count, same_loss, same_outputs, same_labels = same or [True, False, False, True]
+        if not same_outputs and _inputs_differ(x, y):
+            return Cause(
+                "samples", Note.of("other_inputs", **setups.sides(x.inputs[0], y.inputs[0]))
+            )
+        if not same_outputs and not self.index and any(parts := setups.own_parts()):
+            return Cause("model", Note.of("other_layers", **setups.sides(*parts)))
+        if not same_count or (same_outputs and not same_labels):
+            return Cause("samples", Note.of("other_labels", **setups.sides(first[0], second[0])))
+        unreduced = setups.x.unreduced_loss or setups.y.unreduced_loss
+        weighs = unreduced or any(map(_is_mean_of_means, (x, y), self.losses))
+        if same_loss and same_outputs and weighs and not math.isclose(*self.losses, rel_tol=1e-7):
+            return self._weighting()
+        return None
+
+    def _weighting(self) -> Cause:
+        label, counts = None, []
+        runs, steps = (self.setups.a, self.setups.b), (self.x, self.y)
+        for run, step, loss in zip(runs, steps, self.losses, strict=True):
+            if _is_mean_of_means(step, loss):
+                label, counts = run.record.label, [int(terms[0]) for terms in step.loss_terms]
+        figures = self.setups.sides(*self.losses)
+        return Cause(
+            "loss_weighting", Note.of("mean_of_means", **figures, label=label, counts=counts)
+        )
 
 
 def _limit(seen: Observation) -> float | None:
     """Returns the norm to which the last step's enlarged gradient was cut, if it was cut."""
-    if len(seen.steps) < len(LOSS_FACTORS):
+    if not _tested_clipping(seen):
         return None
-    norms = [length(step.gradients) for step in seen.steps]
-    expected = LOSS_FACTORS[-1] * max(n / f for n, f in zip(norms[:-1], LOSS_FACTORS, strict=False))
-    return norms[-1] if norms[-1] < 0.05 * expected else None
+    first, *_, last = (length(step.gradients) for step in seen.steps)
+    return last if last / LOSS_FACTORS[-1] < 0.05 * first / LOSS_FACTORS[0] else None
+
+
+def _tested_clipping(seen: Observation) -> bool:
+    whole = len(seen.steps) == len(LOSS_FACTORS) and math.isfinite(length(seen.steps[-1].gradients))
+    return whole and not {"no_backward", "refused_step"} & {*seen.obstacles}
+
+
+def _limits_differ(setups: Setups) -> bool:
+    first, second = _limit(setups.x), _limit(setups.y)
+    if first is None or second is None:
+        return first != second and _tested_clipping(setups.x) and _tested_clipping(setups.y)
+    return not math.isclose(first, second, rel_tol=0.01 if setups.exact else 0.05)
+
+
+def _clipping(setups: Setups) -> Cause:
+    limits = setups.sides(_limit(setups.x), _limit(setups.y))
+    return Cause("clipping", Note.of("other_limit", **limits))
 
 
 def _clips_every_step(seen: Observation) -> bool:
     """Whether even the first step's tiny gradient was cut, as it is if the loss is still scaled."""
-    return bool(limit := _limit(seen)) and length(seen.steps[0].gradients) > 0.5 * (limit or 0)
+    return length(seen.steps[0].gradients) > 0.5 * (_limit(seen) or math.inf)
 
 
-def _same_inputs(a: Sequence[float], b: Sequence[float]) -> bool:
+def _inputs_differ(x: ObservedStep, y: ObservedStep) -> bool:
+    a, b = x.inputs, y.inputs
     same_size = a[0] == b[0] and math.isclose(a[1], b[1], rel_tol=1e-4)
-    return same_size and abs(a[2] - b[2]) <= 1e-3 * math.sqrt(a[1])
+    return bool(a[0] and b[0]) and not (same_size and abs(a[2] - b[2]) <= 1e-3 * math.sqrt(a[1]))
 
 
-def _is_no_layer(name: str) -> bool:
-    """A script may call a function in place of each of these modules."""
-    return name.endswith("Loss") or name.startswith("Dropout") or name in ("Identity", "Flatten")
-
-
-def _unequal_counts(*steps: ObservedStep) -> bool:
-    return any(len({terms[0] for terms in step.loss_terms}) > 1 for step in steps)
+def _has_unequal_counts(step: ObservedStep) -> bool:
+    return len({terms[0] for terms in step.loss_terms}) > 1
 
 
 def _is_mean_of_means(step: ObservedStep, loss: float) -> bool:
-    """Whether the step's loss is the mean of its micro-batches' means, and not that of all targets."""
+    """Whether the loss is the mean of its micro-batches' means, and not that of all targets."""
     terms = [(count, total) for count, total, *_ in step.loss_terms if count]
-    if not _unequal_counts(step) or not terms:
+    if not _has_unequal_counts(step):
         return False
     pooled = sum(total for _, total in terms) / sum(count for count, _ in terms)
     means = fmean(total / count for count, total in terms)

@@ -7,60 +7,65 @@ from dataclasses import replace
 from bench.analysis.causes import Cause, precision_cause, ranked, sides
 from bench.analysis.levels import Difference, Parity, against, unknown
 from bench.analysis.notes import Note
-from bench.analysis.script_causes import Setups, own_faults
-from bench.analysis.script_gradients import Gradients, batch_cause
+from bench.analysis.script_causes import Setups, own_faults, same_rate
+from bench.analysis.script_gradients import Agreement, batch_cause, compare_gradients
 from bench.analysis.summary import Result
-from bench.wire.observed import LOSS_FACTORS, Observation
+from bench.wire.observed import Observation
 
 _CHANGE_THE_GRADIENT = {"model", "trainable_parameters", "gradient_sync", "global_batch"}
 _CHANGE_LATER_STEPS = {"optimizer", "learning_rate", "stale_gradients"}
+_BY_ROUNDING = {"optimizer", "unexplained"}
 
 
 def script_alone(run: Result) -> Parity:
     seen = run.record.observed
     assert seen
-    blind = [name for name in seen.obstacles if name in ("observer_fault", "model_parallel")]
-    doubts = [Note.of("obstacle", label=run.record.label, name=name) for name in blind]
-    return _parity([*own_faults(run, seen)], doubts, [])
+    return _parity([*own_faults(run, seen)], _blind_spots(run), [])
 
 
 def script_parity(a: Result, b: Result) -> Parity:
-    x, y = a.record.observed, b.record.observed
-    doubts = [
-        Note.of("incomplete_run", label=run.record.label) for run in (a, b) if not run.completed
-    ]
-    doubts += [Note.of("resumed_script", label=run.record.label) for run in (a, b) if run.inherited]
+    x, y, runs = a.record.observed, b.record.observed, (a, b)
+    doubts = [Note.of("incomplete_run", label=r.record.label) for r in runs if not r.completed]
+    doubts += [Note.of("resumed_script", label=r.record.label) for r in runs if r.inherited]
     if not x or not y:
         return _against_a_runner(a, b, doubts)
+    if blind := [*_blind_spots(a), *_blind_spots(b)]:
+        return _parity([*own_faults(a, x), *own_faults(b, y), *_outright(a, b)], doubts + blind, [])
     setups = Setups(a, b, x, y)
-    causes = [*_faults(setups), *setups.causes(), *_lengths(a, b)]
-    obstacles, gradients = [*_obstacles(setups)], None
+    causes, agreement = [*_faults(setups), *setups.causes(), *_lengths(a, b)], None
     real = {cause.kind for cause in causes if not cause.harmless}
-    if x.steps and y.steps and a.setup.global_batch != b.setup.global_batch and obstacles:
+    if a.setup.global_batch != b.setup.global_batch:
         causes.append(batch_cause(setups, 0))
-    elif not real & _CHANGE_THE_GRADIENT and not (
-        x.batch_norm != y.batch_norm and "train_mode" in real
+        real.add("global_batch")
+    # What follows from a cause that is already known would only bury it.
+    if not real & _CHANGE_THE_GRADIENT and not (
+        "train_mode" in real and x.batch_norm != y.batch_norm
     ):
-        gradients = Gradients(setups, 1 if real & _CHANGE_LATER_STEPS else len(LOSS_FACTORS))
-        found = gradients.cause
-        if found and _is_safe_to_name(found, setups, obstacles):
-            causes += [] if "precision" in real and found.kind == "unexplained" else [found]
-        elif found:
-            doubts += obstacles or [Note.of("cannot_align", problem=found.note)]
-        elif gradients.compared < 2 and not real:
-            doubts += obstacles or [Note.of("short_probe", steps=gradients.compared)]
-        elif "sharded_rows" in (*x.obstacles, *y.obstacles):
-            doubts += obstacles
-    if {"global_batch", "repeated_samples"} & {c.kind for c in causes if not c.harmless}:
-        # The length of an epoch has changed, and with it any schedule that is counted in epochs.
-        causes = [cause for cause in causes if not _follows_from_length(cause, x)]
+        agreement = compare_gradients(setups, only_first_step=bool(real & _CHANGE_LATER_STEPS))
+        if unsure := _doubts(setups, agreement, bool(real)):
+            doubts += unsure
+        elif agreement.cause and not ("precision" in real and agreement.cause.kind in _BY_ROUNDING):
+            causes.append(agreement.cause)
+    if real & {"global_batch", "repeated_samples"}:
+        causes = [cause for cause in causes if not _follows_from_epoch_length(cause, x)]
     parity = _parity(causes, doubts, [*_settings(a, b, x, y)])
-    if not gradients or doubts:
+    if not agreement or doubts:
         return parity
-    deviation = {
-        "probe_deviation" if x.exact and y.exact else "own_precision_deviation": gradients.deviation
-    }
-    return replace(parity, probed_steps=gradients.compared, **deviation)  # type: ignore[arg-type]
+    parity = replace(parity, probed_steps=agreement.steps)
+    if setups.exact:
+        return replace(parity, probe_deviation=agreement.deviation)
+    return replace(parity, own_precision_deviation=agreement.deviation)
+
+
+def _doubts(setups: Setups, agreement: Agreement, differ_anyway: bool) -> list[Note]:
+    """Says why the comparison of the gradients proves nothing, if that is so."""
+    obstacles = [*_obstacles(setups)]
+    if cause := agreement.cause:
+        unaligned = obstacles or [Note.of("cannot_align", problem=cause.note)]
+        return [] if _is_safe_to_name(cause, setups, obstacles) else unaligned
+    if agreement.steps < 2 and not differ_anyway:
+        return obstacles or [Note.of("short_probe", steps=agreement.steps)]
+    return [note for note in obstacles if note.figures.get("name") in ("sharded_rows", "resumed")]
 
 
 def _parity(causes: list[Cause], doubts: list[Note], settings: list[Difference]) -> Parity:
@@ -91,13 +96,12 @@ def _lengths(a: Result, b: Result) -> Iterator[Cause]:
             )
 
 
-def _follows_from_length(cause: Cause, seen: Observation) -> bool:
+def _follows_from_epoch_length(cause: Cause, seen: Observation) -> bool:
+    """Another number of steps in an epoch also changes a schedule that is counted in epochs."""
     if cause.kind != "learning_rate":
         return cause.note.kind == "ends_sooner"
-    return bool(
-        cause.note.figures["step"] > 1
-        or len({*map(tuple, (s.learning_rates for s in seen.steps))}) > 1
-    )
+    is_constant = all(step.learning_rates == seen.steps[0].learning_rates for step in seen.steps)
+    return cause.note.figures["step"] > 1 or not is_constant
 
 
 def _obstacles(setups: Setups) -> Iterator[Note]:
@@ -139,8 +143,11 @@ def _settings(a: Result, b: Result, x: Observation, y: Observation) -> Iterator[
     def settings(run: Result, seen: Observation) -> dict[str, object]:
         return {
             "workers": seen.workers,
-            "micro_batch": seen.micro_batch,
+            "micro_batch": seen.micro_batch or "unknown",
             "device": seen.device,
+            "learning rate after the steps that were seen": "scheduled"
+            if seen.planned_rates
+            else "unknown",
             **seen.versions,
             "optimizer steps counted before the first gradient": seen.blank_steps,
             "skipped steps": run.training.skipped_steps or 0,
@@ -151,29 +158,34 @@ def _settings(a: Result, b: Result, x: Observation, y: Observation) -> Iterator[
         yield against("equivalent", key, first[key], second[key])
 
 
+def _blind_spots(run: Result) -> list[Note]:
+    """Says why the probe saw nothing of the script's parameters, if that is so."""
+    obstacles = run.record.observed.obstacles if run.record.observed else []
+    names = [name for name in obstacles if name in ("observer_fault", "model_parallel")]
+    return [Note.of("obstacle", label=run.record.label, name=name) for name in names]
+
+
 def _against_a_runner(a: Result, b: Result, doubts: list[Note]) -> Parity:
-    """A runner's probe cannot be aligned with a script's, so only outright differences show."""
-    causes = [c for run in (a, b) if (seen := run.record.observed) for c in own_faults(run, seen)]
+    if not (a.record.probes and b.record.probes):
+        return _parity([], [*doubts, Note.of("no_probes")], [])
+    faults = [c for run in (a, b) if (seen := run.record.observed) for c in own_faults(run, seen)]
+    return _parity([*faults, *_outright(a, b)], [*doubts, Note.of("script_and_runner")], [])
+
+
+def _outright(a: Result, b: Result) -> Iterator[Cause]:
+    """Finds the differences that show even if the probes cannot be aligned."""
+    yield from precision_cause(a, b)
     batches = a.setup.global_batch, b.setup.global_batch
-    if None not in batches and batches[0] != batches[1]:
-        causes.append(
-            Cause("global_batch", Note.of("other_batch", **sides(a, b, *batches), layouts=None))
-        )
-    else:
-        rates = [
-            [step.learning_rate for p in run.record.probes[-1:] for step in p.steps]
-            for run in (a, b)
-        ]
-        rates = [
-            [*run.evidence["learning_rate"]] or own for run, own in zip((a, b), rates, strict=True)
-        ]
-        for step, (first, second) in enumerate(zip(*rates, strict=False), 1):
-            if not math.isclose(first, second, rel_tol=1e-5, abs_tol=1e-12):
-                figures = sides(a, b, float(first), float(second))
-                causes.append(
-                    Cause("learning_rate", Note.of("other_rate", **figures, step=step, name=None))
-                )
-                break
-    probed = all(run.record.probes for run in (a, b))
-    doubts = [*doubts, Note.of("script_and_runner") if probed else Note.of("no_probes")]
-    return _parity([*causes, *precision_cause(a, b)], doubts, [])
+    if all(batches) and batches[0] != batches[1]:
+        yield Cause("global_batch", Note.of("other_batch", **sides(a, b, *batches), layouts=None))
+        return
+    for step, (first, second) in enumerate(zip(_rates(a), _rates(b), strict=False), 1):
+        if not same_rate(first, second):
+            figures = sides(a, b, first, second)
+            yield Cause("learning_rate", Note.of("other_rate", **figures, step=step, name=None))
+            return
+
+
+def _rates(run: Result) -> list[float]:
+    timed: list[float] = run.evidence["learning_rate"].tolist()
+    return timed or [step.learning_rate for step in run.record.probes[-1].steps]

@@ -1,4 +1,4 @@
-"""`bench check`: only the parity probes, which take seconds where a timed experiment takes minutes."""
+"""`bench check`: only the parity probes, which take seconds instead of minutes."""
 
 import tempfile
 from dataclasses import replace

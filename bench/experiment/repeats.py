@@ -178,8 +178,10 @@ class Experiment:
         repeats, steps = budget.a_few_minutes(cost, job_steps, self.plan.repeats)
         self.update(repeats=repeats, shortened_steps=steps)
         self.display.say(
-            f"bench will time {units.count(repeats, 'repeat')} of up to {units.count(steps, 'step')}, "
-            f"in about {units.duration(repeats * cost.whole(steps))}. To choose another length, give "
+            f"bench will time {units.count(repeats, 'repeat')} of up to "
+            f"{units.count(steps, 'step')}, "
+            f"in about {units.duration(repeats * cost.whole(steps))}. To choose another length, "
+            f"give "
             "--set max_steps=N or --budget."
         )
 

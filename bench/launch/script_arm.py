@@ -53,7 +53,8 @@ class ScriptArm(PlannedArm):
         program, limits = Program.of(arm, cls.keys), {}
         if _SEVERAL_HOSTS.search(" ".join(program.words)):
             raise BenchError(
-                f"{arm.label}: bench cannot yet watch a script on several hosts. Start bench on one "
+                f"{arm.label}: bench cannot yet watch a script on several hosts. Start bench on "
+                f"one "
                 "host with a command for that host alone, or time it as a `command` arm."
             )
         for key in (key for key in cls.shared_keys if key in arm.settings):
@@ -122,7 +123,7 @@ class ScriptArm(PlannedArm):
         probes = experiment.probes.get(self.label, [])
         seen = probes[-1].observed if probes else None
         lengths = (self.job_steps(experiment.plan), experiment.record.shortened_steps)
-        steps = min(filter(None, (*lengths, seen and seen.job_steps)), default=1)
+        steps = min(filter(None, (*lengths, seen.job_steps if seen else None)), default=1)
         untimed = min(self.limits.get("untimed_steps", _UNTIMED_STEPS), most_untimed(steps))
         lockstep, stored = experiment.plan.mode == "lockstep", self.stored(experiment.plan)
         controls = Controls.for_scripts(lockstep)
@@ -147,7 +148,7 @@ class ScriptArm(PlannedArm):
         folder = write.new_attempt(experiment.folder, record)
         config = ObserverConfig(
             str(folder),
-            samples_per_pass=seen and seen.samples_per_pass,
+            samples_per_pass=seen.samples_per_pass if seen else None,
             earlier_launches=(earlier, time.time()) if earlier else None,
         )
         launch = self._launch(f"repeat {repeat}", config, controls.variables, steps, untimed)

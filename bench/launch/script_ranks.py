@@ -81,7 +81,8 @@ class ScriptRanks(LocalRanks):
                 stack = next(iter(self.stacks([]).values()), "")
                 raise self._failure(
                     None,
-                    f"the script took no step within {units.duration(seconds)}: {self._stage()}. If "
+                    f"the script took no step within {units.duration(seconds)}: {self._stage()}. "
+                    f"If "
                     "it is only slow to start, raise hang_seconds with --set"
                     + (stack and f". It was here, innermost call first:\n{stack}"),
                     "hang",

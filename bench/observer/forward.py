@@ -145,12 +145,11 @@ def _bound(function: Original, arguments: Any, named: Any) -> dict[str, Any]:
 
 
 def _summary(inputs: torch.Tensor, padding: int | None) -> list[float]:
-    """These figures add up over samples. Padding on the right of a row changes none of them."""
-    values, count = inputs.flatten(1).cpu().double(), inputs.numel()
+    """These figures add up over samples. The padding of token ids changes none of them."""
+    values = inputs.flatten(1).cpu().double()
+    kept = torch.ones_like(values)
     if not inputs.is_floating_point():
-        kept = values != (padding or 0)
-        values, count = (values * 12.9898).sin() * kept, int(kept.sum())
-    weights = (
-        torch.arange(values.shape[1], dtype=torch.float64, device="cpu").square() * 0.7
-    ).cos()
-    return [count, float(values.square().sum()), float((values @ weights).sum())]
+        kept = (values != (padding or 0)).double()
+        values = (values * 12.9898).sin() * kept
+    weights = (kept.cumsum(1).square() * 0.7).cos()
+    return [float(each.sum()) for each in (kept, values.square(), values * weights)]

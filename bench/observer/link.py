@@ -8,6 +8,7 @@ import socket
 import sys
 import threading
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -65,7 +66,7 @@ def _finish_background_work() -> None:
     """Waits for what Python would wait for at exit, such as a checkpoint that a thread writes."""
     for shut_down_pool in reversed(vars(threading)["_threading_atexits"]):
         shut_down_pool()
-    others = [each for each in threading.enumerate() if each is not threading.main_thread()]
-    for worker in (*others, *multiprocessing.active_children()):
+    others: list[Any] = [each for each in threading.enumerate() if each != threading.main_thread()]
+    for worker in others + multiprocessing.active_children():
         if not worker.daemon:
             worker.join()

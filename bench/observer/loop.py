@@ -170,6 +170,7 @@ class Loop:
             self._after_update(skipped=True)
         return result
 
+    @guarded
     def _watch_deepspeed(self, deepspeed: Any) -> None:
         def step(original: Original, engine: Any, *arguments: Any, **named: Any) -> None:
             self._update = ZeroUpdate(engine, self._members.get(engine.basic_optimizer, []))

@@ -47,4 +47,4 @@ def guarded(function: F) -> F:
             (_SCRATCH / "fault").write_text(traceback.format_exc())
             os._exit(70)
 
-    return cast(F, torch._disable_dynamo(functools.wraps(function)(call)))
+    return cast(F, torch._compile._disable_dynamo(functools.wraps(function)(call)))

@@ -129,6 +129,8 @@ class Probe:
             self._restore_rates()
             if not self._seen.steps:
                 self._inspect_state(update)
+                self._schedule = Schedule()
+            self._schedule.note_update()
             names, gradients = {id(p): name for name, p in self._named.items()}, {}
             for number, (group, members) in enumerate(update.groups()):
                 index = self._note_group(update, number, group)
@@ -171,7 +173,7 @@ class Probe:
             for name, parameter in self._named.items():
                 seen.parameters[name].has_gradient |= _has_gradient(parameter)
             if len(seen.steps) == 1:
-                self._schedule, seen.workers = Schedule(), workers
+                seen.workers = workers
                 self._describe_data(epoch, is_writer=self._rank == 0)
             if self._finished:
                 seen.job_steps = self._schedule.job_steps(len(seen.steps))

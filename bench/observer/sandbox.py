@@ -45,10 +45,10 @@ class Sandbox:
         ):
             for name in names:
                 around(owner, name, wrapper)
-        after_import("safetensors", self._watch_safetensors)
+        after_import("safetensors.torch", self._watch_safetensors)
 
     def _watch_safetensors(self, module: Any) -> None:
-        around(module, "serialize_file", self._write_second)
+        around(module, "save_file", self._write_second)
 
     def _overlaid(self, path: Any) -> Path | None:
         """Returns the place in the overlay, or None for a descriptor or a path that is let by."""

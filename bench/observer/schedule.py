@@ -17,12 +17,16 @@ _FINISHED = 1e-3
 
 
 class Schedule:
-    """Create it after the first step, so that it can see how fast the scheduler moves."""
+    """Create it at the first update, so that it can see how fast the scheduler moves."""
 
     def __init__(self) -> None:
         every = [each for each in instances(LRScheduler) if hasattr(each, "last_epoch")]
         inner = {id(part) for each in every for part in getattr(each, "_schedulers", ())}
         self._schedulers = {each: each.last_epoch for each in every if id(each) not in inner}
+
+    def note_update(self) -> None:
+        """Some stacks move the scheduler within the update, so its place is noted before that."""
+        self._latest = {each: each.last_epoch for each in self._schedulers}
 
     def job_steps(self, steps_done: int) -> int | None:
         if module := sys.modules.get("transformers.trainer_callback"):
@@ -53,7 +57,8 @@ class Schedule:
         with warnings.catch_warnings(), suppress(Exception):  # some refuse to go past their end
             warnings.simplefilter("ignore")
             for step in range(steps_done + 1, int(last) + 1):
-                for _ in range(pace):
+                place = self._latest[scheduler] + pace * (step - steps_done)
+                for _ in range(place - scheduler.last_epoch):
                     scheduler.step()
                 peak = max(peak, rate := max(map(float, scheduler.get_last_lr())))
                 if rate <= _FINISHED * peak:
@@ -64,7 +69,7 @@ class Schedule:
 
     def _paces(self, steps_done: int) -> dict[Any, int]:
         """How often each scheduler moves in a step. Accelerate moves it once for each rank."""
-        moved = {each: each.last_epoch - first for each, first in self._schedulers.items()}
+        moved = {each: self._latest[each] - first for each, first in self._schedulers.items()}
         steps = max(1, steps_done - 1)
         return {
             each: count // steps for each, count in moved.items() if count and not count % steps

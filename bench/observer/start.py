@@ -44,4 +44,4 @@ def _move_ports(moved: dict[str, int]) -> None:
             arguments = (store, host, moved.get(str(port), port), *rest)
         original(*arguments, **named)
 
-    around(torch.distributed.TCPStore, "__init__", connect)
+    around(vars(torch.distributed)["TCPStore"], "__init__", connect)

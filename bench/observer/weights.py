@@ -1,4 +1,4 @@
-"""Finds a script's model, gives it the baseline's weights, and describes tensors in a few numbers."""
+"""Finds a script's model, gives it the baseline's weights, and sketches tensors."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ def find_models(trained: Collection[int]) -> list[torch.nn.Module]:
     held = {
         module: {id(p) for p in module.parameters()}
         for module in instances(torch.nn.Module)
-        if "_parameters" in vars(module) and type(module).__hash__
+        if "_parameters" in vars(module) and type(module).__hash__ is not None
     }
     # A script may keep a model inside an object of its own, so the largest holder is not unique.
     holders = [module for module, own in held.items() if not own.isdisjoint(trained)]

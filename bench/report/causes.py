@@ -13,11 +13,14 @@ from bench.analysis.notes import Kind
 _NAMED = 3
 _OBSTACLES = {
     "no_loader": "{} takes its batches from no DataLoader, so bench could not choose its rows",
-    "iterable": "{} reads an iterable or ready-batched data set, so bench could not choose its rows",
-    "sharded_rows": "each rank of {} has a data set of its own, so bench could not choose its rows",
-    "sliced_batch": "each rank of {} takes a slice of a shared batch, so bench could not choose its "
+    "iterable": "{} reads an iterable or ready-batched data set, so bench could not choose its "
     "rows",
-    "model_parallel": "{} splits its model in a way that the probe cannot follow (FSDP1, zero.Init, "
+    "sharded_rows": "each rank of {} has a data set of its own, so bench could not choose its rows",
+    "sliced_batch": "each rank of {} takes a slice of a shared batch, so bench could not choose "
+    "its "
+    "rows",
+    "model_parallel": "{} splits its model in a way that the probe cannot follow (FSDP1, "
+    "zero.Init, "
     "tensor or pipeline parallelism)",
     "no_backward": "{} computes its gradients without backward(), so its clipping was not tested",
     "refused_step": "{} skips steps whose gradient is large, so its clipping was not tested",
@@ -67,11 +70,13 @@ def _other_batch(a: str, b: str, x: int, y: int, layouts: Sequence[tuple[int, in
 def _other_inputs(a: str, b: str, x: float, y: float) -> str:
     if x != y:
         return (
-            f"From the same rows, {b}'s model is given {y:,.0f} tokens or values and {a}'s is given "
+            f"From the same rows, {b}'s model is given {y:,.0f} tokens or values and {a}'s is "
+            f"given "
             f"{x:,.0f}. Check the truncation, the tokenizer and any resizing."
         )
     return (
-        f"From the same positions in their data sets, {b}'s model is given other values than {a}'s. "
+        f"From the same positions in their data sets, {b}'s model is given other values than "
+        f"{a}'s. "
         "Check the data, and how it is tokenized, normalised or augmented."
     )
 
@@ -79,7 +84,8 @@ def _other_inputs(a: str, b: str, x: float, y: float) -> str:
 def _other_labels(a: str, b: str, x: float, y: float) -> str:
     if x != y:
         return (
-            f"For the same inputs, {b}'s loss counts {y:,.0f} targets and {a}'s counts {x:,.0f}. Check "
+            f"For the same inputs, {b}'s loss counts {y:,.0f} targets and {a}'s counts {x:,.0f}. "
+            f"Check "
             "which labels are masked, such as those of padding or of the prompt."
         )
     return (
@@ -113,11 +119,14 @@ def _scaled_gradient(
 ) -> str:
     text = f"{b}'s gradient is {ratio:#.3g} times {a}'s"
     if not suspects:
-        return f"{text}, in the same direction. Check how the loss is reduced and what it is divided by."
+        return (
+            f"{text}, in the same direction. Check how the loss is reduced and what it is "
+            f"divided by."
+        )
     label, _, count, too_long = suspects[0]
     names = {"accumulation": "accumulation count", "workers": "number of ranks"}
     what = " and also its ".join(names[each[1]] for each in suspects)
-    fix = f"the loss of {label} is probably divided by it twice"
+    fix = "the loss is probably divided by it once too often"
     if too_long:
         fixes = {
             "accumulation": "the loss is probably not divided by it",
@@ -143,7 +152,10 @@ def _other_limit(a: str, b: str, x: float | None, y: float | None) -> str:
     def cut(limit: float | None) -> str:
         return "is not clipped" if limit is None else f"is cut to a norm of {limit:.3g}"
 
-    fix = "Check the limit, and that clipping comes after the last backward pass, the all-reduce and unscale_."
+    fix = (
+        "Check the limit, and that clipping comes after the last backward pass, the all-reduce "
+        "and unscale_."
+    )
     if x and y and math.isclose(x, y, rel_tol=0.01):
         return f"Both clip a large gradient to a norm of {x:.3g}, but in other directions. {fix}"
     return f"A large gradient {cut(y)} in {b}, and {cut(x)} in {a}. {fix}"
@@ -155,13 +167,17 @@ def _other_update(
     fix = "Check the optimizer's settings, and anything else that changes the weights."
     if classes:
         fix = f"{b} uses {' and '.join(classes[1])}, and {a} uses {' and '.join(classes[0])}."
-    return f"For the same gradient, step {step} moves the weights by {y:.3g} in {b} and by {x:.3g} in {a}. {fix}"
+    return (
+        f"For the same gradient, step {step} moves the weights by {y:.3g} in {b} and by "
+        f"{x:.3g} in {a}. {fix}"
+    )
 
 
 def _other_rate(a: str, b: str, x: float, y: float, step: int | None, name: str | None) -> str:
     digits = 3 if abs(x - y) > 0.01 * max(x, y) else 7
     return (
-        f"{f'At step {step:,}' if step else 'At some step'}, {b}'s learning rate{f' for {name}' if name else ''} is {y:.{digits}g} "
+        f"{f'At step {step:,}' if step else 'At some step'}, {b}'s learning "
+        f"rate{f' for {name}' if name else ''} is {y:.{digits}g} "
         f"and {a}'s is {x:.{digits}g}. Check the rate, the warm-up, the schedule's length, and how "
         "often the scheduler steps."
     )
@@ -175,7 +191,8 @@ WORDING: dict[Kind, str | Callable[..., str]] = {
     "experiment, or seed them",
     "batch_norm_sizes": "batch norm sees micro-batches of {x} in {a} and of {y} in {b}, so their "
     "gradients cannot agree",
-    "cannot_align": "the gradients differ, but perhaps only because the scripts draw random numbers, "
+    "cannot_align": "the gradients differ, but perhaps only because the scripts draw random "
+    "numbers, "
     "store their rows or name their parameters differently. {problem}",
     "short_probe": lambda steps: f"the probe could compare only {units.count(steps, 'step')}",
     "resumed_script": "a launch of {label} resumed from a checkpoint",
@@ -190,55 +207,72 @@ WORDING: dict[Kind, str | Callable[..., str]] = {
     "other_shapes": _other_shapes,
     "other_layers": _other_layers,
     "trains_more": lambda a, b, x, y: (
-        f"{a} trains {_parameters(x)} that {b} does not. Check requires_grad, and what the optimizer is given."
+        f"{a} trains {_parameters(x)} that {b} does not. Check requires_grad, and what the "
+        f"optimizer is given."
     ),
     "no_optimizer": lambda label, names: (
-        f"{label} computes gradients for {_parameters(names)} that no optimizer has. Add them to the optimizer, or freeze them."
+        f"{label} computes gradients for {_parameters(names)} that no optimizer has. Add them to "
+        f"the optimizer, or freeze them."
     ),
     "other_batch": _other_batch,
-    "cleared_early": "{label} clears its gradients between the micro-batches of a step, so only the "
+    "cleared_early": "{label} clears its gradients between the micro-batches of a step, so only "
+    "the "
     "last one counts. Call zero_grad() once a step.",
     "ranks_share_rows": lambda label, share: (
-        f"The ranks of {label} train on {'the same rows' if share == 1 else f'{share:.0%} of the same rows'}. "
+        f"The ranks of {label} train on "
+        f"{'the same rows' if share == 1 else f'{share:.0%} of the same rows'}. "
         "Give the loader a DistributedSampler, with the same seed on every rank."
     ),
     "epochs_share_order": "{label} sees its rows in the same order in every epoch. Call "
     "sampler.set_epoch(epoch) before each one.",
-    "changed_samples": "{b} gives its model other samples than {a} ({problem}). Check what the runner does with step.batches.",
+    "changed_samples": "{b} gives its model other samples than {a} ({problem}). Check what the "
+    "runner does with step.batches.",
     "other_inputs": _other_inputs,
     "other_labels": _other_labels,
-    "other_row_count": "{b}'s data set has {y:,} rows and {a}'s has {x:,}. Check the split and any filter.",
-    "ends_sooner": "{a} ends after {x:,} steps, while {b} takes at least {y:,}. Check the number of epochs, and drop_last.",
+    "other_row_count": "{b}'s data set has {y:,} rows and {a}'s has {x:,}. Check the split and "
+    "any filter.",
+    "ends_sooner": "{a} ends after {x:,} steps, while {b} takes at least {y:,}. Check the number "
+    "of epochs, and drop_last.",
     "no_shuffle": lambda a, b, x, y: (
-        f"{b} reads its rows in their stored order, while {a} shuffles them. Check the sampler's shuffle setting."
+        f"{b} reads its rows in their stored order, while {a} shuffles them. Check the sampler's "
+        f"shuffle setting."
     ),
     "other_shuffle": lambda a, b, x, y: (
         f"{b} shuffles the same rows in another order than {a}, as another seed would."
     ),
     "replicas_apart": lambda label, step: (
-        f"The ranks of {label} step on different gradients{f' from step {step} on' if step else ''}, so "
-        "their weights drift apart. Check that the wrapped model is the one that is called, and that "
+        f"The ranks of {label} step on different "
+        f"gradients{f' from step {step} on' if step else ''}, so "
+        "their weights drift apart. Check that the wrapped model is the one that is called, and "
+        "that "
         "the last micro-batch of a step is not under no_sync()."
     ),
     "stale": lambda label, names: (
-        f"{label} does not clear the gradients of {_parameters(names)} between steps, so they add up. Call zero_grad() after each step."
+        f"{label} does not clear the gradients of {_parameters(names)} between steps, so they "
+        f"add up. Call zero_grad() after each step."
     ),
-    "likely_stale": "The first step agrees, but in the second {label} has the same loss and a longer "
+    "likely_stale": "The first step agrees, but in the second {label} has the same loss and a "
+    "longer "
     "gradient. It probably does not clear its gradients between steps.",
     "other_precision": "{b} computes in {y}, and {a} in {x}.",
-    "other_dtype": "{b} keeps its {what} in {y}, and {a} in {x}. Small updates are lost in 16 bits, "
+    "other_dtype": "{b} keeps its {what} in {y}, and {a} in {x}. Small updates are lost in 16 "
+    "bits, "
     "so keep both in float32 and use autocast.",
-    "other_start": "{a} and {b} start from different weights. Check what the runner does to the model in prepare.",
+    "other_start": "{a} and {b} start from different weights. Check what the runner does to the "
+    "model in prepare.",
     "other_weights": _other_weights,
     "other_seed": lambda a, b, x, y: (
-        f"{b} draws other initial values than {a} for {len(x)} of {y} parameters ({_listed(x)}), as another seed would."
+        f"{b} draws other initial values than {a} for {len(x)} of {y} parameters ({_listed(x)}), "
+        f"as another seed would."
     ),
-    "replicas_start_apart": "The ranks of {label} start from different weights. Seed them alike, or "
+    "replicas_start_apart": "The ranks of {label} start from different weights. Seed them alike, "
+    "or "
     "broadcast the first rank's.",
     "other_dropout": _other_dropout,
     "other_norm_mode": "Batch norm is in {y} mode in {b}, and in {x} mode in {a}. Check that "
     "model.train() is called after evaluating the model.",
-    "dropout_differs": "{a} and {b} agree without dropout, and differ from their first step with it. "
+    "dropout_differs": "{a} and {b} agree without dropout, and differ from their first step with "
+    "it. "
     "One of them probably leaves the model in eval mode.",
     "scaled_gradient": _scaled_gradient,
     "mean_of_means": _mean_of_means,
@@ -246,12 +280,15 @@ WORDING: dict[Kind, str | Callable[..., str]] = {
     "others, as a mean of means does. step.loss is already divided by the whole step's count.",
     "other_limit": _other_limit,
     "misplaced_clipping": "{label} does not clip the whole gradient as the job says ({problem}).",
-    "early_clipping": "At probe step {step}, the gradient of {label} is already below the limit when it "
+    "early_clipping": "At probe step {step}, the gradient of {label} is already below the limit "
+    "when it "
     "is measured. It is probably clipped before the all-reduce, or for each micro-batch.",
     "other_setting": lambda a, b, x, y, key, names: (
-        f"{b}'s optimizer has {key}={y} and {a}'s has {key}={x}{f', for {_parameters(names)}' if names else ''}."
+        f"{b}'s optimizer has {key}={y} and {a}'s has "
+        f"{key}={x}{f', for {_parameters(names)}' if names else ''}."
     ),
     "other_update": _other_update,
     "other_rate": _other_rate,
-    "unexplained": "{a} and {b} differ in none of the ways that bench knows, yet {problem}.",
+    "unexplained": "{a} and {b} differ in none of the ways that bench knows, but they disagree: "
+    "{problem}.",
 }

@@ -62,7 +62,7 @@ def _script_evidence(parity: Parity) -> str:
 
 
 def _evidence(parity: Parity) -> list[str]:
-    facts = ["same samples and learning rates at every step"]
+    facts = ["same samples and learning rates at every step"] * (parity.loss_drift is not None)
     exact = _agreement(parity.probe_deviation or 0)
     if (own := parity.own_precision_deviation) is None:
         facts.append(f"the probe agrees {exact}")

@@ -91,11 +91,13 @@ _WORDING: dict[Kind, str | Callable[..., str]] = {
             if file
             else "The script's optimizer already had a state"
         )
-        + ", so it seems to resume from a checkpoint. Switch that off, or give each launch an empty "
+        + ", so it seems to resume from a checkpoint. Switch that off, or give each launch an "
+        "empty "
         "output folder."
     ),
     # Warnings
-    "script_ended": "The script ended by itself after {steps:,} of the {planned:,} steps that bench "
+    "script_ended": "The script ended by itself after {steps:,} of the {planned:,} steps that "
+    "bench "
     "would have let it take.",
     "side_work": lambda steps: (
         f"The script evaluated or saved during {units.count(steps, 'step')}. That time is reported "

@@ -31,7 +31,7 @@ def findings(group: Group, folder: Path) -> str:
 
 
 def check_findings(comparisons: Sequence[Comparison]) -> str:
-    lines = []
+    lines: list[str] = []
     for each in comparisons:
         if each.reasons:  # an arm failed, and its output has already been shown
             lines += map(sentence, each.reasons)
@@ -45,10 +45,14 @@ def check_findings(comparisons: Sequence[Comparison]) -> str:
 
 def _alone(check: Comparison) -> str:
     if check.parity.level == "unknown":
-        return f"{check.candidate} could not be checked: {'; '.join(parity.differences(check.parity))}."
+        return (
+            f"{check.candidate} could not be checked: "
+            f"{'; '.join(parity.differences(check.parity))}."
+        )
     if causes := check.parity.causes:
         return f"{check.candidate} has {units.count(len(causes), 'fault')}."
     return (
         f"{check.candidate} shows none of the faults that need no second arm, such as ranks that "
-        "see the same rows or gradients that are never cleared. Give a second arm to check the rest."
+        "see the same rows or gradients that are never cleared. Give a second arm to check the "
+        "rest."
     )

@@ -19,4 +19,8 @@ arguments = TrainingArguments(
     save_strategy="no",
     report_to="none",
 )
-Trainer(job.make_model(), arguments, train_dataset=job.make_rows()).train()
+model = job.make_model()
+# This model takes **kwargs, so the Trainer would expect it to divide its loss by the whole step's
+# sample count. It does not, and `bench check` finds a gradient that is 4 times too long.
+model.accepts_loss_kwargs = False
+Trainer(model, arguments, train_dataset=job.make_rows()).train()

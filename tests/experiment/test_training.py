@@ -82,6 +82,33 @@ def test_a_flawed_runner_is_caught_at_its_step_and_quantity(experiment, baseline
     assert found["differences"][0].startswith(words)
 
 
+def test_each_flawed_runner_gets_its_cause_everywhere(experiment):
+    found = compare(experiment, "--baseline", "ddp")
+    kinds = {label: [cause["kind"] for cause in each["causes"]] for label, each in found.items()}
+    assert kinds == {label: [] for label in ("padded", "three", "one", "horovod")} | {
+        "undivided": ["loss_scale"],
+        "unreduced": ["gradient_sync"],
+        "dropping": ["global_batch"],
+        "late": ["global_batch"],
+        "unclipped": ["clipping"],
+        "shardwise": ["clipping"],
+        "doubling": ["unexplained"],
+    }
+    text = found["undivided"]["causes"][0]["text"]
+    assert text.startswith("undivided's gradient is 2.00 times ddp's, and 2 is undivided's accumul")
+    assert f"Cause (loss_scale): {text}" in (experiment / "output.txt").read_text()
+
+
+def test_check_names_the_causes_of_runners_without_timing_them(plugins, tmp_path):
+    arms = stacks("ddp", "meanofmeans", "clipsearly", "uncleared", "ddp:weight_decay=0.5")
+    done = bench("check", *SHORT, *arms, "--json", env=plugins, cwd=tmp_path, code=1)
+    found = json.loads(done.stdout)["comparisons"]
+    kinds = ["loss_weighting", "clipping", "stale_gradients", "optimizer"]
+    assert [[cause["kind"] for cause in each["causes"]] for each in found] == [[k] for k in kinds]
+    assert "speed_ratio" not in found[0]
+    assert not list(tmp_path.iterdir())
+
+
 def test_wrong_clipping_is_named_even_where_no_real_step_reaches_the_limit(experiment):
     assert max(load(by_label(experiment)["ddp"]["path"], table="steps")["gradient_norm"]) < 7
     found = compare(experiment, "--baseline", "ddp")

@@ -38,7 +38,10 @@ def test_commands_that_fail_or_log_nothing_cost_only_themselves(tmp_path):
     runs = show(tmp_path / "results")
     assert [run["label"] for run in runs] == ["fails", "silent", "good", "good", "silent", "fails"]
     assert "exited with code 1" in runs[0]["error"]
-    assert "log=PATH" in runs[1]["error"]
+    assert runs[1]["status"] == "completed"
+    assert runs[1]["wall_seconds"] > 0
+    assert runs[1]["samples_per_second"] is None
+    assert all(fix in " ".join(runs[1]["warnings"]) for fix in ("--script", "log=PATH"))
     assert [run["samples_per_second"] for run in runs[2:4]] == [12, 12]
     assert "CUDA_LAUNCH_BLOCKING=1 is set" in " ".join(runs[2]["warnings"])
 

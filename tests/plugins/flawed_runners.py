@@ -128,3 +128,32 @@ class Released(DDP):
         with self.model.register_forward_pre_hook(refuse_evaluation):
             super().train(steps)
         self.optimizer.state["a counter"] = torch.zeros(())
+
+
+class MeanOfMeans(DDP):
+    """Gives each micro-batch a weight that depends on its length."""
+
+    def step(self, step):
+        for batch in step.batches:
+            weight = 100 / batch.inputs["attention_mask"].sum(1).float().mean()
+            (step.loss(self.wrapped, batch) * self.place.size * weight).backward()
+        step.update(self.optimizer)
+
+
+class ClipsEarly(DDP):
+    """Clips each rank's gradient before the all-reduce."""
+
+    def step(self, step):
+        with self.wrapped.no_sync():
+            for batch in step.batches:
+                (step.loss(self.model, batch) * self.place.size).backward()
+        torch.nn.utils.clip_grad_norm_(self.model.parameters(), self.job["max_grad_norm"])
+        for parameter in self.model.parameters():
+            torch.distributed.all_reduce(parameter.grad.div_(self.place.size))
+        step.update(self.optimizer)
+
+
+class Uncleared(DDP):
+    def step(self, step):
+        self.optimizer.zero_grad = lambda: None
+        super().step(step)

@@ -12,6 +12,8 @@ from pathlib import Path
 from typing import Any
 
 _HERE = Path(__file__).absolute().parent
+_WATCHED = ("torch", "deepspeed", "safetensors.torch")
+"""These are listed in advance, since one of the others may be what imports torch."""
 
 
 class _AfterImport:
@@ -19,14 +21,14 @@ class _AfterImport:
     since libraries also ask for a module's spec without importing it."""
 
     def __init__(self) -> None:
-        self._waiting: Any = {}
+        self._waiting: Any = {name: [] for name in _WATCHED}
         self._searching: Any = set()
 
     def register(self, name: str, function: Any) -> None:
-        if name in sys.modules:
-            function(sys.modules[name])
+        if name in self._waiting:
+            self._waiting[name].append(function)
         else:
-            self._waiting[name] = function
+            function(sys.modules[name])
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
         if name not in self._waiting or name in self._searching:
@@ -41,8 +43,8 @@ class _AfterImport:
 
             def execute_and_call(module: Any) -> None:
                 execute(module)
-                if module.__name__ in self._waiting:
-                    self._waiting.pop(module.__name__)(module)
+                for function in self._waiting.pop(module.__name__, ()):
+                    function(module)
 
             spec.loader.exec_module = execute_and_call
         return spec

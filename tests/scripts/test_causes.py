@@ -1,0 +1,130 @@
+"""`bench check` on real scripts. Each launch takes seconds, so `make thorough` has the full set."""
+
+import json
+import os
+import sys
+from pathlib import Path
+from typing import get_args
+
+import pytest
+
+from bench.analysis.causes import CauseKind
+from tests.commands import ROOT, bench
+from tests.scripts.variants import FLAWS, HONEST, written
+
+THOROUGH = bool(os.environ.get("BENCH_TEST_THOROUGH"))
+EVERY_DAY = {
+    "text": [
+        *("samples", "model", "train_mode", "precision", "loss_weighting", "optimizer"),
+        *("repeated_samples", "sample_order", "learning_rate-later", "unexplained"),
+        *("seed", "shuffled-beforehand", "fused", "two-optimizers"),
+    ],
+    "vision": [
+        *("global_batch", "repeated_samples-epochs", "gradient_sync", "stale_gradients"),
+        *("clipping-early", "initial_weights", "trainable_parameters", "loss_scale"),
+        *("loader-workers", "one-rank"),
+    ],
+}
+EXAMPLES = {
+    "plain.py": "torchrun --nproc-per-node 2",
+    "with_accelerate.py": "accelerate launch --multi_gpu --num_processes 2",
+    "with_lightning.py": "python",
+    "with_horovod.py": "horovodrun -np 2 python",
+    "with_deepspeed.py": "deepspeed --num_accelerators 2",
+    "with_fsdp2.py": "python",
+    "with_trainer.py": "torchrun --nproc-per-node 2",
+}
+
+
+def cases(table):
+    return [(t, name) for t in table for name in table[t] if THOROUGH or name in EVERY_DAY[t]]
+
+
+def check(*commands, code, **options):
+    scripts = [word for command in commands for word in ("--script", command)]
+    answer = json.loads(bench("check", *scripts, "--json", code=code, **options).stdout)
+    return {each["candidate"].removesuffix(".py"): each for each in answer["comparisons"]}
+
+
+def kinds(comparison):
+    return [cause["kind"] for cause in comparison["causes"]]
+
+
+@pytest.fixture(scope="module")
+def checked(tmp_path_factory):
+    found = {}
+    for template in FLAWS:
+        folder, changes = tmp_path_factory.mktemp(template), FLAWS[template] | HONEST[template]
+        names = [name for own, name in cases(FLAWS) + cases(HONEST) if own == template]
+        commands = [written(folder, template, name, changes[name]) for name in names]
+        found[template] = check(written(folder, template, "old"), *commands, code=1)
+    return found
+
+
+def test_every_kind_of_cause_is_tried():
+    assert {name.split("-")[0] for _, name in cases(FLAWS)} == set(get_args(CauseKind))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("template", "name"), cases(FLAWS))
+def test_a_flaw_is_named_without_its_consequences(checked, template, name):
+    found = checked[template][name]
+    assert kinds(found) == [name.split("-")[0]], found["differences"]
+    only_autocast = (template, name) == ("vision", "precision")
+    assert found["parity"] == ("equivalent" if only_autocast else "different")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("template", "name"), cases(HONEST))
+def test_an_honest_change_is_the_same_work(checked, template, name):
+    found = checked[template][name]
+    assert found["parity"] in ("identical", "equivalent"), found["differences"]
+    assert found["probe_deviation"] < 1e-5
+
+
+@pytest.mark.slow
+def test_causes_say_by_how_much_and_where_to_look(checked):
+    assert checked["vision"]["loss_scale"]["causes"][0]["text"] == (
+        "loss_scale.py's gradient is 2.00 times old.py's, and 2 is loss_scale.py's accumulation "
+        "count: the loss is probably not divided by it."
+    )
+    assert kinds(checked["text"]["seed"]) == ["sample_order", "initial_weights"]
+
+
+@pytest.mark.slow
+def test_one_script_has_its_own_faults_reported(tmp_path):
+    names = [
+        "trainable_parameters-forgotten",
+        "repeated_samples",
+        "gradient_sync",
+        "stale_gradients",
+    ]
+    changes = [change for name in names for change in FLAWS["text"][name]]
+    found = check(written(tmp_path, "text", "bad", changes), code=1)["bad"]
+    assert kinds(found) == [name.split("-")[0] for name in names]
+
+
+@pytest.mark.slow
+def test_rows_that_cannot_be_aligned_give_unknown_and_never_different(tmp_path):
+    no_loader = [("in loader:", "in [rows[torch.randint(40, (4,))] for _ in range(10)]:")]
+    commands = written(tmp_path, "tiny", "old"), written(tmp_path, "tiny", "new", no_loader)
+    found = check(*commands, code=3)["new"]
+    assert (found["parity"], found["causes"]) == ("unknown", [])
+    assert "new.py takes its batches from no DataLoader" in found["differences"][0]
+
+
+@pytest.mark.slow
+def test_an_encoder_decoder_with_lora_and_no_checkpoint_of_the_probe(tmp_path):
+    own = written(tmp_path, "seq2seq", "own") + " by-hand"
+    found = check(own, written(tmp_path, "seq2seq", "trainer"), code=0, cwd=tmp_path)["trainer"]
+    assert found["probe_deviation"] < 1e-5
+    assert not list(tmp_path.glob("out/*"))
+
+
+@pytest.mark.slow
+def test_every_example_does_the_work_of_the_plain_one():
+    env = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    commands = [f"{launcher} {name}" for name, launcher in EXAMPLES.items()]
+    found = check(*commands, code=0, cwd=ROOT / "examples/scripts", env=env)
+    assert len(found) == len(EXAMPLES) - 1
+    assert all(each["probe_deviation"] < 1e-5 for each in found.values())

@@ -1,0 +1,134 @@
+"""One-line flaws and honest changes of the scripts in templates/, as pairs of old and new text."""
+
+import shlex
+import sys
+from pathlib import Path
+
+SEED, CLIP = "torch.manual_seed(0)", "nn.utils.clip_grad_norm_(model.parameters(), 1.0)"
+WRAP, STEP = "model = nn.parallel.", "optimizer.step()"
+TEXT_LOSS = 'functional.cross_entropy(logits, labels, reduction="sum") / targets'
+AUTOCAST = ("model.no_sync():", 'model.no_sync(), torch.autocast("cpu", torch.bfloat16):')
+
+# Each name begins with the kind of cause that must come first.
+_EITHER = {
+    "global_batch": [("ACCUMULATION = 2, ", "ACCUMULATION = 2, 2 * ")],
+    "repeated_samples": [("(rows, shuffle=True)", "(rows, 1, 0, shuffle=True)")],
+    "repeated_samples-epochs": [("sampler.set_epoch(epoch)", "pass")],
+    "sample_order": [("shuffle=True", "shuffle=False")],
+    "train_mode": [("model.train()", "model.eval()")],
+    "gradient_sync": [("= model(", "= plain(")],
+    "stale_gradients": [("optimizer.zero_grad()", "pass")],
+    "clipping": [(CLIP, "pass")],
+    "clipping-limit": [(CLIP, CLIP.replace("1.0", "2.0"))],
+    "trainable_parameters-forgotten": [
+        ("(model.parameters(), lr", "([*model.parameters()][1:], lr")
+    ],
+}
+FLAWS = {
+    "text": _EITHER
+    | {
+        "samples": [("sequence(rows,", "sequence([row[:12] for row in rows],")],
+        "samples-labels": [(".masked_fill(ids[:, 1:] == 0, -100)", "")],
+        "model": [("16, 2, 32", "16, 2, 48")],
+        "initial_weights": [(WRAP, f"nn.init.normal_(plain.head.weight); {WRAP}")],
+        "trainable_parameters": [(WRAP, f"plain.embed.requires_grad_(False); {WRAP}")],
+        "precision": [("plain = Model()", "plain = Model().bfloat16()")],
+        "loss_scale": [("(loss * RANKS)", "loss")],
+        "loss_weighting": [(TEXT_LOSS, "functional.cross_entropy(logits, labels) / 4")],
+        "optimizer": [("lr=1e-3", "lr=1e-3, betas=(0.9, 0.95)")],
+        "learning_rate": [("step / 8", "step / 16")],
+        "learning_rate-later": [("min(1, step / 8)", "min(1, step / 8, 100 / (step + 1))")],
+        "unexplained": [('reduction="sum"', 'reduction="sum", label_smoothing=0.1')],
+    },
+    "vision": _EITHER
+    | {
+        "gradient_sync": [("criterion(model(", "criterion(plain(")],
+        "samples": [("model(images)", "model(images * 2 - 1)")],
+        "samples-labels": [("), labels) /", "), labels.roll(1)) /")],
+        "model": [("nn.ReLU()", "nn.Tanh()")],
+        "initial_weights": [(WRAP, f"plain[0].weight.data *= 1.1; {WRAP}")],
+        "trainable_parameters": [(WRAP, f"plain[0].requires_grad_(False); {WRAP}")],
+        "precision": [AUTOCAST],
+        "loss_scale": [(" / ACCUMULATION", "")],
+        "clipping-early": [(CLIP, "pass"), ("loss.backward()", f"loss.backward(); {CLIP}")],
+        "optimizer": [("SGD(", "RMSprop(")],
+        "learning_rate": [("scheduler.step()", "pass")],
+        "unexplained": [("CrossEntropyLoss()", "CrossEntropyLoss(label_smoothing=0.1)")],
+    },
+}
+
+_SCALER = [
+    ("model.train()", 'scaler = torch.amp.GradScaler("cpu")'),
+    (CLIP, f"scaler.unscale_(optimizer); {CLIP}"),
+    (STEP, "scaler.step(optimizer); scaler.update()"),
+]
+_HONEST = {
+    "twin": [],
+    "seed": [(SEED, "torch.manual_seed(5)"), ("shuffle=True", "shuffle=True, seed=5")],
+    "loader-workers": [
+        ("sampler=sampler", "sampler=sampler, num_workers=2, persistent_workers=True")
+    ],
+    "one-rank": [("= 2, ", "= 1, "), (", 2\n\n\nclass", ", 4\n\n\nclass")],
+    "always-synchronised": [("model.no_sync()", "nullcontext()")],
+    "zeroed-in-place": [("zero_grad()", "zero_grad(set_to_none=False)")],
+    "compiled": [("model.train()", "plain.compile()")],
+    "autocast": [AUTOCAST],
+}
+HONEST = {
+    "text": _HONEST
+    | {
+        "larger-micro-batch": [("= 2, 4, 2", "= 2, 8, 1")],
+        "padded-further": [("return {", "ids = functional.pad(ids, (0, 9)); return {")],
+        "shuffled-beforehand": [("rows = make_rows()", "rows = make_rows()[::-1]")],
+        "fused": [
+            ("lr=1e-3", "lr=1e-3, fused=True"),
+            *_SCALER,
+            ("(loss * RANKS)", "scaler.scale(loss * RANKS)"),
+        ],
+        "own-loss": [
+            (
+                TEXT_LOSS,
+                "-(logits.log_softmax(1)[range(len(labels)), labels.clamp(0)] * (labels > "
+                "0)).sum() / targets",
+            )
+        ],
+        "renamed": [("self.head", "self.output"), ("self.embed", "self.tokens")],
+        "checkpointed": [
+            (
+                "self.layer(self.embed(ids), mask)",
+                "torch.utils.checkpoint.checkpoint(self.layer, self.embed(ids), mask, "
+                "use_reentrant=False)",
+            )
+        ],
+        "two-optimizers": [
+            (
+                "(model.parameters(), lr=1e-3)",
+                "([*model.parameters()][1:], lr=1e-3); second = "
+                "torch.optim.AdamW(plain.embed.parameters())",
+            ),
+            (
+                STEP,
+                f'second.param_groups[0]["lr"] = scheduler.get_last_lr()[0]; second.step(); {STEP}',
+            ),
+            ("optimizer.zero_grad()", "model.zero_grad()"),
+        ],
+    },
+    "vision": _HONEST
+    | {
+        "loss-scaler": [*_SCALER, ("loss.backward()", "scaler.scale(loss).backward()")],
+        "channels-last": [
+            ("make_model()\n", "make_model().to(memory_format=torch.channels_last)\n")
+        ],
+        "evaluates": [(STEP, f"{STEP}; model.eval(); plain(images[:2] + 1); model.train()")],
+    },
+}
+
+
+def written(folder, template, name, changes=()):
+    """Writes the changed script, and returns the command that runs it."""
+    text = (Path(__file__).parent / f"templates/{template}.py").read_text()
+    for old, new in changes:
+        assert old in text, (name, old)
+        text = text.replace(old, new)
+    (file := folder / f"{name}.py").write_text(text)
+    return shlex.join([sys.executable, str(file)])
