@@ -161,6 +161,13 @@ def check_run(words):
         assert f" on {value_of('--nnodes', words)} hosts, sequential" in printed
 
 
+def check_scripts(words):
+    """tests/scripts runs the examples, so here the commands are only planned."""
+    printed = invoke("run", *words[1:], "--dry-run").stdout
+    for command in values_of("--script", words):
+        assert f"{command.split()[-1]}: {command} (in {Path.cwd()})" in printed
+
+
 def check_batch_script(words, lines):
     wanted = [word.partition("=")[2] for word in words if word.startswith("--sbatch-arg=")]
     wanted.append(f"--nodes={value_of('--nnodes', words)}")
@@ -264,6 +271,9 @@ def test_a_command_does_what_the_manual_says(project, words):
         assert parse(words)
         for job in values_of("--job", words):
             assert read_job(job).name == job
+    elif "--script" in words:
+        assert parse(words)
+        check_scripts(words)
     elif STORED in words:
         check_quoted_output(words)
     else:
