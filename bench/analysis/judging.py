@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import get_args
 
 from bench.analysis.arms import latest_experiment
+from bench.analysis.causes import CauseKind
 from bench.analysis.comparison import Comparison
 from bench.analysis.matching import compare_sets
 from bench.analysis.pairing import compare_experiment
@@ -29,6 +31,8 @@ def judge(
     own = {name for run in results for name in run.own_scores}
     rules = parse_rules(thresholds, allowed, own)
     known = {"unknown", "machine", *(key for run in results for key in work(run.record))}
+    if any(run.record.observed for run in results):  # scripts have causes in place of a recipe
+        known.update(get_args(CauseKind))
     for key in set(allowed) - known - {"epochs"}:
         raise BenchError(f"--allow {key}: not a recipe key. {suggest(key, known)}")
     if new:

@@ -49,9 +49,22 @@ def compare_gradients(setups: Setups, only_first_step: bool) -> Agreement:
             same_size = first.samples == second.samples
             cause = step.explain() if same_size else batch_cause(setups, index)
             return Agreement(compared, deviation, cause)
-        if found := step.other_values() or step.other_update():
+        if found := step.other_update():
             return Agreement(compared, deviation, found)
-    return Agreement(compared, deviation, _clipping(setups) if _limits_differ(setups) else None)
+    cause = _clipping(setups) if _limits_differ(setups) else _other_values(setups)
+    return Agreement(compared, deviation, cause)
+
+
+def _other_values(setups: Setups) -> Cause | None:
+    """A normalisation layer can hide inputs of another scale from the gradient."""
+    pairs = [*zip(setups.x.steps, setups.y.steps, strict=False)]
+    if (
+        pairs
+        and setups.exact
+        and all(x.inputs[0] == y.inputs[0] and _inputs_differ(x, y) for x, y in pairs)
+    ):
+        return Cause("samples", Note.of("other_inputs", **setups.sides(None, None)))
+    return None
 
 
 def batch_cause(setups: Setups, index: int) -> Cause:
@@ -70,13 +83,6 @@ class _Step:
     y: ObservedStep
     losses: tuple[float, float]
     tolerance: float
-
-    def other_values(self) -> Cause | None:
-        """A normalisation layer hides inputs of another scale from the gradient."""
-        count = self.x.inputs[0]
-        if self.setups.exact and count == self.y.inputs[0] and _inputs_differ(self.x, self.y):
-            return Cause("samples", Note.of("other_inputs", **self.setups.sides(count, count)))
-        return None
 
     def other_update(self) -> Cause | None:
         setups = self.setups

@@ -34,7 +34,7 @@ def script_parity(a: Result, b: Result) -> Parity:
     setups = Setups(a, b, x, y)
     causes, agreement = [*_faults(setups), *setups.causes(), *_lengths(a, b)], None
     real = {cause.kind for cause in causes if not cause.harmless}
-    if a.setup.global_batch != b.setup.global_batch:
+    if _batches_differ(setups):
         causes.append(batch_cause(setups, 0))
         real.add("global_batch")
     # What follows from a cause that is already known would only bury it.
@@ -70,9 +70,7 @@ def _doubts(setups: Setups, agreement: Agreement, differ_anyway: bool) -> list[N
 
 def _parity(causes: list[Cause], doubts: list[Note], settings: list[Difference]) -> Parity:
     shown = ranked(causes)
-    found = [
-        Difference("equivalent" if c.harmless else "different", "evidence", c.note) for c in shown
-    ]
+    found = [Difference("equivalent" if c.harmless else "different", c.kind, c.note) for c in shown]
     return Parity((*found, *map(unknown, doubts), *settings), causes=shown)
 
 
@@ -122,7 +120,7 @@ def _obstacles(setups: Setups) -> Iterator[Note]:
 def _is_safe_to_name(cause: Cause, setups: Setups, obstacles: list[Note]) -> bool:
     """Whether a disagreement is the scripts' own, and not due to what the probe could not align."""
     x, y = setups.x, setups.y
-    if cause.kind == "global_batch":
+    if cause.kind == "global_batch" and not (x.samples_per_pass or y.samples_per_pass):
         return True
     if cause.kind == "samples" and any(each.rows and each.rows.search_gave_up for each in (x, y)):
         return False
@@ -145,9 +143,7 @@ def _settings(a: Result, b: Result, x: Observation, y: Observation) -> Iterator[
             "workers": seen.workers,
             "micro_batch": seen.micro_batch or "unknown",
             "device": seen.device,
-            "learning rate after the steps that were seen": "scheduled"
-            if seen.planned_rates
-            else "unknown",
+            "later learning rates": "scheduled" if seen.planned_rates else "not seen",
             **seen.versions,
             "optimizer steps counted before the first gradient": seen.blank_steps,
             "skipped steps": run.training.skipped_steps or 0,
@@ -187,5 +183,15 @@ def _outright(a: Result, b: Result) -> Iterator[Cause]:
 
 
 def _rates(run: Result) -> list[float]:
+    """A runner's probe has no warm-up, so only a script's probe shows the real rates."""
     timed: list[float] = run.evidence["learning_rate"].tolist()
-    return timed or [step.learning_rate for step in run.record.probes[-1].steps]
+    steps = run.record.observed.steps if run.record.observed else []
+    return timed or [max(filter(None, step.learning_rates), default=0.0) for step in steps]
+
+
+def _batches_differ(setups: Setups) -> bool:
+    """Without a loader, a script's samples are counted at its model, and so are the other's."""
+    both = setups.x, setups.y
+    at_model = {seen.workers * seen.steps[0].passes * (seen.micro_batch or 0) for seen in both}
+    alike = any(seen.samples_per_pass for seen in both) and len(at_model) == 1
+    return setups.a.setup.global_batch != setups.b.setup.global_batch and not alike

@@ -25,7 +25,8 @@ from bench.cli import options, output
     "allowed",
     metavar="KEY",
     multiple=True,
-    help="A recipe key that may differ, `unknown` parity, or another `machine`.",
+    help="A recipe key or a script's cause that may differ, `unknown` parity, or another "
+    "`machine`.",
 )
 @click.option("--markdown", type=output.ANY_PATH, help="Also write Markdown to this file.")
 @click.option("--junit", type=output.ANY_PATH, help="Also write JUnit XML to this file.")

@@ -1,6 +1,9 @@
 """`bench check`: only the parity probes, which take seconds instead of minutes."""
 
+import shutil
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,24 +18,34 @@ from bench.launch import interrupts
 from bench.planning.planner import make_plan
 from bench.planning.request import RunOptions
 
+_KEEP = ".keep"
+
 
 def check(options: RunOptions) -> list[Comparison]:
     """Compares each arm with the first, or a lone arm with itself."""
     plan = make_plan(replace(options.request(), mode="sequential", repeats=1))
     for arm in (arm for arm in plan.arms if not arm.is_paced):
         raise BenchError(f"bench cannot see inside a {arm.noun}. Give {arm.label} with --script.")
-    with (
-        tempfile.TemporaryDirectory(prefix="bench-") as scratch,
-        Display() as display,
-        interrupts.handled(),
-    ):
+    with _scratch_folder() as scratch, Display() as display, interrupts.handled():
         for line in plan.notes:
             display.say(line)
-        experiment = Experiment.create(plan, Path(scratch), None, display, Coordinator())
+        experiment = Experiment.create(plan, scratch, None, display, Coordinator())
         experiment.probe(experiment.record.labels)
         # A run without steps carries each arm's probes and settings to the usual analysis.
         for arm in (arm for arm in plan.arms if arm.label in experiment.probes):
             arm.open_run(experiment, repeat=1).end("interrupted")
         runs = {run.record.label: run for run in load_results([experiment.folder])}
+        if any(run.error for run in runs.values()):  # the error names a log in this folder
+            (scratch / _KEEP).touch()
     baseline, *others = (runs[arm.label] for arm in plan.arms)
     return [compare_probed(baseline, run) for run in others or [baseline]]
+
+
+@contextmanager
+def _scratch_folder() -> Iterator[Path]:
+    folder = Path(tempfile.mkdtemp(prefix="bench-check-"))
+    try:
+        yield folder
+    finally:
+        if not (folder / _KEEP).exists():
+            shutil.rmtree(folder, ignore_errors=True)

@@ -80,15 +80,15 @@ class Experiment:
         began = time.monotonic()
         with exclusive(self.folder):
             self.probe(self.record.labels)
-            if not self.probes or (not any(self.probes.values()) and not self.record.repeats):
+            if not self.probes:
                 return
             self.fall_back_if_too_large()
             if self.plan.budget_seconds:
                 self._run_within(began + self.plan.budget_seconds)
                 return
-            if any(arm.is_open_ended for arm in self.plan.arms):
+            if any(arm.is_open_ended and arm.label in self.probes for arm in self.plan.arms):
                 self._limit_to_minutes()
-            for repeat in range(1, self.record.repeats + 1):
+            for repeat in range(1, max(self.record.repeats, 1) + 1):
                 self.run_repeat(repeat)
 
     def probe(self, labels: Collection[str]) -> None:

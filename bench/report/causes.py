@@ -67,7 +67,7 @@ def _other_batch(a: str, b: str, x: int, y: int, layouts: Sequence[tuple[int, in
     )
 
 
-def _other_inputs(a: str, b: str, x: float, y: float) -> str:
+def _other_inputs(a: str, b: str, x: float | None, y: float | None) -> str:
     if x != y:
         return (
             f"From the same rows, {b}'s model is given {y:,.0f} tokens or values and {a}'s is "

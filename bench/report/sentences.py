@@ -218,8 +218,8 @@ _WORDING: dict[Kind, str | Callable[..., str]] = {
     "unknown_parity": "Parity is unknown. To judge without it, pass --allow unknown.",
     "advice": "{metric}: {advice}.",
     "not_judged": "{metric} is not judged: {advice}.",
-    "startup_in_peak": "peak_memory: the runs of an earlier bench count start-up in it, and later "
-    "ones do not, so a rise may be hidden. Run the baseline again.",
+    "startup_in_peak": "peak_memory: scripts, and the runs of an earlier bench, count start-up in "
+    "it, and other runs do not. So a rise may be hidden. Run an old baseline again.",
     "repeats_left_out": _repeats_left_out,
     "experiments_left_out": lambda count, label, side, names: (
         f"Left out {units.count(count, 'experiment')} of {label} that only {side} has: "
