@@ -189,7 +189,7 @@ def _warnings(run: Run, steps: Steps, training: Training) -> list[Note]:
     if record.observed and run.status == "completed" and len(steps) < (record.planned_steps or 0):
         found.append(Note.of("script_ended", steps=len(steps), planned=record.planned_steps))
     if steps.interrupted:
-        found.append(Note.of("side_work", steps=len(steps.interrupted)))
+        found.append(Note.of("side_work"))
     for row in (
         table[table["samples"] != record.recipe["global_batch"]][:1] if record.recipe else ()
     ):

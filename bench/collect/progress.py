@@ -4,7 +4,7 @@ import json
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +18,7 @@ from bench import units
 from bench.analysis.steps import join_ranks
 from bench.store.events import STEP, RankEvents
 from bench.store.lines import step_row
+from bench.wire.events import OffClock
 
 _REDRAW_SECONDS = 0.5
 _LINE_SECONDS = 10.0
@@ -60,7 +61,7 @@ class Follower:
 
     def progress(self, title: str, phase: str, host_memory_bytes: int | None) -> RunProgress:
         for path, rank in zip(self._offsets, self._ranks, strict=True):
-            rank.steps = np.concatenate([rank.steps, self._new_steps(path)])
+            rank.steps = np.concatenate([rank.steps, self._new_steps(path, rank)])
         steps = join_ranks(self._ranks, self._untimed)
         eta = reserved = None
         if len(steps):
@@ -72,7 +73,7 @@ class Follower:
         done, total = self._done + len(steps), self._total_steps
         return RunProgress(title, phase, done, total, rate, eta, host_memory_bytes, reserved)
 
-    def _new_steps(self, path: Path) -> np.ndarray:
+    def _new_steps(self, path: Path, rank: RankEvents) -> np.ndarray:
         lines: list[bytes] = []
         if path.exists():
             with path.open("rb") as file:
@@ -83,6 +84,8 @@ class Follower:
         for event in events:
             if event["event"] == "evaluating":
                 self._evaluated_share = event["share"]
+            elif event["event"] == "off_clock":
+                rank.off_clock.append(OffClock(*(event[each.name] for each in fields(OffClock))))
         steps = np.array([step_row(event) for event in events if event["event"] == "step"], STEP)
         steps["step"] -= self._done
         return steps

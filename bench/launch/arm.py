@@ -94,7 +94,6 @@ class PlannedArm(ABC):
     keys: ClassVar[Sequence[str]] = ()
 
     label: str
-    workers: int
 
     @classmethod
     def from_typed(cls, arm: Arm) -> Self:

@@ -155,7 +155,7 @@ class RunnerArm(PlannedArm):
         timeout = max(3600, int(2 * job.measurement.hang_seconds))
         if plan.mode == "lockstep":  # a stopped arm must outlast the others' turns
             controls = controls.in_lockstep(
-                threads, self.workers, max(a.workers for a in plan.arms)
+                threads, self.workers, max(a.workers for a in self.among(plan))
             )
             timeout = 7 * 86400
         config = RankConfig(

@@ -39,6 +39,7 @@ class Forward:
         for name in _LOSSES:
             around(functional, name, self._loss)
         around(functional, "scaled_dot_product_attention", self._attention)
+        around(torch, "compile", _compile)
         around(torch.autocast, "__enter__", self._enter_autocast)
         around(torch.autocast, "__exit__", self._leave_autocast)
 
@@ -133,6 +134,11 @@ class Forward:
     def _leave_autocast(self, original: Original, context: Any, *error: Any) -> Any:
         self._autocast.pop()
         return original(context, *error)
+
+
+def _compile(original: Original, *arguments: Any, **named: Any) -> Any:
+    """The launcher has switched compiling off, which torch takes for an error with `fullgraph`."""
+    return original(*arguments, **named | {"fullgraph": False})
 
 
 _signature = functools.cache(inspect.signature)

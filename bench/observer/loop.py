@@ -104,7 +104,8 @@ class Loop:
             loss = self._scaled[1]
         self._has_gradient, self._scaled = True, None
         self._timer.before_backward(loss)
-        return self._probe.before_backward(tensors) if self._probe else tensors
+        epoch = self._timer.batches.latest
+        return self._probe.before_backward(tensors, epoch) if self._probe else tensors
 
     @guarded
     def _after_backward(self) -> None:

@@ -95,8 +95,10 @@ class Probe:
         if self.rows.dataset_of(epoch) is not None and not self._finished:
             self._seed()
 
-    def before_backward(self, tensors: Any) -> Any:
+    def before_backward(self, tensors: Any, epoch: Epoch | None) -> Any:
         if self._finished:
+            if self._seen.rows and epoch and epoch is not self._last_epoch:
+                self._seen.rows.second_epoch = self.rows.own_indices(epoch, like=self._last_epoch)
             self._stop()
         self.prepare(replaces_weights=False)  # only if the script calls no module
         with self._own_time():
@@ -178,7 +180,7 @@ class Probe:
             if self._finished:
                 seen.job_steps = self._schedule.job_steps(len(seen.steps))
                 seen.planned_rates = self._schedule.planned_rates(len(seen.steps), seen.job_steps)
-                self._watch_next_epoch(self.rows.dataset_of(epoch))
+                self._watch_next_epoch(epoch)
         self._step = ObservedStep()
         self._write()
 
@@ -228,22 +230,17 @@ class Probe:
         on_gpu = torch.cuda.get_rng_state().tolist() if torch.cuda.is_initialized() else None
         return rows.random_state(), on_gpu
 
-    def _watch_next_epoch(self, dataset: Any) -> None:
+    def _watch_next_epoch(self, epoch: Epoch | None) -> None:
         """After the last step the epoch is cut short, to see whether the next one is shuffled anew.
 
         The script may instead run on to its end, so it is stopped before it can upload anything.
         """
 
-        def on_epoch(next_dataset: Any, own: list[int]) -> None:
-            if next_dataset is dataset and self._seen.rows:
-                self._seen.rows.second_epoch = own
-                self._stop()
-
         def on_event(event: str, arguments: Any) -> None:
             if event in _REACHING_OUT and not _is_local(event, arguments):
                 self._stop()
 
-        self.rows.winding_up, self.rows.on_epoch = True, on_epoch
+        self.rows.winding_up, self._last_epoch = True, epoch
         sys.addaudithook(on_event)
 
     def _stop(self) -> None:

@@ -47,7 +47,6 @@ class Rows:
     def __init__(self, baseline: Path, random_marker: Path) -> None:
         self.winding_up = False
         """Once set, each epoch ends after one batch."""
-        self.on_epoch: Callable[[Any, list[int]], None] = lambda dataset, own: None
         self._file, self._random_marker = baseline / "rows.json", random_marker
         self._replacements: dict[Epoch, _Replacement | None] = {}
         self._orders: dict[int, list[int] | None] = {}
@@ -69,6 +68,11 @@ class Rows:
     def dataset_of(self, epoch: Epoch | None) -> Any:
         state = self._replacements.get(epoch) if epoch else None
         return state.dataset if state else None
+
+    def own_indices(self, epoch: Epoch, like: Epoch | None) -> list[int] | None:
+        """Returns what the sampler chose, if this epoch is over the same data set as `like`."""
+        state = self._replacements.get(epoch)
+        return state.own if state and state.dataset is self.dataset_of(like) else None
 
     def describe(self, epoch: Epoch, is_writer: bool) -> OwnRows:
         """Call this after the first step. The baseline also leaves digests of its rows."""
@@ -96,7 +100,6 @@ class Rows:
         own, epoch_rows = [int(row) for batch in first for row in batch], None
         with suppress(TypeError):  # an endless sampler has no length
             epoch_rows = len(iterator._index_sampler) * len(first[0])
-        self.on_epoch(dataset, own)
         if id(dataset) not in self._orders and not self.winding_up:
             self._orders[id(dataset)] = self._search(dataset)
         order = self._orders.get(id(dataset))

@@ -34,6 +34,10 @@ def _listed(names: Sequence[str]) -> str:
     return ", ".join(names[:_NAMED]) + more
 
 
+def _apart(distance: float) -> str:
+    return f"{distance:.1%} apart" if math.isfinite(distance) else "not both finite"
+
+
 def _parameters(names: Sequence[str]) -> str:
     return f"{units.count(len(names), 'parameter')} ({_listed(names)})"
 
@@ -199,7 +203,7 @@ WORDING: dict[Kind, str | Callable[..., str]] = {
     "script_and_runner": "a script and a runner can only be compared in their batch size, learning "
     "rate and precision",
     "gradients_apart": lambda step, distance, name, losses: (
-        f"in probe step {step} the gradients are {distance:.1%} apart, most of all for {name}, and "
+        f"in probe step {step} the gradients are {_apart(distance)}, most of all for {name}, and "
         f"the loss is {losses[0]:.6g} against {losses[1]:.6g}"
     ),
     # Causes

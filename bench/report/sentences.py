@@ -99,10 +99,9 @@ _WORDING: dict[Kind, str | Callable[..., str]] = {
     "script_ended": "The script ended by itself after {steps:,} of the {planned:,} steps that "
     "bench "
     "would have let it take.",
-    "side_work": lambda steps: (
-        f"The script evaluated or saved during {units.count(steps, 'step')}. That time is reported "
-        "apart, and is no part of its speed."
-    ),
+    "side_work": "The script evaluated or saved between its steps. That time is reported apart, "
+    "and "
+    "is no part of its speed.",
     "resumed_after_failure": "It was resumed from step {step:,} after a failure: {error}",
     "resumed_alone": "A repeat was resumed without the other arms to take turns with, so ratios "
     "between the arms leave it out. Add one with `bench resume --add-repeats 1`.",

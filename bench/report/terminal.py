@@ -34,7 +34,7 @@ def check_findings(comparisons: Sequence[Comparison]) -> str:
     lines: list[str] = []
     for each in comparisons:
         if each.reasons:  # an arm failed, and its output has already been shown
-            lines += map(sentence, each.reasons)
+            lines += [line for line in map(sentence, each.reasons) if line not in lines]
         elif each.candidate == each.baseline:
             lines += [*parity.cause_lines([each.parity]), _alone(each)]
         else:

@@ -95,8 +95,9 @@ def setting(group: Group) -> str:
 def finding(group: Group) -> str:
     """Says who is faster, by how much, how surely, and whether the work was the same."""
     on = f"On {title(group)}"
-    if group.example.record.observed and (steps := group.example.training.steps):
-        on = f"Over {units.count(steps, 'step')}"
+    if group.example.record.observed:  # scripts have no job with a name
+        steps = max(run.training.steps or 0 for run in group.runs)
+        on = f"In runs of up to {units.count(steps, 'step')}"
     if not group.comparisons:
         return f"{on}, {_alone(group.arms[group.baseline])}."
     if len(group.comparisons) > 2:

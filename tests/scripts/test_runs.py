@@ -12,7 +12,7 @@ import bench as api
 from bench.launch.program import Program
 from bench.launch.script_run import ScriptLaunch, ScriptRun
 from bench.wire.observed import ObserverConfig
-from tests.commands import alive, bench, by_label, compare, invoke, running, show, wait_for
+from tests.commands import SHORT, alive, bench, by_label, compare, invoke, running, show, wait_for
 from tests.scripts.variants import written
 
 pytestmark = pytest.mark.slow
@@ -130,6 +130,14 @@ def test_two_scripts_that_meet_on_one_port_take_turns_and_get_a_projection(tmp_p
     done = bench("run", *twice, "--set=max_steps=8", "--repeat=1", cwd=tmp_path)
     assert "Projection: twin.py#2 would train the full job's 1,000,000 steps" in done.stdout
     assert compare(tmp_path / "results", "--baseline", "twin.py")["twin.py#2"]["speed_ratio"] > 0
+
+
+def test_a_script_and_a_runner_get_a_ratio_and_what_differs_outright(tmp_path):
+    arms = "--stack", "ddp", "--script", written(tmp_path, "tiny", "tiny")
+    bench("run", *arms, *SHORT, "--repeat=1", "--out", tmp_path)
+    found = compare(tmp_path, "--baseline", "ddp")["tiny.py"]
+    assert found["speed_ratio"] > 0
+    assert found["causes"][0]["text"].startswith("A step of tiny.py has 4 samples, and one of ddp")
 
 
 def test_no_process_outlives_bench_after_kill_9(tmp_path):

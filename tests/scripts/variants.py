@@ -71,7 +71,7 @@ _HONEST = {
     "one-rank": [("= 2, ", "= 1, "), (", 2\n\n\nclass", ", 4\n\n\nclass")],
     "always-synchronised": [("model.no_sync()", "nullcontext()")],
     "zeroed-in-place": [("zero_grad()", "zero_grad(set_to_none=False)")],
-    "compiled": [("model.train()", "plain.compile()")],
+    "compiled": [("model.train()", "plain.compile(fullgraph=True)")],
     "autocast": [AUTOCAST],
 }
 HONEST = {
