@@ -114,8 +114,10 @@ class Loop:
             self._probe.after_backward()
 
     def _grad(self, original: Original, outputs: Any, *arguments: Any, **named: Any) -> Any:
-        """A script may compute its gradients without ever calling `backward`."""
-        if self._members and not self._backward_depth:
+        """A script may compute its gradients without ever calling `backward`. torch.compile calls
+        this too, but on stand-ins for tensors."""
+        is_loss = type(outputs) is torch.Tensor and outputs.numel() == 1
+        if is_loss and self._members and not self._backward_depth:
             self._has_gradient = True
             self._timer.differentiated(outputs)
         return original(outputs, *arguments, **named)

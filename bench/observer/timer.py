@@ -73,10 +73,10 @@ class Timer:
             step.losses.append(local(loss.detach()).clone())  # the script may change it in place
 
     @guarded
-    def differentiated(self, outputs: Any) -> None:
+    def differentiated(self, outputs: torch.Tensor) -> None:
         """Notes a call of `torch.autograd.grad`, which stands in for a missing backward pass."""
         self._note_gradient(outputs)
-        if not self._step.passes and isinstance(outputs, torch.Tensor) and outputs.numel() == 1:
+        if not self._step.passes:
             self._step.losses.append(outputs.detach().clone())
 
     def after_backward(self) -> None:

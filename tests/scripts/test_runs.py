@@ -30,7 +30,7 @@ def timed(tmp_path_factory):
     (folder / "site/sitecustomize.py").write_text("print('their own sitecustomize')")
     (folder / "wrap.sh").write_text(f"{tiny} prints &\nwait\n")
     arms = arm("bash wrap.sh", "plain", f",env.PYTHONPATH={folder}/site")
-    for does in ("evaluates", "exits-abruptly", "crashes"):
+    for does in ("evaluates", "compiles", "exits-abruptly", "crashes"):
         arms += arm(f"{tiny} {does}", does)
     done = bench("run", *arms, "--set=max_steps=24", "--repeat=1", cwd=folder, code=1)
     (folder / "output.txt").write_text(done.stderr + done.stdout)
@@ -57,6 +57,11 @@ def test_an_observed_script_has_the_losses_of_an_unobserved_one(timed):
     assert observed[:20] == re.findall("loss (.*)", alone.decode())
     recorded = api.load(log.parent.parent, table="steps")["loss"].tolist()
     assert recorded == [float.fromhex(each) for each in observed]
+
+
+def test_a_compiled_script_is_timed_with_its_graph_whole(timed):
+    assert by_label(timed / "results")["compiles"]["steps"] == 24
+    assert compare(timed / "results", "--baseline", "plain")["compiles"]["parity"] == "identical"
 
 
 def test_evaluation_is_reported_apart_from_training(timed):
