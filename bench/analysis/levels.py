@@ -36,6 +36,8 @@ class Parity:
     causes: tuple[Cause, ...] = ()
     probed_steps: int | None = None
     """For scripts: the steps of the probe whose gradients were compared."""
+    compared_rates: int | None = None
+    """For scripts: the furthest step whose learning rates were compared."""
 
     @property
     def level(self) -> Level:
@@ -56,6 +58,7 @@ def worst_of(each: Sequence[Parity]) -> Parity:
         tuple(dict.fromkeys(label for one in each for label in one.clipping_unchecked)),
         ranked(cause for one in each for cause in one.causes),
         min(filter(None, (one.probed_steps for one in each)), default=None),
+        min(filter(None, (one.compared_rates for one in each)), default=None),
     )
 
 

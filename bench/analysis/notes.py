@@ -28,7 +28,7 @@ Kind = Literal[
     "other_weights", "other_seed", "replicas_start_apart", "other_dropout", "other_norm_mode",
     "dropout_differs", "scaled_gradient", "mean_of_means", "unequal_weights", "other_limit",
     "misplaced_clipping", "early_clipping", "other_setting", "other_update", "other_rate",
-    "unexplained",
+    "not_finite", "no_gradient", "left_in_eval", "with_replacement", "other_length", "unexplained",
     # Disturbances make a speed ratio unsafe.
     "shared_gpu", "gpu_without_nccl", "unequal_throttling",
     # Advice says why one metric has no clear verdict.

@@ -28,6 +28,7 @@ def join_observations(ranks: Sequence[Observation]) -> Observation:
     if first.rows:
         joined.rows = replace(
             first.rows,
+            with_replacement=_draws_rows_twice(first.rows, len(ranks)),
             indices=first.rows.indices[:_KEPT_INDICES],
             second_epoch=first.rows.second_epoch and first.rows.second_epoch[:_KEPT_INDICES],
             first_round=sorted(row for each in rows for row in each.indices[: first.micro_batch]),
@@ -77,9 +78,17 @@ def _joined_step(ranks: Sequence[ObservedStep]) -> ObservedStep:
 
 def _repeated_share(rows: Sequence[OwnRows]) -> float:
     own, other = rows[0].indices, set(rows[1].indices)
-    if len(set(own)) < 0.9 * len(own):  # it samples with replacement, so some rows are shared
+    if _draws_rows_twice(rows[0], len(rows)):  # the ranks then share some rows by chance
         return float(own == rows[1].indices)
     if (rows[0].epoch_rows or 0) >= rows[0].dataset_rows > len(rows) * _KEPT_INDICES:
         return 1.0
     share = sum(row in other for row in own) / len(own)
     return share if share > _REPEATED else 0.0
+
+
+def _draws_rows_twice(rows: OwnRows, workers: int) -> bool:
+    """Looks at half of a rank's share, since a sampler may fill its end with rows of its start."""
+    own = rows.indices[
+        : min(rows.dataset_rows // workers, rows.epoch_rows or rows.dataset_rows) // 2
+    ]
+    return len(set(own)) < len(own)

@@ -61,7 +61,7 @@ def read_script_probe(folder: Path, workers: int) -> Probe:
     seen = join_observations([reader.validate_json(file.read_text()) for file in files])
     steps = join_ranks(events.ranks)
     rows = list(zip(steps.table, seen.steps, LOSS_FACTORS, strict=False))
-    seen.samples_per_pass = _samples_per_pass(seen, int(steps.table["samples"][:1].sum()))
+    seen.samples_per_pass = _samples_per_pass(seen, int(min(steps.table["samples"][:2], default=0)))
     own = [
         max(1e-4, whole - step.probe_seconds)
         for whole, step in zip(steps.seconds, seen.steps, strict=False)
@@ -96,7 +96,7 @@ def unobserved_probe(seconds: float) -> Probe:
 
 
 def _samples_per_pass(seen: Observation, drawn: int) -> int | None:
-    """Counts at the model if there is no loader, or if each rank takes a slice of one big batch."""
+    """Counts at the model if batches are not drawn step by step, or each rank slices one."""
     given = (seen.micro_batch or 0) * sum(step.passes for step in seen.steps[:1]) * seen.workers
     if seen.repeated_share and drawn == given * seen.workers:
         seen.obstacles.append("sliced_batch")

@@ -12,9 +12,12 @@ import numpy as np
 
 from bench.analysis.causes import Cause, precision_cause, sides
 from bench.analysis.notes import Note
+from bench.analysis.observations import length
 from bench.analysis.summary import Result
 from bench.wire.observed import Observation, OwnRows, Parameter
 
+BLIND_SPOTS = {"observer_fault", "model_parallel", "no_backward"}
+"""With these obstacles, the probe saw too little to compare parameters."""
 _FUNCTIONS = re.compile(r".*Loss$|Dropout|Identity$|Flatten$")
 """A script may call a function in place of each of these modules."""
 _SIGMAS = 6
@@ -26,8 +29,18 @@ _RELATED = 0.95
 def own_faults(run: Result, seen: Observation) -> Iterator[Cause]:
     """Finds what is wrong with one script, whatever it is compared with."""
     label, rows = run.record.label, seen.rows
-    if "model_parallel" in seen.obstacles:
+    if BLIND_SPOTS & {*seen.obstacles}:
         return
+    # The last step's loss was enlarged, so an overflow there is the probe's doing.
+    for number, each in enumerate(run.record.probes[-1].steps[:-1], 1):
+        if not math.isfinite(each.loss + each.gradient_norm) and not each.skipped:
+            yield Cause("unexplained", Note.of("not_finite", label=label, step=number))
+            return
+    if seen.steps and not any(length(step.gradients) for step in seen.steps):
+        yield Cause("optimizer", Note.of("no_gradient", label=label))
+        return
+    if seen.left_in_eval and (seen.dropout or seen.batch_norm == "training"):
+        yield Cause("train_mode", Note.of("left_in_eval", label=label))
     if seen.repeated_share:
         note = Note.of("ranks_share_rows", label=label, share=seen.repeated_share)
         yield Cause("repeated_samples", note)
@@ -135,10 +148,14 @@ class Setups:
         if not x or not y or self.x.repeated_share or self.y.repeated_share:
             return
         stored_apart = x.stored_order_differs or y.stored_order_differs
-        if x.dataset_rows != y.dataset_rows:
+        counts = [_rows_in_use(rows, seen) for rows, seen in ((x, self.x), (y, self.y))]
+        exact = counts == [x.dataset_rows, y.dataset_rows]
+        if abs(counts[0] - counts[1]) > (0 if exact else len(x.first_round) + len(y.first_round)):
             if "sharded_rows" not in (*self.x.obstacles, *self.y.obstacles):
-                counts = self.sides(x.dataset_rows, y.dataset_rows)
-                yield Cause("samples", Note.of("other_row_count", **counts))
+                yield Cause("samples", Note.of("other_row_count", **self.sides(*counts)))
+        elif x.with_replacement != y.with_replacement:
+            label = (self.a if x.with_replacement else self.b).record.label
+            yield Cause("sample_order", Note.of("with_replacement", label=label))
         elif _is_shuffled(x) != _is_shuffled(y) and not stored_apart:
             arms = (self.a, self.b) if _is_shuffled(x) else (self.b, self.a)
             yield Cause("sample_order", Note.of("no_shuffle", **sides(*arms, None, None)))
@@ -196,7 +213,8 @@ class Setups:
             )
             found += [(number, float(x), float(y), None) for number, (x, y) in enumerate(timed, 1)]
         planned = self.y.planned_rates
-        found += [(int(k), x, planned.get(k), None) for k, x in self.x.planned_rates.items()]
+        later = sorted((int(step), rate) for step, rate in self.x.planned_rates.items())
+        found += [(step, rate, planned.get(str(step)), None) for step, rate in later]
         for step, first, second, name in found:
             if first is not None and second is not None and not same_rate(first, second):
                 alike = len({(x, y) for at, x, y, own in found if at == step and own}) <= 1
@@ -216,6 +234,11 @@ def same_rate(a: float, b: float) -> bool:
 
 def _at(rates: Sequence[float | None], group: int) -> float | None:
     return rates[group] if group < len(rates) else None
+
+
+def _rows_in_use(rows: OwnRows, seen: Observation) -> int:
+    """A sampler may cover only a part of its data set."""
+    return min(rows.dataset_rows, (rows.epoch_rows or rows.dataset_rows) * seen.workers)
 
 
 def _is_shuffled(rows: OwnRows) -> bool:

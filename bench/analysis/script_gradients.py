@@ -51,8 +51,8 @@ def compare_gradients(setups: Setups, only_first_step: bool) -> Agreement:
             return Agreement(compared, deviation, cause)
         if found := step.other_update():
             return Agreement(compared, deviation, found)
-    cause = _clipping(setups) if _limits_differ(setups) else _other_values(setups)
-    return Agreement(compared, deviation, cause)
+    last = _clipping(setups) if _limits_differ(setups) else _other_values(setups)
+    return Agreement(compared, deviation, last)
 
 
 def _other_values(setups: Setups) -> Cause | None:
@@ -170,7 +170,7 @@ def _limit(seen: Observation) -> float | None:
 
 def _tested_clipping(seen: Observation) -> bool:
     whole = len(seen.steps) == len(LOSS_FACTORS) and math.isfinite(length(seen.steps[-1].gradients))
-    return whole and not {"no_backward", "refused_step"} & {*seen.obstacles}
+    return whole and "refused_step" not in seen.obstacles
 
 
 def _limits_differ(setups: Setups) -> bool:

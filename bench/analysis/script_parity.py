@@ -7,14 +7,14 @@ from dataclasses import replace
 from bench.analysis.causes import Cause, precision_cause, ranked, sides
 from bench.analysis.levels import Difference, Parity, against, unknown
 from bench.analysis.notes import Note
-from bench.analysis.script_causes import Setups, own_faults, same_rate
+from bench.analysis.script_causes import BLIND_SPOTS, Setups, own_faults, same_rate
 from bench.analysis.script_gradients import Agreement, batch_cause, compare_gradients
 from bench.analysis.summary import Result
 from bench.wire.observed import Observation
 
 _CHANGE_THE_GRADIENT = {"model", "trainable_parameters", "gradient_sync", "global_batch"}
 _CHANGE_LATER_STEPS = {"optimizer", "learning_rate", "stale_gradients"}
-_BY_ROUNDING = {"optimizer", "unexplained"}
+_NEVER_HARMLESS = {"replicas_apart", "no_gradient", "not_finite"}
 
 
 def script_alone(run: Result) -> Parity:
@@ -44,17 +44,31 @@ def script_parity(a: Result, b: Result) -> Parity:
         agreement = compare_gradients(setups, only_first_step=bool(real & _CHANGE_LATER_STEPS))
         if unsure := _doubts(setups, agreement, bool(real)):
             doubts += unsure
-        elif agreement.cause and not ("precision" in real and agreement.cause.kind in _BY_ROUNDING):
+        elif agreement.cause and not _may_follow(agreement.cause, causes):
             causes.append(agreement.cause)
-    if real & {"global_batch", "repeated_samples"}:
+    if x.job_steps and y.job_steps and x.job_steps != y.job_steps and not real:
+        lengths = setups.sides(x.job_steps, y.job_steps)
+        causes.append(Cause("samples", Note.of("other_length", **lengths)))
+    if any(map(_changes_the_epoch, causes)):
         causes = [cause for cause in causes if not _follows_from_epoch_length(cause, x)]
     parity = _parity(causes, doubts, [*_settings(a, b, x, y)])
     if not agreement or doubts:
         return parity
-    parity = replace(parity, probed_steps=agreement.steps)
+    planned = map(int, x.planned_rates.keys() & y.planned_rates.keys())
+    rates = max(agreement.steps, min(len(a.evidence), len(b.evidence)), *planned)
+    parity = replace(parity, probed_steps=agreement.steps, compared_rates=rates)
     if setups.exact:
         return replace(parity, probe_deviation=agreement.deviation)
     return replace(parity, own_precision_deviation=agreement.deviation)
+
+
+def _may_follow(cause: Cause, known: list[Cause]) -> bool:
+    real = [each for each in known if not each.harmless]
+    if cause.kind == "unexplained" or any(
+        c.note.kind in ("no_gradient", "not_finite") for c in real
+    ):
+        return bool(real)
+    return cause.kind == "optimizer" and any(each.kind == "precision" for each in real)
 
 
 def _doubts(setups: Setups, agreement: Agreement, differ_anyway: bool) -> list[Note]:
@@ -75,13 +89,13 @@ def _parity(causes: list[Cause], doubts: list[Note], settings: list[Difference])
 
 
 def _faults(setups: Setups) -> Iterator[Cause]:
-    """A fault that both scripts have is named, but they still do the same work. That is not so if
-    the replicas drift apart, since then neither script trains one model."""
+    """A fault that both scripts have is named, but they still do the same work. That is not so
+    for a fault with which neither script trains a model at all."""
     ours, theirs = [*own_faults(setups.a, setups.x)], [*own_faults(setups.b, setups.y)]
     for own, other in ((theirs, ours), (ours, theirs)):
         for fault in own:
             shared = any(fault.note.kind == each.note.kind for each in other)
-            yield replace(fault, harmless=shared and fault.kind != "gradient_sync")
+            yield replace(fault, harmless=shared and fault.note.kind not in _NEVER_HARMLESS)
 
 
 def _lengths(a: Result, b: Result) -> Iterator[Cause]:
@@ -92,6 +106,10 @@ def _lengths(a: Result, b: Result) -> Iterator[Cause]:
             yield Cause(
                 "samples", Note.of("ends_sooner", **sides(short, long, steps, long.training.steps))
             )
+
+
+def _changes_the_epoch(cause: Cause) -> bool:
+    return cause.note.kind in ("other_batch", "ranks_share_rows", "other_row_count")
 
 
 def _follows_from_epoch_length(cause: Cause, seen: Observation) -> bool:
@@ -143,7 +161,6 @@ def _settings(a: Result, b: Result, x: Observation, y: Observation) -> Iterator[
             "workers": seen.workers,
             "micro_batch": seen.micro_batch or "unknown",
             "device": seen.device,
-            "later learning rates": "scheduled" if seen.planned_rates else "not seen",
             **seen.versions,
             "optimizer steps counted before the first gradient": seen.blank_steps,
             "skipped steps": run.training.skipped_steps or 0,
@@ -157,7 +174,7 @@ def _settings(a: Result, b: Result, x: Observation, y: Observation) -> Iterator[
 def _blind_spots(run: Result) -> list[Note]:
     """Says why the probe saw nothing of the script's parameters, if that is so."""
     obstacles = run.record.observed.obstacles if run.record.observed else []
-    names = [name for name in obstacles if name in ("observer_fault", "model_parallel")]
+    names = [name for name in obstacles if name in BLIND_SPOTS]
     return [Note.of("obstacle", label=run.record.label, name=name) for name in names]
 
 

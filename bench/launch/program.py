@@ -18,7 +18,7 @@ from bench.jobs.arms import Arm, refuse_if_empty
 from bench.launch import process
 from bench.worker.reaper import marked
 
-_NO_SHELL = "There is no shell: for pipes or variables, write run=\"bash -c '...'\"."
+_NO_SHELL = "There is no shell: for pipes or variables, start the command with bash -c '...'."
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Program:
 
     @classmethod
     def of(cls, arm: Arm, keys: Collection[str]) -> "Program":
-        where, settings = f"--stack {arm.label}", {key: str(v) for key, v in arm.settings.items()}
+        where, settings = f"The arm {arm.label}", {key: str(v) for key, v in arm.settings.items()}
         refuse_if_empty(arm.stack, settings, "cwd")
         for key in [*settings, *(["python"] if arm.python else [])]:
             if key not in keys:
@@ -39,7 +39,9 @@ class Program:
         try:
             words = shlex.split(settings.get("run", ""))
         except ValueError as error:
-            raise BenchError(f"{where}: run cannot be split into words: {error}.") from None
+            raise BenchError(
+                f"{where}: its command line cannot be split into words: {error}."
+            ) from None
         if not words:
             raise BenchError(
                 f"""{where}: say what to run, as in '{arm.stack}:run="python train.py"'."""
@@ -50,6 +52,7 @@ class Program:
         program = folder / words[0] if os.sep in words[0] else words[0]
         if not shutil.which(program, path=arm.env.get("PATH")):
             fix = f"Write python {words[0]}." if words[0].endswith(".py") else _NO_SHELL
+            fix = f"To set a variable, write env {words[0]}." if "=" in words[0] else fix
             raise BenchError(f"{where}: {words[0]} is not a program. {fix}")
         return cls(words, folder, arm.env)
 

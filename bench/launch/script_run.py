@@ -21,6 +21,8 @@ from bench.wire.messages import Proceed, RankRequest, Train
 from bench.wire.observed import ObserverConfig
 
 _NEXT_EPOCH_SECONDS = 10.0
+_LEFTOVER_STEPS = 8
+"""A loader's workers may have prepared batches for this many more steps."""
 
 
 @dataclass(frozen=True)
@@ -116,7 +118,7 @@ class ScriptProbeRun(ScriptRun):
         if self.status == "running" and not self._has_ended:
             script, deadline = self.script, time.monotonic() + _NEXT_EPOCH_SECONDS
             with suppress(RankFailed):
-                script.send(Train(1))
+                script.send(Train(_LEFTOVER_STEPS))
             while time.monotonic() < deadline and not (script.scratch / "stopped-0").exists():
                 if script.tree.wait(0.02) is not None:
                     break

@@ -53,6 +53,7 @@ class Probe:
         self._own_rates: list[tuple[dict[str, Any], Any]] = []
         self._random_state: Any = None
         self._rank = 0
+        self._updated: set[Any] = set()
         self._prepared = self._drawing = self._had_gradient = False
         torch.nn.modules.module.register_module_forward_pre_hook(self._enter_module)
 
@@ -71,6 +72,7 @@ class Probe:
         trained = list({id(p): p for group in groups for p in group["params"]}.values())
         models = [model] if model is not None else weights.find_models({id(p) for p in trained})
         named = weights.named_parameters(models, trained if model is None else [])
+        self._models = models
         self._seen.broadcasts_weights = model is not None
         if not weights.is_data_parallel(models, named.values()):
             self._seen.obstacles.append("model_parallel")
@@ -97,9 +99,12 @@ class Probe:
 
     def before_backward(self, tensors: Any, epoch: Epoch | None) -> Any:
         if self._finished:
-            if self._seen.rows and epoch and epoch is not self._last_epoch:
-                self._seen.rows.second_epoch = self.rows.own_indices(epoch, like=self._last_epoch)
-            self._stop()
+            # A loop that draws ahead first trains on what it still has of the old epoch.
+            if epoch and epoch is not self._last_epoch:
+                self._note_next_epoch(epoch)
+            if not self._seen.rows or epoch is not self._last_epoch:
+                self._stop()
+            return tensors
         self.prepare(replaces_weights=False)  # only if the script calls no module
         with self._own_time():
             step, steps = self._step, self._seen.steps
@@ -121,11 +126,13 @@ class Probe:
 
     def after_backward(self) -> None:
         self._forward.paused, self._had_gradient = False, self._any_gradient()
-        if self._random_state:
+        if self._random_state and not self._finished:
             self._seed()
 
     def before_update(self, update: Update) -> None:
         """Nested optimizers call this more than once. The last call sees the final gradient."""
+        if self._finished:
+            return
         self.prepare(replaces_weights=False)
         with self._own_time():
             self._restore_rates()
@@ -133,6 +140,7 @@ class Probe:
                 self._inspect_state(update)
                 self._schedule = Schedule()
             self._schedule.note_update()
+            self._updated.add(update.optimizer)
             names, gradients = {id(p): name for name, p in self._named.items()}, {}
             for number, (group, members) in enumerate(update.groups()):
                 index = self._note_group(update, number, group)
@@ -154,6 +162,8 @@ class Probe:
                     self._seen.parameters[name].start = weights.sketch(self._before[name])
 
     def after_update(self, update: Update) -> None:
+        if self._finished:
+            return
         with self._own_time():
             self._restore_rates()
             self._step.stale += sorted(self._uncleared & self._before.keys())
@@ -167,6 +177,8 @@ class Probe:
             self._seen.state_dtype = dtype_names(update.moments()) or self._seen.state_dtype
 
     def end_step(self, epoch: Epoch | None) -> None:
+        if self._finished:
+            return
         seen, (self._rank, workers) = self._seen, rank_and_workers()
         with self._own_time():
             seen.steps.append(self._step)
@@ -178,8 +190,10 @@ class Probe:
                 seen.workers = workers
                 self._describe_data(epoch, is_writer=self._rank == 0)
             if self._finished:
-                seen.job_steps = self._schedule.job_steps(len(seen.steps))
-                seen.planned_rates = self._schedule.planned_rates(len(seen.steps), seen.job_steps)
+                done = len(seen.steps)
+                seen.job_steps = self._schedule.job_steps(done)
+                lengths = seen.job_steps, self._epoch_steps()
+                seen.planned_rates = self._schedule.rates_by_step(done, *lengths)
                 self._watch_next_epoch(epoch)
         self._step = ObservedStep()
         self._write()
@@ -231,7 +245,7 @@ class Probe:
         return rows.random_state(), on_gpu
 
     def _watch_next_epoch(self, epoch: Epoch | None) -> None:
-        """After the last step the epoch is cut short, to see whether the next one is shuffled anew.
+        """After the last step the epoch is cut short, to see the next one's order, rate and mode.
 
         The script may instead run on to its end, so it is stopped before it can upload anything.
         """
@@ -241,7 +255,28 @@ class Probe:
                 self._stop()
 
         self.rows.winding_up, self._last_epoch = True, epoch
+        modules = (module for model in self._models for module in model.modules())
+        self._training = [each for each in modules if each.training and not each._modules]
         sys.addaudithook(on_event)
+
+    def _note_next_epoch(self, epoch: Epoch) -> None:
+        seen, steps = self._seen, self._epoch_steps()
+        own = self.rows.own_indices(epoch, like=self._last_epoch)
+        if not seen.rows or own is None:
+            return
+        seen.rows.second_epoch = own
+        seen.left_in_eval = bool(self._training) and not any(m.training for m in self._training)
+        is_constant = all(s.learning_rates == seen.steps[0].learning_rates for s in seen.steps)
+        if is_constant and not seen.planned_rates and steps >= len(seen.steps):
+            rate = max(Update(each).learning_rate for each in self._updated)
+            seen.planned_rates = self._schedule.rates_by_epoch(rate, seen.job_steps, steps)
+
+    def _epoch_steps(self) -> int:
+        """Returns the length of an epoch, or 0 if it is not known exactly."""
+        rows, per_step = self._seen.rows, self._seen.steps[0].passes * (self._seen.micro_batch or 0)
+        if not rows or not rows.epoch_rows or not per_step or rows.epoch_rows % per_step:
+            return 0
+        return rows.epoch_rows // per_step
 
     def _stop(self) -> None:
         self._write()

@@ -22,7 +22,7 @@ _OBSTACLES = {
     "model_parallel": "{} splits its model in a way that the probe cannot follow (FSDP1, "
     "zero.Init, "
     "tensor or pipeline parallelism)",
-    "no_backward": "{} computes its gradients without backward(), so its clipping was not tested",
+    "no_backward": "{} computes its gradients without backward(), which the probe needs",
     "refused_step": "{} skips steps whose gradient is large, so its clipping was not tested",
     "resumed": "{} resumed from a checkpoint, so it did not start from its first step",
     "observer_fault": "bench's own observer failed in the probe of {}",
@@ -63,7 +63,8 @@ def _other_batch(a: str, b: str, x: int, y: int, layouts: Sequence[tuple[int, in
         if not layouts or not math.prod(layouts[side]):
             return ""
         workers, passes = layouts[side]
-        return f" ({workers} ranks x {passes} passes x {samples / workers / passes:g})"
+        counts = units.count(workers, "rank"), f"{passes} micro-batch{'es' * (passes > 1)}"
+        return f" ({' x '.join(counts)} of {samples / workers / passes:g})"
 
     return (
         f"A step of {b} has {y} samples{layout(y, 1)}, and one of {a} has {x}{layout(x, 0)}. Check "
@@ -157,7 +158,8 @@ def _other_limit(a: str, b: str, x: float | None, y: float | None) -> str:
         return "is not clipped" if limit is None else f"is cut to a norm of {limit:.3g}"
 
     fix = (
-        "Check the limit, and that clipping comes after the last backward pass, the all-reduce "
+        "Check the limit, whether it is on the norm or on each value, and that clipping comes "
+        "after the last backward pass, the all-reduce "
         "and unscale_."
     )
     if x and y and math.isclose(x, y, rel_tol=0.01):
@@ -233,8 +235,8 @@ WORDING: dict[Kind, str | Callable[..., str]] = {
     "runner does with step.batches.",
     "other_inputs": _other_inputs,
     "other_labels": _other_labels,
-    "other_row_count": "{b}'s data set has {y:,} rows and {a}'s has {x:,}. Check the split and "
-    "any filter.",
+    "other_row_count": "An epoch of {b} has {y:,} rows, and one of {a} has {x:,}. Check the "
+    "split, any filter, and the sampler.",
     "ends_sooner": "{a} ends after {x:,} steps, while {b} takes at least {y:,}. Check the number "
     "of epochs, and drop_last.",
     "no_shuffle": lambda a, b, x, y: (
@@ -293,6 +295,16 @@ WORDING: dict[Kind, str | Callable[..., str]] = {
     ),
     "other_update": _other_update,
     "other_rate": _other_rate,
+    "not_finite": "The loss or the gradient of {label} is not finite in probe step {step}. Look "
+    "for a division by zero or an overflow.",
+    "no_gradient": "The optimizer of {label} receives no gradient, so it learns nothing. Check "
+    "that zero_grad() does not come between backward() and step().",
+    "left_in_eval": "{label} is still in evaluation mode when its second epoch begins. Call "
+    "model.train() after evaluating.",
+    "with_replacement": "Only {label} draws rows with replacement, so an epoch of it repeats "
+    "some rows and misses others.",
+    "other_length": "{b} is set to train for {y:,} steps, and {a} for {x:,}. Check the number of "
+    "epochs or steps, and drop_last.",
     "unexplained": "{a} and {b} differ in none of the ways that bench knows, but they disagree: "
     "{problem}.",
 }

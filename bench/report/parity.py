@@ -58,6 +58,7 @@ def _script_evidence(parity: Parity) -> str:
     return (
         f"from the same weights and rows, the gradients of {parity.probed_steps} steps agree "
         + (f"{_agreement(own)} in low precision" if own is not None else _agreement(exact or 0))
+        + f", and the learning rates agree as far as step {parity.compared_rates or 0:,}"
     )
 
 

@@ -9,9 +9,13 @@ from bench.analysis.groups import Group
 from bench.report import parity, tables, wording
 from bench.report.sentences import sentence
 
+_LIMITS = (
+    "This check saw each script's first steps and the start of its second epoch. It cannot see how "
+    "long a hand-written loop trains, or what it changes later."
+)
 _ANSWERS = {
     "identical": "do the same work.",
-    "equivalent": "do the same work, under different settings.",
+    "equivalent": "do the same work, apart from the harmless differences above.",
     "unknown": "may or may not do the same work.",
     "different": "do different work.",
 }
@@ -40,6 +44,8 @@ def check_findings(comparisons: Sequence[Comparison]) -> str:
         else:
             lines += [f"Parity of {parity.parity_line(each)}", *parity.cause_lines([each.parity])]
             lines.append(f"{each.baseline} and {each.candidate} {_ANSWERS[each.parity.level]}")
+    if any(each.parity.probed_steps and each.verdict == "pass" for each in comparisons):
+        lines.append(_LIMITS)
     return "\n".join(map(units.printable, ["", *lines]))
 
 

@@ -78,6 +78,7 @@ class OwnRows:
     search_gave_up: bool = False
     """Whether some of them were, before the search for the rest ran out of time."""
     second_epoch: list[int] | None = None
+    with_replacement: bool = False
     first_round: list[int] = field(default_factory=list)
     """Once the ranks are joined: the rows of all their first batches together."""
 
@@ -102,6 +103,8 @@ class Observation:
     dropout: dict[str, int] = field(default_factory=dict)
     """The number of places that apply each rate."""
     batch_norm: Literal["training", "evaluation"] | None = None
+    left_in_eval: bool = False
+    """Whether the second epoch began in evaluation mode, although the first did not."""
     compute_dtype: str = "float32"
     state_dtype: str | None = None
     exact: bool = True

@@ -22,7 +22,7 @@ EVERY_DAY = {
     "vision": [
         *("global_batch", "repeated_samples-epochs", "gradient_sync", "stale_gradients"),
         *("clipping-early", "initial_weights", "trainable_parameters", "loss_scale"),
-        *("loader-workers", "one-rank"),
+        *("samples-half", "train_mode-later", "loader-workers", "one-rank"),
     ],
 }
 EXAMPLES = {
@@ -111,6 +111,20 @@ def test_rows_that_cannot_be_aligned_give_unknown_and_never_different(tmp_path):
     found = check(*commands, code=3)["new"]
     assert (found["parity"], found["causes"]) == ("unknown", [])
     assert "new.py takes its batches from no DataLoader" in found["differences"][0]
+
+
+@pytest.mark.slow
+def test_a_schedule_by_epochs_is_followed_and_batches_may_be_drawn_beforehand(tmp_path):
+    made = "scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.5)\nrows = "
+    old = [("rows = ", made), ('    if "exits', '    scheduler.step()\n    if "exits')]
+    changes = {"old": old, "gamma": [*old, ("2, 0.5", "2, 0.1")]}
+    changes["listed"] = [*old, ("in loader:", "in list(loader):")]
+    found = check(*(written(tmp_path, "tiny", *each) for each in changes.items()), code=1)
+    assert found["listed"]["parity"] == "identical"
+    (cause,) = found["gamma"]["causes"]
+    assert cause["text"].startswith(
+        "At step 24, gamma.py's learning rate is 0.001 and old.py's is 0.005"
+    )
 
 
 @pytest.mark.slow
