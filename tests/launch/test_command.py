@@ -62,7 +62,7 @@ def test_no_descendant_outlives_bench_even_in_a_session_of_its_own(tmp_path):
         (["command"], "say what to run"),
         (["command:run=no-such-program"], "is not a program"),
         (["command:run=true,epochs=2"], "takes no key 'epochs'"),
-        (["command:run=true", "--budget", "5m"], "cannot pace, shorten or seed"),
+        (["command:run=true", "--budget", "5m"], "cannot pace or shorten a command"),
     ],
 )
 def test_what_cannot_run_is_refused(arguments, words):

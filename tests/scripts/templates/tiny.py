@@ -15,7 +15,7 @@ torch.set_num_threads(1)
 torch.manual_seed(0)
 model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Dropout(0.2), torch.nn.Linear(8, 1))
 if "compiles" in does:
-    model.compile(backend="aot_eager", fullgraph=True)
+    model = torch.compile(model, backend="aot_eager", fullgraph=True)
 optimizer = torch.optim.Adam(model.parameters(), 1e-2)
 rows = TensorDataset(torch.randn(40, 8), torch.randn(40, 1))
 loader, out, step = DataLoader(rows, 4, shuffle=True), Path("out"), 0
