@@ -5,6 +5,7 @@ a file or a pipe, that also arrives when Slurm runs the child on another host.
 """
 
 import json
+import os
 import secrets
 import signal
 import subprocess
@@ -65,7 +66,8 @@ def _main(workflow: str, mark: str, options: str) -> None:
     from bench.report import plain, terminal, verdict_files
 
     def tell(**fields: object) -> None:
-        print(f"{mark}{json.dumps(fields)}", flush=True)
+        # The live display replaces sys.stdout, and would wrap this line.
+        os.write(1, f"{mark}{json.dumps(fields)}\n".encode())
 
     try:
         asked = RunOptions(**json.loads(options))
