@@ -30,7 +30,10 @@ def main() -> None:
 @main.command()
 @click.option("--repeats", default=6, show_default=True)
 @click.option("--steps", default=40, show_default=True)
-def overhead(repeats: int, steps: int) -> None:
+@click.option(
+    "--mode", default="sequential", help="In lockstep, that clock also counts the pauses."
+)
+def overhead(repeats: int, steps: int, mode: str) -> None:
     """Compares the script's own clock for a 100 ms step, with and without the observer.
 
     The step is a tiny real one plus 100 ms by the clock, which the machine's drift cannot change.
@@ -46,7 +49,7 @@ def overhead(repeats: int, steps: int) -> None:
                 if observed:
                     limit = {"max_steps": steps + 1}
                     script = shlex.join(command)
-                    bench.run(scripts=script, settings=limit, repeat=1, out=scratch)
+                    bench.run(scripts=script, settings=limit, repeat=1, mode=mode, out=scratch)
                 else:
                     subprocess.run(command, check=True)
                 seconds[observed] = float(clock.read_text())
