@@ -181,8 +181,7 @@ class Experiment:
             f"bench will time {units.count(repeats, 'repeat')} of up to "
             f"{units.count(steps, 'step')}, "
             f"in about {units.duration(repeats * cost.whole(steps))}. To choose another length, "
-            f"give "
-            "--set max_steps=N or --budget."
+            "give --set max_steps=N or --budget."
         )
 
     def _run_within(self, deadline: float) -> None:

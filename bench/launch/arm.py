@@ -101,9 +101,9 @@ class PlannedArm(ABC):
         raise NotImplementedError
 
     @classmethod
-    @abstractmethod
     def as_typed(cls, stored: Any, env: Mapping[str, str], keep_seed: bool) -> Arm:
         """Turns what `stored` returned back into an arm, for `bench resume`."""
+        return Arm(stored.label, stored.stack, None, env, stored.settings)
 
     @property
     @abstractmethod

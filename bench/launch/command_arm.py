@@ -59,10 +59,6 @@ class CommandArm(PlannedArm):
         facts = {key: value for key, value in settings.items() if key not in ("run", "cwd", "log")}
         return cls(arm.label, program, log, check_given(facts, f"--stack {arm.label}"))
 
-    @classmethod
-    def as_typed(cls, stored: StoredCommand, env: Mapping[str, str], keep_seed: bool) -> Arm:
-        return Arm(stored.label, stored.stack, None, env, stored.settings)
-
     @property
     def variables(self) -> Mapping[str, str]:
         return self.program.env

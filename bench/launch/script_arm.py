@@ -54,8 +54,7 @@ class ScriptArm(PlannedArm):
         if _SEVERAL_HOSTS.search(" ".join(program.words)):
             raise BenchError(
                 f"{arm.label}: bench cannot yet watch a script on several hosts. Start bench on "
-                f"one "
-                "host with a command for that host alone, or time it as a `command` arm."
+                "one host with a command for that host alone, or time it as a `command` arm."
             )
         for key in (key for key in cls.shared_keys if key in arm.settings):
             text, least = str(arm.settings[key]).removesuffix(".0"), int(key != "untimed_steps")
@@ -65,10 +64,6 @@ class ScriptArm(PlannedArm):
                 )
             limits[key] = int(text)
         return cls(arm.label, program, limits)
-
-    @classmethod
-    def as_typed(cls, stored: StoredCommand, env: Mapping[str, str], keep_seed: bool) -> Arm:
-        return Arm(stored.label, stored.stack, None, env, stored.settings)
 
     @property
     def variables(self) -> Mapping[str, str]:

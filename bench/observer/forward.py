@@ -11,11 +11,10 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from bench.observer.patching import around, guarded
+from bench.observer.patching import Original, around, guarded
 from bench.wire.observed import Observation, ObservedStep
 from bench.worker.tensors import dtype_name, local
 
-Original = Callable[..., Any]
 _DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout")
 _LOSSES = ["cross_entropy", "nll_loss", "mse_loss", "l1_loss", "smooth_l1_loss"]
 _LOSSES += ["binary_cross_entropy", "binary_cross_entropy_with_logits"]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import time
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,12 +12,11 @@ from torch.utils.data import IterableDataset
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from bench.observer.batches import Draw, Epoch
-from bench.observer.patching import AfterImport, around, guarded
+from bench.observer.patching import AfterImport, Original, around, guarded
 from bench.observer.probe import Probe
 from bench.observer.timer import Timer
 from bench.observer.updates import Update, ZeroUpdate
 
-Original = Callable[..., Any]
 _END = object()
 
 

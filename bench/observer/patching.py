@@ -14,6 +14,8 @@ import torch
 from bench.wire.observed import SCRATCH_VARIABLE
 
 F = TypeVar("F", bound=Callable[..., Any])
+Original = Callable[..., Any]
+"""The function that a wrapper replaces."""
 AfterImport = Callable[[str, Callable[[Any], None]], None]
 """Takes a module's name, and a function to call with that module if the script imports it."""
 _SCRATCH = Path(os.environ.get(SCRATCH_VARIABLE, ""))

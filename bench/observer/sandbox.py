@@ -12,15 +12,13 @@ import io
 import os
 import re
 import shutil
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from bench.observer.patching import AfterImport, around
+from bench.observer.patching import AfterImport, Original, around
 
-Original = Callable[..., Any]
 _NOT_OUTPUT = re.compile(
     r"^/(proc|sys|dev(?!/shm/.+/))/|/pymp-|/\.triton/|/torch(inductor|_extensions)"
 )
