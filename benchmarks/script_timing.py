@@ -28,8 +28,8 @@ def main() -> None:
 
 
 @main.command()
-@click.option("--repeats", default=6, show_default=True)
-@click.option("--steps", default=40, show_default=True)
+@click.option("--repeats", default=10, show_default=True)
+@click.option("--steps", default=65, show_default=True)
 @click.option(
     "--mode", default="sequential", help="In lockstep, that clock also counts the pauses."
 )

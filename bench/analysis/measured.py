@@ -14,6 +14,7 @@ from bench.analysis.summary import EVIDENCE, Result, Scores, Setup, Timing, Trai
 from bench.store.events import Events
 from bench.store.read import Run
 from bench.store.restarts import LOST
+from bench.wire.events import Inherited
 
 _FEW_TIMED_STEPS = 10
 
@@ -43,11 +44,15 @@ def analyse(run: Run) -> Result:
         curves=measured_curves(steps, events.samples, record.job_steps, scores.evaluations or ()),
         evidence=steps.table[list(EVIDENCE.names or ())].astype(EVIDENCE),
         initial_weights=frozenset(rank.start.weights_digest for rank in events.ranks if rank.start),
-        inherited=next((rank.inherited for rank in events.ranks if rank.inherited), None),
+        inherited=_inherited(events),
         damage=events.damage,
         cautions=_cautions(run, steps, used),
         warnings=_warnings(run, steps, training),
     )
+
+
+def _inherited(events: Events) -> Inherited | None:
+    return next((rank.inherited for rank in events.ranks if rank.inherited), None)
 
 
 def _setup(run: Run) -> Setup:
@@ -151,16 +156,15 @@ def _phase_seconds(run: Run, steps: Steps) -> dict[str, float]:
         own = (sum(getattr(e, f"{name}_seconds") for e in rank.off_clock) for rank in events.ranks)
         if longest := max(own, default=0):
             seconds[name] = longest
-    if run.record.observed and len(
-        steps
-    ):  # the launcher only hears of a script after its first step
+    if run.record.observed and len(steps):
+        # The launcher only hears of a script after its first step.
         seconds["startup"] = max(0.0, seconds["startup"] - float(steps.seconds[0]))
     return seconds | {"other": max(0.0, events.end.t - sum(seconds.values()))}
 
 
 def _cautions(run: Run, steps: Steps, used: Resources) -> list[Note]:
     found = cautions(run, used)
-    for inherited in filter(None, (rank.inherited for rank in run.events.ranks[:1])):
+    if inherited := _inherited(run.events):
         found.append(Note.of("script_resumed", file=inherited.file))
     if run.status == "completed" and 0 < (timed := int(steps.timed.sum())) < _FEW_TIMED_STEPS:
         found.append(Note.of("few_timed_steps", steps=timed))

@@ -5,7 +5,6 @@ import shutil
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from datetime import datetime
 from pathlib import Path
 
 from bench.analysis.probe_events import read_script_probe, unobserved_probe
@@ -17,8 +16,7 @@ from bench.launch.script_run import ScriptLaunch, ScriptProbeRun, ScriptRun
 from bench.launch.spec import Controls, most_untimed
 from bench.launch.turns import drive
 from bench.store import owner, write
-from bench.store.read import read_record
-from bench.store.schema import RUN_FILE, Probe, RunRecord, StoredCommand
+from bench.store.schema import RUN_FILE, Probe, StoredCommand
 from bench.wire.observed import LOSS_FACTORS, ObserverConfig
 
 _UNTIMED_STEPS = 10
@@ -139,12 +137,12 @@ class ScriptArm(PlannedArm):
         if seen:
             facts = ("workers", "device", "job_steps", "python", "versions")
             record = record.model_copy(update={name: getattr(seen, name) for name in facts})
-        earlier = _first_launch(experiment.folder)
+        earlier = _earlier_launches(experiment.folder)
         folder = write.new_attempt(experiment.folder, record)
         config = ObserverConfig(
             str(folder),
             samples_per_pass=seen.samples_per_pass if seen else None,
-            earlier_launches=(earlier, time.time()) if earlier else None,
+            earlier_launches=earlier,
         )
         launch = self._launch(f"repeat {repeat}", config, controls.variables, steps, untimed)
         run = ScriptRun(launch, folder, experiment.nvml, lockstep)
@@ -166,7 +164,7 @@ class ScriptArm(PlannedArm):
         return run
 
 
-def _first_launch(experiment: Path) -> float | None:
-    """Returns when the experiment's first timed run was created, if there has been one."""
-    times = [read_record(file, RunRecord).created for file in experiment.glob(f"*-r1/{RUN_FILE}")]
-    return datetime.fromisoformat(min(times)).timestamp() if times else None
+def _earlier_launches(experiment: Path) -> tuple[float, float] | None:
+    """Returns the time from the experiment's first timed run until now, if there has been one."""
+    created = [file.stat().st_mtime for file in experiment.glob(f"*-r1/{RUN_FILE}")]
+    return (min(created), time.time()) if created else None

@@ -82,8 +82,7 @@ class ScriptRanks(LocalRanks):
                 raise self._failure(
                     None,
                     f"the script took no step within {units.duration(seconds)}: {self._stage()}. "
-                    f"If "
-                    "it is only slow to start, raise hang_seconds with --set"
+                    f"If it is only slow to start, raise hang_seconds with --set"
                     + (stack and f". It was here, innermost call first:\n{stack}"),
                     "hang",
                 )

@@ -10,6 +10,7 @@ import multiprocessing.util
 import os
 import time
 from collections import deque
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -38,14 +39,14 @@ class _Step:
     ended: Any = None
     earlier_seconds: float = 0.0
     """The first step's time before its first backward pass, which is when the device is known."""
-    losses: list[torch.Tensor] = field(default_factory=list)
+    losses: list[float | torch.Tensor] = field(default_factory=list)
     passes: int = 0
     learning_rate: float = 0.0
     skipped: Any = False
     draws: list[Draw] = field(default_factory=list)
     off_clock: tuple[float, float] = (0.0, 0.0)
-    copied: torch.Tensor | None = None
-    """The loss and whether the update was skipped, on their way to the host."""
+    figures: Sequence[Any] = ()
+    """The loss and whether the update was skipped. From a GPU, they are on their way here."""
 
 
 class Timer:
@@ -70,14 +71,14 @@ class Timer:
         step.losses = step.losses if step.passes else []
         step.passes += 1
         if isinstance(loss, torch.Tensor) and loss.numel() == 1:
-            step.losses.append(local(loss.detach()).clone())  # the script may change it in place
+            step.losses.append(self._kept(loss))
 
     @guarded
     def differentiated(self, outputs: torch.Tensor) -> None:
         """Notes a call of `torch.autograd.grad`, which stands in for a missing backward pass."""
         self._note_gradient(outputs)
         if not self._step.passes:
-            self._step.losses.append(outputs.detach().clone())
+            self._step.losses.append(self._kept(outputs))
 
     def after_backward(self) -> None:
         self._step.backward_ended = self._stamp()
@@ -98,10 +99,10 @@ class Timer:
             step.off_clock = self._side_work.end_step(step.draws)
         else:
             self._side_work.end_step([])
-        loss = sum((each.float().sum().to(self._device) for each in step.losses), self._zero)
-        step.copied = torch.stack((loss, (self._zero + step.skipped).sum())).to(
-            "cpu", non_blocking=True
-        )
+        step.figures = [
+            each.to("cpu", non_blocking=True) if isinstance(each, torch.Tensor) else each
+            for each in (sum(step.losses), step.skipped)
+        ]
         step.ended = self._stamp()
         self._ended.append(step)
         self._step = _Step(step.number + 1, step.turn, began=step.ended)
@@ -112,6 +113,11 @@ class Timer:
             self._wait_for_turn()
         self._side_work.begin_step()
 
+    def _kept(self, loss: torch.Tensor) -> float | torch.Tensor:
+        """Copies a loss, which the script may change in place. Reading it would stall a GPU."""
+        own = local(loss.detach())
+        return float(own) if own.is_cpu else own.sum(dtype=torch.float32).to(self._device)
+
     def _note_gradient(self, loss: Any) -> None:
         self._beat()
         self.batches.backward()
@@ -120,7 +126,6 @@ class Timer:
             (self._scratch / "backward").touch()
             if getattr(loss, "is_cuda", False):
                 self._device, self._clock = loss.device, CudaClock()
-            self._zero = torch.zeros((), dtype=torch.float32, device=self._device)
             if epoch := self.batches.latest:
                 self._step.earlier_seconds = time.perf_counter() - epoch.began
             self._step.began = self._stamp()
@@ -170,9 +175,9 @@ class Timer:
             self._write(self._ended.popleft())
 
     def _write(self, step: _Step) -> None:
-        assert self._link and step.copied is not None
+        assert self._link
         draws, per_pass = self.batches.consumed(step.draws), self._config.samples_per_pass
-        loss, skipped = step.copied.tolist()
+        loss, skipped = map(float, step.figures)
         whole = self._clock.seconds(step.began, step.ended) + step.earlier_seconds
         whole = max(0.0, whole - sum(step.off_clock))
         data = min(whole, sum(each.seconds for each in step.draws if each.epoch.trains))

@@ -17,11 +17,9 @@ _OBSTACLES = {
     "rows",
     "sharded_rows": "each rank of {} has a data set of its own, so bench could not choose its rows",
     "sliced_batch": "each rank of {} takes a slice of a shared batch, so bench could not choose "
-    "its "
-    "rows",
+    "its rows",
     "model_parallel": "{} splits its model in a way that the probe cannot follow (FSDP1, "
-    "zero.Init, "
-    "tensor or pipeline parallelism)",
+    "zero.Init, tensor or pipeline parallelism)",
     "no_backward": "{} computes its gradients without backward(), which the probe needs",
     "refused_step": "{} skips steps whose gradient is large, so its clipping was not tested",
     "resumed": "{} resumed from a checkpoint, so it did not start from its first step",
@@ -76,13 +74,11 @@ def _other_inputs(a: str, b: str, x: float | None, y: float | None) -> str:
     if x != y:
         return (
             f"From the same rows, {b}'s model is given {y:,.0f} tokens or values and {a}'s is "
-            f"given "
-            f"{x:,.0f}. Check the truncation, the tokenizer and any resizing."
+            f"given {x:,.0f}. Check the truncation, the tokenizer and any resizing."
         )
     return (
         f"From the same positions in their data sets, {b}'s model is given other values than "
-        f"{a}'s. "
-        "Check the data, and how it is tokenized, normalised or augmented."
+        f"{a}'s. Check the data, and how it is tokenized, normalised or augmented."
     )
 
 
@@ -90,8 +86,7 @@ def _other_labels(a: str, b: str, x: float, y: float) -> str:
     if x != y:
         return (
             f"For the same inputs, {b}'s loss counts {y:,.0f} targets and {a}'s counts {x:,.0f}. "
-            f"Check "
-            "which labels are masked, such as those of padding or of the prompt."
+            f"Check which labels are masked, such as those of padding or of the prompt."
         )
     return (
         f"For the same inputs and outputs, {b} has other labels than {a}. Check how they are made."
@@ -198,8 +193,7 @@ WORDING: dict[Kind, str | Callable[..., str]] = {
     "batch_norm_sizes": "batch norm sees micro-batches of {x} in {a} and of {y} in {b}, so their "
     "gradients cannot agree",
     "cannot_align": "the gradients differ, but perhaps only because the scripts draw random "
-    "numbers, "
-    "store their rows or name their parameters differently. {problem}",
+    "numbers, store their rows or name their parameters differently. {problem}",
     "short_probe": lambda steps: f"the probe could compare only {units.count(steps, 'step')}",
     "resumed_script": "a launch of {label} resumed from a checkpoint",
     "script_and_runner": "a script and a runner can only be compared in their batch size, learning "
@@ -222,8 +216,7 @@ WORDING: dict[Kind, str | Callable[..., str]] = {
     ),
     "other_batch": _other_batch,
     "cleared_early": "{label} clears its gradients between the micro-batches of a step, so only "
-    "the "
-    "last one counts. Call zero_grad() once a step.",
+    "the last one counts. Call zero_grad() once a step.",
     "ranks_share_rows": lambda label, share: (
         f"The ranks of {label} train on "
         f"{'the same rows' if share == 1 else f'{share:.0%} of the same rows'}. "
@@ -250,20 +243,17 @@ WORDING: dict[Kind, str | Callable[..., str]] = {
         f"The ranks of {label} step on different "
         f"gradients{f' from step {step} on' if step else ''}, so "
         "their weights drift apart. Check that the wrapped model is the one that is called, and "
-        "that "
-        "the last micro-batch of a step is not under no_sync()."
+        "that the last micro-batch of a step is not under no_sync()."
     ),
     "stale": lambda label, names: (
         f"{label} does not clear the gradients of {_parameters(names)} between steps, so they "
         f"add up. Call zero_grad() after each step."
     ),
     "likely_stale": "The first step agrees, but in the second {label} has the same loss and a "
-    "longer "
-    "gradient. It probably does not clear its gradients between steps.",
+    "longer gradient. It probably does not clear its gradients between steps.",
     "other_precision": "{b} computes in {y}, and {a} in {x}.",
     "other_dtype": "{b} keeps its {what} in {y}, and {a} in {x}. Small updates are lost in 16 "
-    "bits, "
-    "so keep both in float32 and use autocast.",
+    "bits, so keep both in float32 and use autocast.",
     "other_start": "{a} and {b} start from different weights. Check what the runner does to the "
     "model in prepare.",
     "other_weights": _other_weights,
@@ -272,14 +262,12 @@ WORDING: dict[Kind, str | Callable[..., str]] = {
         f"as another seed would."
     ),
     "replicas_start_apart": "The ranks of {label} start from different weights. Seed them alike, "
-    "or "
-    "broadcast the first rank's.",
+    "or broadcast the first rank's.",
     "other_dropout": _other_dropout,
     "other_norm_mode": "Batch norm is in {y} mode in {b}, and in {x} mode in {a}. Check that "
     "model.train() is called after evaluating the model.",
     "dropout_differs": "{a} and {b} agree without dropout, and differ from their first step with "
-    "it. "
-    "One of them probably leaves the model in eval mode.",
+    "it. One of them probably leaves the model in eval mode.",
     "scaled_gradient": _scaled_gradient,
     "mean_of_means": _mean_of_means,
     "unequal_weights": "{label} weighs some micro-batches' losses {spread:.3g} times as much as "
@@ -287,8 +275,7 @@ WORDING: dict[Kind, str | Callable[..., str]] = {
     "other_limit": _other_limit,
     "misplaced_clipping": "{label} does not clip the whole gradient as the job says ({problem}).",
     "early_clipping": "At probe step {step}, the gradient of {label} is already below the limit "
-    "when it "
-    "is measured. It is probably clipped before the all-reduce, or for each micro-batch.",
+    "when it is measured. It is probably clipped before the all-reduce, or for each micro-batch.",
     "other_setting": lambda a, b, x, y, key, names: (
         f"{b}'s optimizer has {key}={y} and {a}'s has "
         f"{key}={x}{f', for {_parameters(names)}' if names else ''}."

@@ -92,16 +92,13 @@ _WORDING: dict[Kind, str | Callable[..., str]] = {
             else "The script's optimizer already had a state"
         )
         + ", so it seems to resume from a checkpoint. Switch that off, or give each launch an "
-        "empty "
-        "output folder."
+        "empty output folder."
     ),
     # Warnings
     "script_ended": "The script ended by itself after {steps:,} of the {planned:,} steps that "
-    "bench "
-    "would have let it take.",
+    "bench would have let it take.",
     "side_work": "The script evaluated or saved between its steps. That time is reported apart, "
-    "and "
-    "is no part of its speed.",
+    "and is no part of its speed.",
     "resumed_after_failure": "It was resumed from step {step:,} after a failure: {error}",
     "resumed_alone": "A repeat was resumed without the other arms to take turns with, so ratios "
     "between the arms leave it out. Add one with `bench resume --add-repeats 1`.",
