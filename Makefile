@@ -9,7 +9,7 @@ STACKS := tests/cluster tests/runners tests/scripts/test_causes.py
 .PHONY: run test slow-workflows slow-stacks slow-rest quick thorough gpu gpu-environment setup system-packages lint pins
 
 run: setup
-	$(BIN)/bench run --job smoke --stack horovod --stack ddp
+	$(BIN)/bench run --job smoke --stack horovod --stack ddp --repeat auto --budget 5m
 	$(BIN)/bench report results/
 
 # Side by side, since installing, planning and waiting each leave a core idle.

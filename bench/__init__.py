@@ -6,6 +6,10 @@ from typing import Any
 __all__ = ["BenchError", "check", "compare", "load", "report", "run"]
 
 
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__} - {"Any", "importlib"})
+
+
 def __getattr__(name: str) -> Any:
     # Only on use: every rank imports this package, perhaps where none of its dependencies are.
     if name not in __all__:

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from bench.errors import BenchError, suggest
 
@@ -15,16 +15,19 @@ if TYPE_CHECKING:
     from bench.planning.request import RunOptions
 
 Where = str | PathLike[str]
+Keys = Mapping[str, Any]
+Arms = str | Keys | Sequence[str | Keys]
+"""An arm is written as after --stack, or as a dictionary of `stack` and the arm's keys."""
 
 
 def run(
-    stacks: str | Sequence[str] = (),
-    job: Where | None = None,
+    stacks: Arms = (),
+    job: Where | Keys | None = None,
     *,
     scripts: str | Sequence[str] = (),
     settings: Mapping[str, Any] | None = None,
     workers: int | Sequence[int] | None = None,
-    repeat: int | None = None,
+    repeat: int | Literal["auto"] | None = None,
     seeds: Sequence[int] | None = None,
     mode: str | None = None,
     budget: str | None = None,
@@ -41,8 +44,8 @@ def run(
 
 
 def check(
-    stacks: str | Sequence[str] = (),
-    job: Where | None = None,
+    stacks: Arms = (),
+    job: Where | Keys | None = None,
     *,
     scripts: str | Sequence[str] = (),
     settings: Mapping[str, Any] | None = None,
@@ -72,15 +75,19 @@ def compare(
     baseline: str | None = None,
     thresholds: Mapping[str, float] | None = None,
     allow: Sequence[str] = (),
+    price: float | None = None,
 ) -> dict[str, Any]:
     """Returns what `bench compare --json` prints."""
     from bench.analysis.judging import judge
-    from bench.report import plain, verdict_files
+    from bench.report import decision, plain, verdict_files
 
     limits = [f"{name}={value}" for name, value in (thresholds or {}).items()]
     allowed = [allow] if isinstance(allow, str) else allow
     found = judge(_path(path), None if new is None else _path(new), baseline, limits, allowed)
-    answer: dict[str, Any] = json.loads(plain.to_json(verdict_files.as_data(found)))
+    data = verdict_files.as_data(
+        found.comparisons, found.group and decision.decide(found.group, price)
+    )
+    answer: dict[str, Any] = json.loads(plain.to_json(data))
     return answer
 
 
@@ -95,7 +102,7 @@ def report(
 
 
 def _options(
-    stacks: str | Sequence[str],
+    stacks: Arms,
     scripts: str | Sequence[str],
     settings: Mapping[str, Any] | None,
     offline: bool,
@@ -104,10 +111,19 @@ def _options(
     from pydantic import ValidationError
 
     from bench.jobs.arms import script_arm
+    from bench.jobs.load import FULL_JOB, flatten
     from bench.planning.request import RunOptions
 
+    if isinstance(job := others["job"], Mapping):  # as in a job file, its keys change a base
+        keys = flatten(job)
+        others = {"name": keys.pop("name", None)} | {
+            k: v for k, v in others.items() if v is not None
+        }
+        others["job"] = keys.pop("base", FULL_JOB)
+        keys.pop("description", None)
+        settings = keys | flatten(settings or {})
     given: dict[str, Any] = {k: _typed(k, v) for k, v in others.items() if v is not None}
-    given["stacks"] = [stacks] if isinstance(stacks, str) else list(stacks)
+    given["stacks"] = list(map(_arm, [stacks] if isinstance(stacks, str | Mapping) else stacks))
     given["stacks"] += map(script_arm, [scripts] if isinstance(scripts, str) else scripts)
     given["overrides"] = [f"{key}={_written(value)}" for key, value in (settings or {}).items()]
     if not any(map(str.strip, given["stacks"])):
@@ -117,6 +133,22 @@ def _options(
     except ValidationError as error:
         problem = error.errors()[0]
         raise BenchError(f"{problem['loc'][0]}={problem['input']!r}: {problem['msg']}.") from None
+
+
+def _arm(arm: str | Keys) -> str:
+    """Writes an arm as --stack takes it."""
+    from bench.jobs.load import flatten
+
+    if isinstance(arm, str):
+        return arm
+    keys = flatten(arm) if isinstance(arm, Mapping) else {}
+    if not (stack := keys.pop("stack", None)):
+        raise BenchError('An arm needs its stack. Write "ddp", or {"stack": "ddp", "workers": 2}.')
+    values = {key: _written(value) for key, value in keys.items()}
+    quoted = {
+        k: '"{}"'.format(v.replace('"', '""')) for k, v in values.items() if set(v) & set(",\"' ")
+    }
+    return f"{stack}:{','.join(f'{k}={v}' for k, v in (values | quoted).items())}".rstrip(":")
 
 
 def _paths(paths: Sequence[Where]) -> list[Path]:

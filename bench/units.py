@@ -1,7 +1,9 @@
 """Formats figures for people to read. An unknown figure is shown as a dash, never as zero."""
 
+import itertools
 import math
 import re
+from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from bench.errors import BenchError
@@ -54,11 +56,42 @@ def count(amount: int, noun: str) -> str:
     return f"{amount:,} {noun}{'' if amount == 1 else 's'}"
 
 
-def aligned(header: Sequence[str], rows: Iterable[Sequence[str]]) -> list[str]:
-    """Lays out a table's lines. No cell is cut to fit, since half a number is a wrong number."""
+def aligned(
+    header: Sequence[str], rows: Iterable[Sequence[str]], width: float = math.inf
+) -> list[str]:
+    """Lays out a table's lines. No cell is cut to fit, since half a number is a wrong number.
+    Columns that exceed `width` go on in another table, which repeats the first column."""
     lines = [header, *rows] if header else list(rows)
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    return ["  ".join(map(str.ljust, line, widths)).rstrip() for line in lines]
+    ends = itertools.accumulate(each + 2 for each in widths)
+    fitting = max(2, sum(end - 2 <= width for end in ends))
+    table = ["  ".join(map(str.ljust, line[:fitting], widths)).rstrip() for line in lines]
+    rest = [[line[0], *line[fitting:]] for line in lines if line[fitting:]]
+    return [*table, "", *aligned((), rest, width)] if rest else table
+
+
+def short_names(labels: Sequence[str], width: int, words: float = math.inf) -> dict[str, str]:
+    """Shortens labels to this many characters and words, keeping the parts in which they differ."""
+
+    def fits(name: str) -> bool:
+        return len(name) <= width and len(name.split()) <= words
+
+    parts = {label: re.findall(r"[^\s,:/]+[\s,:/]*|[\s,:/]+", label) for label in labels}
+    known = {label: {part.rstrip(" ,:/") for part in own} for label, own in parts.items()}
+    names = {}
+    for label, own in parts.items():
+        alike = [other for other in labels if parts[other][:1] == own[:1]]
+        shared = set.intersection(*(known[other] for other in alike)) if alike[1:] else set()
+        kept = "".join("…" if p.rstrip(" ,:/") in shared else p for p in own[1:])
+        distinct = re.sub("…+", "…", kept)
+        choices = [label, "".join(own[:1]) + distinct, distinct if shared else label]
+        start = " ".join(choices[-1].split()[: int(min(words, width))])[: width - 1]
+        names[label] = next((name for name in choices if fits(name)), f"{start}…")
+    counts = Counter(names.values())
+    return {
+        label: name if counts[name] == 1 or name == label else f"{name[: width - 4]}#{number}"
+        for number, (label, name) in enumerate(names.items(), 1)
+    }
 
 
 def parse_duration(text: str) -> float:

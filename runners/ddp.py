@@ -10,7 +10,7 @@ from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.nn.parallel import DistributedDataParallel
 
 from bench.worker.place import join_torch
-from bench.worker.protocol import MakeOptimizer, Runner, Step
+from bench.worker.protocol import MakeOptimizer, Runner, Step, tunable
 from bench.worker.tensors import DTYPES, dtype_name
 
 
@@ -22,11 +22,13 @@ class DDP(Runner):
     @dataclass(frozen=True)
     class Options:
         sync_every_micro_batch: bool = False
-        compression: Literal["none", "fp16", "bf16"] = "none"
+        compression: Literal["none", "fp16", "bf16"] = tunable(
+            "none", "bf16", "fp16", needs="compression"
+        )
         find_unused_parameters: bool = False
-        bucket_cap_mb: float = 25.0
-        gradient_as_bucket_view: bool = False
-        static_graph: bool = False
+        bucket_cap_mb: float = tunable(25.0, 100.0, 5.0)
+        gradient_as_bucket_view: bool = tunable(False, True)
+        static_graph: bool = tunable(False, True)
 
     def prepare(
         self, model: torch.nn.Module, make_optimizer: MakeOptimizer, micro_batches: int

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from bench.worker.place import join_torch
-from bench.worker.protocol import MakeOptimizer, Runner, Step
+from bench.worker.protocol import MakeOptimizer, Runner, Step, tunable
 from bench.worker.tensors import DTYPES, dtype_name
 
 from .zero_state import ZeroState
@@ -31,9 +31,9 @@ class DeepSpeed(Runner):
 
     @dataclass(frozen=True)
     class Options:
-        stage: Literal[1, 2, 3] = 2
-        bucket_cap_mb: float = 25.0
-        mixed_precision: bool = False
+        stage: Literal[1, 2, 3] = tunable(2, 1, 3)
+        bucket_cap_mb: float = tunable(25.0, 100.0, 5.0)
+        mixed_precision: bool = tunable(False, True, needs="precision")
 
     model: Any
     optimizer: Any

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
 from bench.worker.place import join_torch
-from bench.worker.protocol import MakeOptimizer, Runner, Step
+from bench.worker.protocol import MakeOptimizer, Runner, Step, tunable
 from bench.worker.tensors import DTYPES, dtype_name
 
 try:
@@ -25,9 +25,9 @@ class FSDP(Runner):
 
     @dataclass(frozen=True)
     class Options:
-        sync_every_micro_batch: bool = False
-        reshard_after_forward: bool = True
-        mixed_precision: bool = False
+        sync_every_micro_batch: bool = tunable(False, True)
+        reshard_after_forward: bool = tunable(True, False)
+        mixed_precision: bool = tunable(False, True, needs="precision")
 
     model: Any
 

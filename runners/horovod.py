@@ -1,14 +1,14 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
 
 from bench.worker.horovod_build import describe_horovod
 from bench.worker.place import host_horovod
-from bench.worker.protocol import MakeOptimizer, Runner, Step
+from bench.worker.protocol import MakeOptimizer, Runner, Step, tunable
 from bench.worker.tensors import DTYPES, dtype_name
 
 try:
@@ -27,10 +27,10 @@ class Horovod(Runner):
     @dataclass(frozen=True)
     class Options:
         sync_every_micro_batch: bool = False
-        compression: Literal["none", "fp16"] = "none"
-        fusion_threshold_mb: float = field(default=128.0, metadata={"variable": _FUSION})
-        cycle_time_ms: float = field(default=1.0, metadata={"variable": _CYCLE})
-        groups: int = 0
+        compression: Literal["none", "fp16"] = tunable("none", "fp16", needs="compression")
+        fusion_threshold_mb: float = tunable(128.0, 16.0, variable=_FUSION)
+        cycle_time_ms: float = tunable(1.0, 5.0, 0.1, variable=_CYCLE)
+        groups: int = tunable(0, 1, 4)
 
     optimizer: Any
 

@@ -26,7 +26,9 @@ from tests.commands import ROOT, invoke, show
 from tests.made_up import WOBBLE, write_experiment, write_run
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-ONLY_PARSED = re.compile(r"^(setup|fetch|resume|score|nightly)|--check|--offline|one-bucket")
+ONLY_PARSED = re.compile(
+    r"^(setup|fetch|resume|score|nightly|tune|bisect)|--check|--offline|one-bucket"
+)
 """These commands download gigabytes, install packages or need a real run. Other tests run them."""
 STACKS = ("ddp", "horovod", "fsdp", "deepspeed", "accelerate", "trainer")
 STORED = "tests/fixtures/results-v1"
@@ -204,10 +206,10 @@ def check_compare(words):
 
 
 def check_report(words):
-    headline, wrote = invoke(*words).stdout.splitlines()
+    headline, *_, wrote = invoke(*words).stdout.splitlines()
     finding = {
-        "ddp": "horovod is 20.0% slower than ddp",
-        "horovod": "ddp is 25.0% faster than horovod",
+        "ddp": "Keep ddp: horovod is 20% slower.",
+        "horovod": "Use ddp: it is 25% faster than horovod",
     }[value_of("--baseline", words, "ddp")]
     assert finding in headline and wrote == "Wrote reports/index.html"
     for name in ("index.html", "report.md"):

@@ -76,6 +76,18 @@ class Comparison:
         return next((o.differences for o in self.outcomes if o.metric.name == "speed"), ())
 
     @property
+    def is_settled(self) -> bool:
+        """Whether more repeats would change neither the verdict nor what is said about speed."""
+        if self.verdict == "invalid" or self.disturbances or not (speed := self.speed):
+            return True
+        ratios = {o.metric.name: o for o in self.outcomes if o.metric.unit == "ratio" and o.gates}
+        # A pass only says "not slower". An arm that looks much faster goes on until that is shown.
+        looks_faster = speed.estimate > 1 + ratios["speed"].metric.threshold
+        if ratios["speed"].verdict == "inconclusive" or (looks_faster and (speed.low or 0) <= 1):
+            return False
+        return self.verdict == "regression" or not any(o.repeats_needed for o in ratios.values())
+
+    @property
     def repeats_needed(self) -> int | None:
         deciding = [o for o in self.outcomes if o.gates and o.verdict == self.verdict]
         needed = [o.repeats_needed for o in deciding if o.repeats_needed]

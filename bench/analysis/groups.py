@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from bench.analysis.arms import ArmRuns, ExperimentRuns, experiments
 from bench.analysis.comparison import Comparison
@@ -23,6 +23,18 @@ class Group:
     """Each label's latest runs."""
     baseline: str
     comparisons: list[Comparison]
+    rules: Rules = field(default_factory=Rules)
+
+    def under(self, rules: Rules) -> "Group":
+        group = replace(self, rules=rules)
+        others = [label for label in self.arms if label != self.baseline]
+        return replace(group, comparisons=[group.compare(self.baseline, x) for x in others])
+
+    def compare(self, baseline: str, candidate: str) -> Comparison:
+        old, new = self.arms[baseline], self.arms[candidate]
+        if len(self.experiments[-1].arms) > 1 and not self.imported:
+            return compare_arms(old, new, self.rules)
+        return compare_unpaired((baseline, candidate), [old], [new], self.rules)
 
     @property
     def example(self) -> Result:
@@ -70,15 +82,7 @@ def _group(members: list[ExperimentRuns], wanted: str | None) -> Group:
     arms = members[-1].arms
     if len(arms) == 1:
         arms = {label: arm for experiment in members for label, arm in experiment.arms.items()}
-    baseline = arms[wanted if wanted in arms else next(iter(arms))]
-    comparisons = [
-        compare_arms(baseline, arm, Rules())
-        if len(members[-1].arms) > 1
-        else compare_unpaired((baseline.label, arm.label), [baseline], [arm], Rules())
-        for arm in arms.values()
-        if arm is not baseline
-    ]
-    return Group(members, arms, baseline.label, comparisons)
+    return Group(members, arms, wanted if wanted in arms else next(iter(arms)), []).under(Rules())
 
 
 def _imported_group(members: list[ExperimentRuns], wanted: str | None) -> Group:

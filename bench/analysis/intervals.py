@@ -1,13 +1,17 @@
 """Computes 95% t intervals over independent launches or experiments, never over steps."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from statistics import fmean, variance
+from statistics import fmean, stdev, variance
 
 from scipy.special import stdtrit
 
 CONFIDENCE = 0.95
+_ANYTIME_RISK = 0.03
+"""Below 5%, so that identical arms are called a regression less than once in 100 at any noise."""
+_PRIOR_PRECISION = 0.05
+"""This makes the sequence narrowest at about four to ten repeats. It does not affect validity."""
 
 
 @dataclass(frozen=True)
@@ -29,10 +33,33 @@ def t_interval(estimate: float, standard_error: float, freedom: float) -> Interv
     return Interval(estimate, estimate - half, estimate + half)
 
 
-def mean(values: Sequence[float]) -> Interval:
+def fixed(estimate: float, spread: float, count: int) -> Interval:
+    """The t interval, which holds if `count` was chosen before the values were seen."""
+    return t_interval(estimate, spread / math.sqrt(count), count - 1)
+
+
+def anytime(estimate: float, spread: float, count: int) -> Interval:
+    """A confidence sequence, which holds at all counts at once, and so under any stopping rule.
+
+    It keeps each mean at which the t test's Bayes factor, under a normal prior on the effect size,
+    is below 1 / risk. That factor is a martingale, so Ville's inequality bounds the risk.
+    """
+    share = _PRIOR_PRECISION / (count + _PRIOR_PRECISION)
+    bound = (_ANYTIME_RISK**2 * share) ** (1 / count)
+    if bound <= share:  # two values rule nothing out
+        return Interval(estimate)
+    half = spread * math.sqrt((count - 1) / count * (1 - bound) / (bound - share))
+    return Interval(estimate, estimate - half, estimate + half)
+
+
+Method = Callable[[float, float, int], Interval]
+"""Makes an interval from the mean, the standard deviation and the number of values."""
+
+
+def mean(values: Sequence[float], method: Method = fixed) -> Interval:
     if len(values) < 2:
         return Interval(values[0])
-    return t_interval(fmean(values), math.sqrt(variance(values) / len(values)), len(values) - 1)
+    return method(fmean(values), stdev(values), len(values))
 
 
 def is_beyond_doubt(values: Sequence[float]) -> bool:

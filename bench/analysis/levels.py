@@ -1,6 +1,6 @@
 """The levels of parity, and the differences and causes from which a level follows."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -41,7 +41,12 @@ class Parity:
 
     @property
     def level(self) -> Level:
-        return max((d.level for d in self.differences), key=LEVELS.index, default="identical")
+        return self.level_without(())
+
+    def level_without(self, allowed: Collection[str]) -> Level:
+        """Leaves out the keys that may differ, and what is unknown if `unknown` is allowed."""
+        levels = (d.level for d in self.differences if not {d.key, d.level} & set(allowed))
+        return max(levels, key=LEVELS.index, default="identical")
 
 
 def worst_of(each: Sequence[Parity]) -> Parity:

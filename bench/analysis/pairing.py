@@ -38,12 +38,14 @@ def compare_arms(baseline: ArmRuns, candidate: ArmRuns, rules: Rules) -> Compari
     old, new = ({run.record.repeat: run for run in arm.runs} for arm in (baseline, candidate))
     faults = _unfinished([*candidate.runs, *baseline.runs])
     for arm, own, other in ((candidate, new, old), (baseline, old, new)):
-        if missing := sorted((other.keys() or {1}) - own.keys()):
+        excused = {repeat for repeat, run in other.items() if arm.label in run.record.stopped}
+        if missing := sorted((other.keys() or {1}) - own.keys() - excused):
             faults.append(Note.of("missing_repeats", label=arm.label, repeats=missing))
     pairs = [(old[repeat], new[repeat]) for repeat in old if repeat in new]
     good = [(a, b) for a, b in pairs if a.completed and b.completed]
     stopped_apart = sum(a.outlasted(b) or b.outlasted(a) for a, b in good)
     outcomes, runs = [], [run for pair in good for run in pair]
+    method = intervals.anytime if any(r.record.auto_repeat for r in runs) else intervals.fixed
     for name, read, memory in _figures(runs):
         fair = [(a, b) for a, b in good if name != "speed" or a.kept_step_with(b)]
         values = [(read(a) or 0, read(b) or 0) for a, b in fair]
@@ -55,7 +57,8 @@ def compare_arms(baseline: ArmRuns, candidate: ArmRuns, rules: Rules) -> Compari
             advice = Note.of("never_in_turns", added=3)
             outcomes.append(Outcome(rules.metrics[name], None, "inconclusive", advice, 3))
         elif values and all(0 < value < math.inf for pair in values for value in pair):
-            outcomes.append(replace(paired_outcome(rules.metrics[name], values), memory=memory))
+            outcome = paired_outcome(rules.metrics[name], values, method)
+            outcomes.append(replace(outcome, memory=memory))
         else:
             outcomes.append(_unmeasured(rules.metrics[name], runs))
     completed = [a for a, _ in good], [b for _, b in good]
@@ -121,18 +124,22 @@ def compare_unpaired(
     return conclude(labels, before, after, found, outcomes, faults, rules, examples)
 
 
-def paired_outcome(metric: Metric, pairs: Sequence[tuple[float, float]]) -> Outcome:
+def paired_outcome(
+    metric: Metric, pairs: Sequence[tuple[float, float]], method: intervals.Method = intervals.fixed
+) -> Outcome:
     ratio = metric.unit == "ratio"
     differences = [math.log(new / old) if ratio else new - old for old, new in pairs]
-    interval = intervals.mean(differences).exp() if ratio else intervals.mean(differences)
+    interval = intervals.mean(differences, method)
+    interval = interval.exp() if ratio else interval
     verdict = metric.judge(interval)
     outcome = Outcome(metric, interval, verdict, differences=differences)
-    if verdict == "regression" and ratio and not intervals.is_beyond_doubt(differences):
+    may_be_noise = verdict == "regression" and ratio and method is intervals.fixed
+    if may_be_noise and not intervals.is_beyond_doubt(differences):
         advice = Note.of("narrow_regression", added=len(pairs))
         return replace(outcome, advice=advice, repeats_needed=2 * len(pairs))
     if verdict != "inconclusive":
         return outcome
-    needed = metric.repeats_to_settle(differences)
+    needed = metric.repeats_to_settle(differences, method)
     if not ratio:
         return replace(outcome, advice=Note.of("more_seeds", needed=needed))
     advice = Note.of("more_repeats", needed=needed, added=needed - len(pairs))

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from statistics import fmean, stdev
 from typing import Literal, get_args
 
-from bench.analysis.intervals import Interval, t_interval
+from bench.analysis.intervals import Interval, Method, fixed
 from bench.errors import BenchError, suggest
 
 Verdict = Literal["pass", "inconclusive", "regression", "invalid"]
@@ -37,13 +37,13 @@ class Metric:
             regressed &= interval.estimate > limit
         return "pass" if passed else "regression" if regressed else "inconclusive"
 
-    def repeats_to_settle(self, differences: Sequence[float]) -> int:
+    def repeats_to_settle(self, differences: Sequence[float], method: Method = fixed) -> int:
         """Estimates the total, if these paired differences (logs for a ratio) stay as they are."""
         if len(differences) < 2:
             return GATING_REPEATS
         centre, spread = fmean(differences), stdev(differences)
         for count in range(len(differences) + 1, MOST_REPEATS + 1):
-            interval = t_interval(centre, spread / math.sqrt(count), count - 1)
+            interval = method(centre, spread, count)
             if self.judge(interval.exp() if self.unit == "ratio" else interval) != "inconclusive":
                 return count
         return max(MOST_REPEATS, len(differences) + 1)
@@ -59,12 +59,6 @@ METRICS = {
     )
 }
 _ALIASES = {"memory": "peak_memory", "em": "exact", "samples_per_second": "speed"}
-
-
-def repeats_to_add(done: int, needed: int) -> int:
-    """Prefers few large additions, since each look at the verdict risks a false alarm. `needed` is
-    a rough estimate, so no addition more than doubles the experiment."""
-    return min(max(needed - done, 3), max(done, 3))
 
 
 def worst(verdicts: Iterable[Verdict]) -> Verdict:

@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from bench.cli import (
+    bisect,
     calibrate,
     check,
     compare,
@@ -19,6 +20,7 @@ from bench.cli import (
     run,
     score,
     setup,
+    tune,
 )
 from bench.errors import BenchError
 from bench.exits import exit_on_error
@@ -58,6 +60,8 @@ for _command in (
     results.report,
     results.export,
     compare.compare,
+    tune.tune,
+    bisect.bisect,
     explain.explain,
     calibrate.calibrate,
     nightly.nightly,

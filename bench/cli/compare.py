@@ -12,22 +12,9 @@ from bench.cli import options, output
 @click.argument("path", metavar="PATH|OLD", type=output.ANY_PATH)
 @click.argument("new", required=False, type=output.ANY_PATH)
 @click.option("--baseline", metavar="LABEL", help="Compare the arms of one experiment with this.")
-@click.option(
-    "--threshold",
-    "thresholds",
-    metavar="X|METRIC=X",
-    multiple=True,
-    help="The loss that is tolerated. Defaults: speed=0.03, peak_memory=0.10, exact=1, f1=1; "
-    "for the scores of other tasks 0.01, or 1% if that is more.",
-)
-@click.option(
-    "--allow",
-    "allowed",
-    metavar="KEY",
-    multiple=True,
-    help="A recipe key or a script's cause that may differ, `unknown` parity, or another "
-    "`machine`.",
-)
+@options.thresholds
+@options.allowed
+@options.price
 @click.option("--markdown", type=output.ANY_PATH, help="Also write Markdown to this file.")
 @click.option("--junit", type=output.ANY_PATH, help="Also write JUnit XML to this file.")
 @options.as_json
@@ -37,11 +24,12 @@ def compare(
     baseline: str | None,
     thresholds: tuple[str, ...],
     allowed: tuple[str, ...],
+    price: float | None,
     markdown: Path | None,
     junit: Path | None,
     as_json: bool,
 ) -> None:
-    """Give a verdict on speed, peak memory and scores.
+    """Say what to use, and give a verdict on speed, peak memory and scores.
 
     \b
     bench compare PATH --baseline LABEL   arms of one experiment (the latest in PATH)
@@ -51,23 +39,25 @@ def compare(
     """
     from bench.analysis.judging import judge
     from bench.analysis.verdicts import EXIT_CODES
-    from bench.report import plain, verdict_files, wording
+    from bench.report import decision, plain, tables, terminal, verdict_files, wording
 
-    comparisons = judge(path, new, baseline, thresholds, allowed, output.note)
+    found = judge(path, new, baseline, thresholds, allowed, output.note)
+    comparisons, decided = found.comparisons, found.group and decision.decide(found.group, price)
     if markdown:
-        output.write(markdown, verdict_files.as_markdown(comparisons))
+        output.write(markdown, verdict_files.as_markdown(comparisons, decided))
     if junit:
         output.write(junit, verdict_files.as_junit(comparisons))
     verdict = verdict_files.overall(comparisons)
     if as_json:
-        click.echo(plain.to_json(verdict_files.as_data(comparisons)), nl=False)
+        click.echo(plain.to_json(verdict_files.as_data(comparisons, decided)), nl=False)
     else:
-        for comparison in comparisons:
-            output.say(f"\n{verdict_files.heading(comparison)}")
-            output.table(
-                verdict_files.OUTCOME_HEADER, map(wording.outcome_cells, comparison.outcomes)
+        if found.group and decided:
+            output.say(terminal.page(*terminal.lead(found.group, decided)))
+        for each in comparisons:
+            rows = list(map(wording.outcome_cells, each.outcomes))
+            table = tables.Table(list(verdict_files.OUTCOME_HEADER), rows)
+            output.say(
+                terminal.page("", verdict_files.heading(each), table, *verdict_files.remarks(each))
             )
-            for line in verdict_files.remarks(comparison):
-                output.say(line)
         output.say(f"\nVerdict: {verdict}")
     sys.exit(EXIT_CODES[verdict])

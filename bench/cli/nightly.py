@@ -14,7 +14,9 @@ _FOLDER = click.Path(file_okay=False, path_type=Path, resolve_path=True)
 @click.option("--lock", type=_FILE, required=True, help="The baseline's exact versions.")
 @click.option("--candidate", type=_FILE, required=True, help="Requirements, at their newest.")
 @click.option("--stack", default="ddp", show_default=True, help="The arm to run in both.")
-@click.option("--repeat", type=click.IntRange(1), default=6, show_default=True)
+@click.option(
+    "--repeat", type=click.IntRange(1), default=6, show_default=True, help="The fewest repeats."
+)
 @click.option("--extra", default="30m", show_default=True, help="The time for added repeats.")
 @click.option("--run-args", default="--job smoke", show_default=True, help="For `bench run`.")
 @click.option("--compare-args", default="", help="For `bench compare`.")

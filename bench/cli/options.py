@@ -27,6 +27,14 @@ class WithScripts(click.Command):
         return rest
 
 
+def repeats(_: click.Context, __: click.Parameter, text: str | None) -> int | str | None:
+    if text is None or text == "auto":
+        return text
+    if not (text.isdecimal() and len(text) < 10 and int(text)):
+        raise click.BadParameter(f"{text!r} is neither auto nor a whole number from 1.")
+    return int(text)
+
+
 def arms(command: Any) -> Any:
     script = click.option(
         "--script",
@@ -73,3 +81,25 @@ results = click.option(
 )
 offline = click.option("--offline", is_flag=True, help="Use only the cache; see `bench fetch`.")
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON and nothing else.")
+price = click.option(
+    "--price",
+    type=click.FloatRange(0, 1e9),
+    metavar="PER_HOUR",
+    help="What an hour of the whole machine costs, in any currency. Adds costs and savings.",
+)
+thresholds = click.option(
+    "--threshold",
+    "thresholds",
+    metavar="X|METRIC=X",
+    multiple=True,
+    help="The loss that is tolerated. Defaults: speed=0.03, peak_memory=0.10, exact=1, f1=1; "
+    "for the scores of other tasks 0.01, or 1% if that is more.",
+)
+allowed = click.option(
+    "--allow",
+    "allowed",
+    metavar="KEY",
+    multiple=True,
+    help="A recipe key or a script's cause that may differ, `unknown` parity, or another "
+    "`machine`.",
+)

@@ -39,12 +39,7 @@ def show(paths: tuple[Path, ...], as_json: bool) -> None:
     show_default=True,
     help="Where the report goes.",
 )
-@click.option(
-    "--price",
-    type=click.FloatRange(0, 1e9),
-    metavar="PER_HOUR",
-    help="What an hour of the whole machine costs, in any currency. Adds each run's cost.",
-)
+@options.price
 def report(paths: tuple[Path, ...], baseline: str | None, out: Path, price: float | None) -> None:
     """Write a report, with charts.
 

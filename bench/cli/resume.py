@@ -8,6 +8,7 @@ import click
 
 from bench.cli import options, output
 from bench.cli.cluster_options import cluster_options
+from bench.cli.tune import answer as tuning_answer
 
 
 @click.command()
@@ -24,10 +25,11 @@ from bench.cli.cluster_options import cluster_options
 def resume(path: Path, cluster: Any, **given: Any) -> None:
     """Finish what is unfinished, each run from its last checkpoint.
 
-    PATH is a results folder, an experiment, or one of its runs. Across hosts, or with
+    PATH is a results folder, an experiment, one of its runs, or a tuning. Across hosts, or with
     --add-repeats, only its latest experiment is taken.
     """
     from bench.experiment import resume as workflow
+    from bench.experiment import tune
     from bench.report import terminal
 
     def show(outcome: Any) -> None:
@@ -35,4 +37,9 @@ def resume(path: Path, cluster: Any, **given: Any) -> None:
 
     if cluster.submits:
         output.exit_with(*cluster.submit("resume", workflow.find_experiments(path)[-1].parent))
+    for folder in [] if given["add_repeats"] else tune.unfinished(path):
+        text, failed = tuning_answer(tune.resume(folder))
+        if folder == path.absolute():
+            output.exit_with(text, failed)
+        click.echo(text)
     sys.exit(0 if workflow.resume(path, workflow.ResumeOptions(**given), cluster, show) else 1)

@@ -20,18 +20,29 @@ if TYPE_CHECKING:
     help="Ranks per arm, on all hosts together; several counts make a scaling sweep. Default: one "
     "per GPU, or 2 on a CPU.",
 )
-@click.option("--repeat", type=click.IntRange(1), help="Launches per arm. Default: the job's.")
+@click.option(
+    "--repeat",
+    metavar="N|auto",
+    callback=options.repeats,
+    help="Launches per arm. auto goes on until each verdict is settled, under --threshold and "
+    "--allow, for at most 24 repeats or --budget. Default: the job's.",
+)
+@options.thresholds
+@options.allowed
+@click.option("--least-repeats", type=click.IntRange(1), default=1, hidden=True)  # bench nightly's
+@click.option("--extra", hidden=True)
 @click.option("--seeds", metavar="N,N,...", help="Give repeats these seeds, for a score interval.")
 @options.overrides
 @options.mode
 @click.option("--budget", metavar="20m", help="Fit this time, and project the full job's.")
 @click.option("--name", help="Part of the experiment's folder name. Default: the job's name.")
+@options.price
 @options.results
 @options.offline
 @click.option("--profile", is_flag=True, help="Also save a profiler trace of each arm, untimed.")
 @click.option("--dry-run", is_flag=True, help="Print the resolved plan and stop.")
 @cluster_options
-def run(cluster: Any, dry_run: bool, **given: Any) -> None:
+def run(cluster: Any, dry_run: bool, price: float | None, **given: Any) -> None:
     """Time each script or stack, and check that they do the same work.
 
     \b
@@ -51,7 +62,7 @@ def run(cluster: Any, dry_run: bool, **given: Any) -> None:
     if not dry_run:
         outcome = workflow.run(asked, cluster)
         output.exit_with(
-            terminal.findings(outcome.group, outcome.folder), not outcome.all_completed
+            terminal.findings(outcome.group, outcome.folder, price), not outcome.all_completed
         )
     if found := workflow.preview(asked, cluster):
         _print_plan(workflow.headline(found[0]), *found)

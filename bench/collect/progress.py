@@ -1,6 +1,7 @@
 """Show progress, throughput, ETA and memory: a live table on a terminal, else plain lines."""
 
 import json
+import math
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -8,20 +9,21 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 
 import numpy as np
-from rich.console import Console
+from rich.console import Console, Group
 from rich.live import Live
 from rich.progress_bar import ProgressBar
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 from bench import units
-from bench.analysis.steps import join_ranks
+from bench.analysis.steps import Steps, join_ranks
 from bench.store.events import STEP, RankEvents
 from bench.store.lines import step_row
 from bench.wire.events import OffClock
 
 _REDRAW_SECONDS = 0.5
 _LINE_SECONDS = 10.0
+_BAR_WIDTH = 6
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,34 @@ class RunProgress:
             ", ".join(f"{where} {units.size(size)}" for where, size in memory if size),
         ]
 
+    def brief_cells(self) -> list[str]:
+        """The live table has one cell for the phase or the step, and one kind of memory."""
+        phase, step, rate, _, memory = self.cells()
+        return [step if phase == "training" and step else phase, rate, memory.partition(",")[0]]
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """Where the whole experiment stands. Its times are those of `time.monotonic`."""
+
+    stage: str
+    stage_ends: float | None = None
+    later_seconds: float = 0.0
+    deadline: float = math.inf
+    may_end_sooner: bool = False
+
+    def text(self, runs: Sequence[RunProgress]) -> str:
+        now = time.monotonic()
+        left, limit = math.inf, self.deadline - now
+        if self.stage_ends:
+            # A stage that is late still has to take the steps that its runs have left.
+            training = sum(run.eta_seconds or 0 for run in runs)
+            left = max(self.stage_ends - now, training) + self.later_seconds
+        if math.isinf(seconds := min(left, limit)):
+            return self.stage
+        bound = "up to" if self.may_end_sooner or not self.stage_ends else "about"
+        return f"{self.stage}, {bound} {units.duration(max(seconds, 1))} left in all"
+
 
 class Follower:
     """Reads the ranks' step events as they are appended."""
@@ -59,10 +89,13 @@ class Follower:
         self._total_steps, self._untimed = total_steps, untimed
         self._evaluated_share = 0.0
 
-    def progress(self, title: str, phase: str, host_memory_bytes: int | None) -> RunProgress:
+    def steps(self) -> Steps:
         for path, rank in zip(self._offsets, self._ranks, strict=True):
             rank.steps = np.concatenate([rank.steps, self._new_steps(path, rank)])
-        steps = join_ranks(self._ranks, self._untimed)
+        return join_ranks(self._ranks, self._untimed)
+
+    def progress(self, title: str, phase: str, host_memory_bytes: int | None) -> RunProgress:
+        steps = self.steps()
         eta = reserved = None
         if len(steps):
             eta = float(steps.eta_seconds(self._total_steps - self._done)[-1])
@@ -104,6 +137,7 @@ class Display:
         self._console = console or _QuietOnBrokenPipe(stderr=True)
         self._live = Live(console=self._console, auto_refresh=False, transient=True)
         self._shown_at = time.monotonic()
+        self.forecast: Forecast | None = None
 
     def __enter__(self) -> "Display":
         if self._console.is_terminal:
@@ -111,6 +145,7 @@ class Display:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._live.update(Text())  # or stopping would draw the table again, and erase its height
         with suppress(OSError):
             self._live.stop()
 
@@ -125,13 +160,23 @@ class Display:
 
     def show(self, runs: Sequence[RunProgress]) -> None:
         self._shown_at = time.monotonic()
+        overall = [self.forecast.text(runs)] if self.forecast else []
         if not self._console.is_terminal:
-            for run in runs:
-                self.say(f"{run.title}: {', '.join(filter(None, run.cells()))}")
+            for line in [f"{run.title}: {', '.join(filter(None, run.cells()))}" for run in runs]:
+                self.say(line)
+            for line in overall:
+                self.say(line)
             return
-        table = Table.grid(padding=(0, 2))
-        for run in runs:
-            bar = ProgressBar(total=max(run.total_steps, 1), completed=run.steps, width=12)
-            table.add_row(Text(run.title), bar, *run.cells())
+        # The last two columns stay free, for the ^C that a terminal echoes.
+        rows, width = [run.brief_cells() for run in runs], self._console.width - 3
+        room = (
+            width - _BAR_WIDTH - sum(max(map(len, cells)) + 2 for cells in zip(*rows, strict=True))
+        )
+        labels = [run.title.rpartition(" (")[0] or run.title for run in runs]
+        names = units.short_names(labels, max(room - 2, 8))
+        table = Table.grid(*(Column(no_wrap=True) for _ in range(5)), padding=(0, 2))
+        for run, label, cells in zip(runs, labels, rows, strict=True):
+            bar = ProgressBar(total=max(run.total_steps, 1), completed=run.steps, width=_BAR_WIDTH)
+            table.add_row(Text(units.printable(names[label])), bar, *cells)
         with suppress(OSError):
-            self._live.update(table, refresh=True)
+            self._live.update(Group(table, *map(Text, overall)), refresh=True)

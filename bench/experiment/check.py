@@ -2,7 +2,7 @@
 
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -15,8 +15,10 @@ from bench.collect.progress import Display
 from bench.errors import BenchError
 from bench.experiment.repeats import Experiment
 from bench.launch import interrupts
+from bench.launch.arm import Plan
 from bench.planning.planner import make_plan
 from bench.planning.request import RunOptions
+from bench.store.schema import Probe
 
 _KEEP = ".keep"
 
@@ -29,14 +31,23 @@ def check(options: RunOptions) -> list[Comparison]:
     with _scratch_folder() as scratch, Display() as display, interrupts.handled():
         for line in plan.notes:
             display.say(line)
-        experiment = Experiment.create(plan, scratch, None, display, Coordinator())
-        experiment.probe(experiment.record.labels)
-        # A run without steps carries each arm's probes and settings to the usual analysis.
-        for arm in (arm for arm in plan.arms if arm.label in experiment.probes):
-            arm.open_run(experiment, repeat=1).end("interrupted")
-        runs = {run.record.label: run for run in load_results([experiment.folder])}
-        if any(run.error for run in runs.values()):  # the error names a log in this folder
-            (scratch / _KEEP).touch()
+        found = probe_arms(plan, scratch, display)
+        if any(run and run.error for each in found for run in each.examples):
+            (scratch / _KEEP).touch()  # the error names a log in this folder
+    return found
+
+
+def probe_arms(
+    plan: Plan, folder: Path, display: Display, known: Mapping[str, list[Probe]] | None = None
+) -> list[Comparison]:
+    """Probes the arms whose probes are not `known`, in a new experiment below `folder`."""
+    experiment = Experiment.create(plan, folder, "check", display, Coordinator())
+    experiment.probes |= known or {}
+    experiment.probe(experiment.record.labels)
+    # A run without steps carries each arm's probes and settings to the usual analysis.
+    for arm in (arm for arm in plan.arms if arm.label in experiment.probes):
+        arm.open_run(experiment, repeat=1).end("interrupted")
+    runs = {run.record.label: run for run in load_results([experiment.folder])}
     baseline, *others = (runs[arm.label] for arm in plan.arms)
     return [compare_probed(baseline, run) for run in others or [baseline]]
 

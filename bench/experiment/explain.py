@@ -10,6 +10,7 @@ from bench.cluster.coordinator import Coordinator
 from bench.collect.progress import Display
 from bench.errors import BenchError
 from bench.experiment.repeats import Experiment, interruptible
+from bench.experiment.scheduling import Schedule
 from bench.launch.arm import Plan
 from bench.launch.runner_arm import RunnerArm
 from bench.planning.ablation import Change, changes_between
@@ -63,7 +64,7 @@ def _measure(changes: list[Change], plan: Plan, steps: int, folder: Path) -> lis
                 same = {arm.label for arm in pair.arms if arm in earlier.plan.arms}
                 experiment.probes |= {k: v for k, v in earlier.probes.items() if k in same}
             with interruptible(experiment.folder):
-                experiment.run()
+                Schedule(experiment).run()
             probed.append(experiment)
             (runs,) = experiments(load_results([experiment.folder]))
             changed = [each.setting for each in changes] if change is changes[-1] else []

@@ -4,18 +4,16 @@ Each step is a `bench` command, since users give its arguments as text. See docs
 """
 
 import datetime
+import itertools
 import json
 import os
 import shlex
 import subprocess
 import sys
-import time
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from bench import units
-from bench.analysis.verdicts import repeats_to_add
 from bench.checksums import file_sha256
 from bench.errors import BenchError
 from bench.jobs.arms import parse_arm, resupply_name
@@ -28,33 +26,20 @@ class Broken(Exception):
     """A step ended without a verdict."""
 
 
-@dataclass(frozen=True)
-class Gate:
-    experiment: Path
-    out: Path
-    arguments: list[str]
+def verdict_on(experiment: Path, out: Path, arguments: list[str]) -> str:
+    files = ["--markdown", out / "verdict.md", "--junit", out / "junit.xml"]
+    command = [*BENCH, "compare", experiment, "--baseline", "baseline", "--json", *files]
+    if not (text := call([*command, *arguments], accept=(0, 1, 3), capture=True)):
+        raise Broken("`bench compare` gave no verdict")
+    (out / "verdict.json").write_text(text)
+    return str(json.loads(text)["comparisons"][0]["verdict"])
 
-    def compare(self) -> dict[str, Any]:
-        files = ["--markdown", self.out / "verdict.md", "--junit", self.out / "junit.xml"]
-        command = [*BENCH, "compare", self.experiment, "--baseline", "baseline", "--json", *files]
-        text = call([*command, *self.arguments], accept=(0, 1, 3), capture=True)
-        if not text:
-            raise Broken("`bench compare` gave no verdict")
-        (self.out / "verdict.json").write_text(text)
-        comparison: dict[str, Any] = json.loads(text)["comparisons"][0]
-        return comparison
 
-    def settle(self, seconds_per_repeat: float, extra_seconds: float) -> str:
-        """Add repeats while they could settle the verdict and the time lasts."""
-        deadline = time.monotonic() + extra_seconds
-        while (comparison := self.compare())["repeats_needed"]:
-            affordable = int((deadline - time.monotonic()) / seconds_per_repeat)
-            wanted = repeats_to_add(comparison["repeats"], comparison["repeats_needed"])
-            if affordable < 1:
-                break
-            count = min(wanted, affordable)
-            call([*BENCH, "resume", self.experiment, "--add-repeats", count], accept=(0, 1))
-        return str(comparison["verdict"])
+def rules_among(arguments: list[str]) -> list[str]:
+    """Picks the arguments of `bench compare` that also tell `--repeat auto` when to stop."""
+    pairs = [word for each in arguments for word in each.split("=", each.startswith("--"))]
+    flags = ("--threshold", "--allow")
+    return [f"{flag}={value}" for flag, value in itertools.pairwise(pairs) if flag in flags]
 
 
 def call(command: list[Any], accept: tuple[int, ...] = (0,), capture: bool = False) -> str:
@@ -124,7 +109,7 @@ def run_night(
     for folder in (results, out):
         folder.mkdir(parents=True, exist_ok=True)
     try:
-        extra_seconds = units.parse_duration(extra)
+        units.parse_duration(extra)  # a mistake is refused before the environments are built
         for name, value in parse_arm(stack).env.items():  # for `bench resume`
             os.environ.update({resupply_name(number, name): value for number in (1, 2)})
         arms = []
@@ -134,15 +119,15 @@ def run_night(
                 "--stack",
                 f'{stack}{"," if ":" in stack else ":"}python="{python}",label={label}',
             ]
-        earlier, began = set(results.iterdir()), time.monotonic()
-        options = ["--repeat", repeat, "--out", results, *shlex.split(run_args)]
+        earlier, judging = set(results.iterdir()), shlex.split(compare_args)
+        options = ["--repeat=auto", f"--least-repeats={repeat}", f"--extra={extra}"]
+        options += [f"--out={results}", *rules_among(judging), *shlex.split(run_args)]
         call([*BENCH, "run", *arms, *options], accept=(0, 1))
         if len(made := set(results.iterdir()) - earlier) != 1:
             raise Broken(f"`bench run` did not add one experiment to {results}")
-        gate = Gate(made.pop(), out, shlex.split(compare_args))
-        verdict = gate.settle((time.monotonic() - began) / repeat, extra_seconds)
+        verdict = verdict_on(experiment := made.pop(), out, judging)
         details = (out / "verdict.md").read_text()
-        publish(results, gate.experiment, out)
+        publish(results, experiment, out)
     except (Broken, BenchError) as error:
         verdict = f"invalid: {str(error).rstrip('.')}"
 

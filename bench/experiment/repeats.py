@@ -1,5 +1,6 @@
-"""The core that all workflows share: create an experiment, probe each arm, then run the repeats."""
+"""The core that all workflows share: create an experiment, probe each arm, and run a repeat."""
 
+import shlex
 import shutil
 import time
 from collections.abc import Collection, Iterator, Sequence
@@ -7,11 +8,9 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from bench import units
 from bench.cluster.coordinator import Coordinator
 from bench.collect.nvml import Nvml
 from bench.collect.progress import Display
-from bench.experiment.locking import exclusive
 from bench.launch import interrupts
 from bench.launch.arm import BASELINE_FOLDER, Plan, PlannedArm
 from bench.launch.live_run import LiveRun
@@ -34,7 +33,8 @@ def interruptible(folder: Path) -> Iterator[None]:
         with interrupts.handled():
             yield
     except KeyboardInterrupt:
-        hint = f"The experiment was interrupted. To finish it: bench resume {folder}"
+        command = f"bench resume {shlex.quote(str(folder))}"
+        hint = f"The experiment was interrupted. To finish it: {command}"
         raise KeyboardInterrupt(hint) from None
 
 
@@ -72,24 +72,10 @@ class Experiment:
             host=plan.host,
             other_hosts=other_hosts,
             job_file=plan.job_file,
+            auto=plan.auto,
         )
         write.write_record(folder / EXPERIMENT_FILE, record)
         return cls(plan, folder, record, display, hosts)
-
-    def run(self) -> None:
-        began = time.monotonic()
-        with exclusive(self.folder):
-            self.probe(self.record.labels)
-            if not self.probes:
-                return
-            self.fall_back_if_too_large()
-            if self.plan.budget_seconds:
-                self._run_within(began + self.plan.budget_seconds)
-                return
-            if any(arm.is_open_ended and arm.label in self.probes for arm in self.plan.arms):
-                self._limit_to_minutes()
-            for repeat in range(1, max(self.record.repeats, 1) + 1):
-                self.run_repeat(repeat)
 
     def probe(self, labels: Collection[str]) -> None:
         """Each probe is a launch of its own, so that it leaves nothing behind in a timed run."""
@@ -113,7 +99,7 @@ class Experiment:
             self.update(mode="sequential", notes=[*self.record.notes, note])
 
     def run_repeat(self, repeat: int, deadline: float | None = None) -> list[LiveRun]:
-        wanted = self.unfinished.get(repeat, self.record.labels)
+        wanted = self.unfinished.get(repeat, self.record.labels_of(repeat))
         arms = balanced(self.plan.arms_of(repeat), repeat - 1)
         arms = [arm for arm in arms if arm.label in wanted and arm.label in self.probes]
         for arm in arms:  # another seed's initial weights must not be made beside living ranks
@@ -159,7 +145,7 @@ class Experiment:
     def _step_seconds(self, arms: Sequence[PlannedArm]) -> list[float]:
         return [probe.step_seconds for arm in arms for probe in self.probes[arm.label][-1:]]
 
-    def _cost(self) -> tuple[budget.Cost, int]:
+    def cost(self) -> tuple[budget.Cost, int]:
         """Returns the cost of a repeat by the probes, and the shortest job that an arm has."""
         arms = [arm for arm in self.plan.arms_of(1) if self.probes.get(arm.label)]
         probes, paces = [self.probes[arm.label][-1] for arm in arms], self._step_seconds(arms)
@@ -171,37 +157,3 @@ class Experiment:
             sum(a.evaluation_steps(self.plan) * pace for a, pace in zip(arms, paces, strict=True)),
         )
         return cost, min(filter(None, lengths), default=budget.UNKNOWN_STEPS)
-
-    def _limit_to_minutes(self) -> None:
-        """A script would otherwise run to its own end, which may be hours away."""
-        cost, job_steps = self._cost()
-        repeats, steps = budget.a_few_minutes(cost, job_steps, self.plan.repeats)
-        self.update(repeats=repeats, shortened_steps=steps)
-        self.display.say(
-            f"bench will time {units.count(repeats, 'repeat')} of up to "
-            f"{units.count(steps, 'step')}, "
-            f"in about {units.duration(repeats * cost.whole(steps))}. To choose another length, "
-            "give --set max_steps=N or --budget."
-        )
-
-    def _run_within(self, deadline: float) -> None:
-        cost, job_steps = self._cost()
-        seconds = deadline - time.monotonic()
-        repeats, steps = budget.first_fit(seconds, cost, job_steps, self.plan.repeats)
-        whole = f" of the job's {job_steps:,}" * (job_steps != budget.UNKNOWN_STEPS)
-        length = f"about {steps:,}{whole} steps" if steps else "the whole job"
-        self.display.say(f"The budget buys {units.count(repeats, 'repeat')} of {length}.")
-        open_ended = any(arm.is_open_ended for arm in self.plan.arms)
-        for repeat in range(1, repeats + 1):
-            self.update(
-                repeats=repeat, shortened_steps=steps or (job_steps if open_ended else None)
-            )
-            runs = self.run_repeat(repeat, deadline=deadline if steps else None)
-            # Probes are a rough guide, and machines drift, so each repeat sizes the next.
-            cost, seconds = budget.measured_cost(runs) or cost, deadline - time.monotonic()
-            if steps:
-                steps = budget.next_steps(seconds, cost, job_steps, repeats - repeat)
-                if not steps:
-                    return
-            elif cost.whole(job_steps) > seconds:
-                return

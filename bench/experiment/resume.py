@@ -13,9 +13,10 @@ from bench.errors import BenchError, ExperimentError
 from bench.experiment.locking import exclusive
 from bench.experiment.repeats import Experiment, interruptible
 from bench.experiment.run import Outcome
+from bench.experiment.scheduling import Schedule, unsettled
 from bench.experiment.unfinished import unfinished_work
 from bench.job_keys import Recipe
-from bench.jobs.arms import REDACTED, resupply_name
+from bench.jobs.arms import REDACTED, Arm, resupply_name
 from bench.jobs.load import JobDraft, read_job
 from bench.launch.arm import Plan
 from bench.launch.kinds import kind_of
@@ -86,22 +87,23 @@ def _finish(
         if not record.repeats:
             raise BenchError(f"{folder} ended before its budget was planned. Start it anew.")
         runs, repeats = _readable_runs(folder, display), record.repeats + options.add_repeats
-        if not (work := unfinished_work(record, runs, repeats, options.retry_failed)):
+        work = unfinished_work(record, runs, repeats, options.retry_failed)
+        if not work and not unsettled(record, folder):
             return False
         plan = _replan(folder, options, nodes)
         here = [plan.host, *hosts.agree(plan)]
         machines = zip(here, [record.host, *record.other_hosts], strict=True)
         if any(now.hardware != then.hardware for now, then in machines):
-            raise _changed(["the machine"])
+            raise changed_since(["the machine"])
         display.say(f"Resuming {folder}")
         experiment = Experiment(plan, folder, record, display, hosts)
         experiment.update(repeats=repeats)
         experiment.unfinished = work
-        experiment.probe({label for left in work.values() for label in left})
+        labels = {label for left in work.values() for label in left}
+        experiment.probe(labels or unsettled(record, folder))
         if not any(run.events.phases for run in runs):
             experiment.fall_back_if_too_large()
-        for repeat in work:
-            experiment.run_repeat(repeat)
+        Schedule(experiment).run_repeats(list(work), extend=not options.add_repeats)
         return True
 
 
@@ -130,7 +132,7 @@ def _replan(folder: Path, options: ResumeOptions, nodes: int) -> Plan:
     if record.arms:
         job = JobDraft(record.job, "", {}).updated(record.arms[0].job, EXPERIMENT_FILE)
     arms = [
-        kind_of(each.stack).as_typed(each, _env(number, each), keep_seed=not record.seeds)
+        kind_of(each.stack).as_typed(each, resupplied(number, each), keep_seed=not record.seeds)
         for number, each in enumerate(record.all_arms, 1)
     ]
     plan = make_plan(
@@ -144,7 +146,7 @@ def _replan(folder: Path, options: ResumeOptions, nodes: int) -> Plan:
         then = stored.versions | stored.contents
         changes += [f"{key} of {arm.label}" for key in then if now.get(key) != then[key]]
     if changes:
-        raise _changed(changes)
+        raise changed_since(changes)
     return plan
 
 
@@ -156,17 +158,18 @@ def _check_job_file(record: ExperimentRecord) -> None:
     assert now
     known = Recipe.defaults() | then.recipe
     if keys := [key for key, value in now.recipe.items() if known.get(key) != value]:
-        raise _changed([f"{key} in {then.path}" for key in keys])
+        raise changed_since([f"{key} in {then.path}" for key in keys])
 
 
-def _changed(changes: list[str]) -> BenchError:
+def changed_since(changes: list[str]) -> BenchError:
     return BenchError(
         f"Since this experiment began, these have changed: {', '.join(changes)}. Going on would "
         "measure something else, so put them back or start a new experiment."
     )
 
 
-def _env(number: int, arm: StoredArm | StoredCommand) -> dict[str, str]:
+def resupplied(number: int, arm: StoredArm | StoredCommand | Arm) -> dict[str, str]:
+    """Returns the arm's variables, with the values that were too secret to store."""
     env = dict(arm.env)
     for name in (name for name, value in arm.env.items() if value.startswith(REDACTED)):
         if (source := resupply_name(number, name)) not in os.environ:

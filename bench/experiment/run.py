@@ -6,17 +6,21 @@ from pathlib import Path
 
 from bench import units
 from bench.analysis.groups import Group, groups
+from bench.analysis.judging import rules_for
 from bench.analysis.results import load_results
 from bench.cluster.coordinator import Coordinator, coordinating
 from bench.cluster.launchers import ClusterOptions
 from bench.collect.progress import Display
 from bench.errors import BenchError
 from bench.experiment.repeats import Experiment, interruptible
+from bench.experiment.scheduling import Schedule
 from bench.launch.arm import Plan
 from bench.launch.runner_arm import RunnerArm
 from bench.planning import assets
 from bench.planning.planner import make_plan, unresolved_jobs
 from bench.planning.request import RunOptions
+from bench.store.read import read_record
+from bench.store.schema import EXPERIMENT_FILE, ExperimentRecord
 from bench.store.write import slug
 from bench.tasks.load import load_task
 
@@ -29,6 +33,9 @@ class Outcome:
     @classmethod
     def read(cls, folder: Path) -> "Outcome":
         (group,) = groups(load_results([folder], Display().say))
+        file = Path(group.example.path).parent / EXPERIMENT_FILE
+        if auto := read_record(file, ExperimentRecord).auto:
+            group = group.under(rules_for(group.runs, auto.thresholds, auto.allowed))
         return cls(folder, group)
 
     @property
@@ -64,7 +71,7 @@ def run_plan(
         with interruptible(experiment.folder):
             display.say(f"Results go to {experiment.folder}")
             on_created(experiment.folder)
-            experiment.run()
+            Schedule(experiment).run()
             # Tracing slows a step down, so each trace is a launch of its own, after the timed ones.
             for arm in plan.arms_of(1):
                 if options.profile and experiment.probes.get(arm.label):
@@ -104,5 +111,6 @@ def headline(plan: Plan) -> str:
     jobs = [arm.job for arm in RunnerArm.among(plan)[:1]]
     synthetic = " (synthetic data)" * any(load_task(j.recipe.task).is_synthetic(j) for j in jobs)
     length = units.count(plan.repeats, "repeat") if plan.repeats else "repeats to fit the time"
+    length = "repeats until the verdict is settled" if plan.auto else length
     where = plan.device + (f" on {plan.hosts} hosts" if plan.hosts > 1 else "")
     return f"{plan.job_name}{synthetic} on {where}, {plan.mode}, {length}"

@@ -29,8 +29,9 @@ def unfinished_work(
         for label, run in first.items()
         if run.status == "failed" and not run.events.phases and not is_unfinished(run, retry_failed)
     }
-    labels, work = [label for label in record.labels if label not in unfit], {}
+    work = {}
     for repeat in range(1, repeats + 1):
+        labels = [label for label in record.labels_of(repeat) if label not in unfit]
         latest = {run.record.label: run for run in by_attempt if run.record.repeat == repeat}
         left = {
             label: latest.get(label)

@@ -137,7 +137,7 @@ def _read(name: str, folder: Path, children: tuple[Path, ...]) -> JobDraft:
     if path.resolve() in children:
         raise BenchError(f"{path} is its own base. Make `base` end at a built-in job.")
     try:
-        values = _flatten(tomllib.loads(read_text(path)))
+        values = flatten(tomllib.loads(read_text(path)))
     except (ValueError, RecursionError) as error:
         raise BenchError(f"{path} is not valid TOML: {error}. Correct that line.") from None
     if not values:
@@ -151,11 +151,11 @@ def _read(name: str, folder: Path, children: tuple[Path, ...]) -> JobDraft:
     return JobDraft(title, description, settings, None if name in builtin else path)
 
 
-def _flatten(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+def flatten(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for key, value in table.items():
         name = prefix + key
-        flat |= _flatten(value, f"{name}.") if isinstance(value, dict) else {name: value}
+        flat |= flatten(value, f"{name}.") if isinstance(value, dict) else {name: value}
     return flat
 
 

@@ -15,6 +15,7 @@ from bench.launch.live_run import LiveRun
 from bench.launch.rank_group import OtherHosts
 from bench.store.read import Unfinished
 from bench.store.schema import (
+    AutoRepeat,
     ExperimentRecord,
     Host,
     JobFile,
@@ -46,6 +47,9 @@ class Plan:
     """Everything that is said before the experiment starts."""
     warnings: list[str] = field(default_factory=list)
     """Those of the notes that are stored with every run."""
+    auto: AutoRepeat | None = None
+    is_trial: bool = False
+    """A trial only steers a search. No interval rests on it, so its ranks may be forked."""
 
     @property
     def device(self) -> str:

@@ -6,7 +6,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from bench import units
-from bench.collect.progress import RunProgress
+from bench.collect.progress import Follower, RunProgress
 from bench.collect.sampler import Sampler
 from bench.launch.rank_group import Tick
 from bench.store.replay import pack
@@ -32,6 +32,7 @@ class LiveRun(ABC):
         self.sampler: Sampler | None = None
         self.on_end = ExitStack()
         self.end_is_stored = False
+        self.follower = Follower([], 0, 0)
 
     @property
     @abstractmethod

@@ -35,7 +35,6 @@ class PacedRun(LiveRun):
         super().__init__(title, folder)
         self._local, self._remote, self._ranks = local, remote, RankGroup(local, remote)
         self._nvml, self._lockstep, self._hang_seconds = nvml, lockstep, hang_seconds
-        self._follower = Follower([], 0, 0)
         self._phase = "waiting"
         self._seconds = self._sampled_at = 0.0
         self._turn_began: float | None = None
@@ -48,7 +47,7 @@ class PacedRun(LiveRun):
     def follow(self, workers: int, done: int = 0) -> None:
         """Starts to read the ranks' events, for the live display. `done` steps precede them."""
         files = [self.folder / f"events/rank-{rank}.jsonl" for rank in range(workers)]
-        self._follower = Follower(files, self.last_step, self.untimed_steps, done)
+        self.follower = Follower(files, self.last_step, self.untimed_steps, done)
 
     def train(self, steps: int, tick: Tick) -> None:
         if not self.has_steps_left:
@@ -87,7 +86,7 @@ class PacedRun(LiveRun):
     def progress(self) -> RunProgress:
         memory = self.sampler.largest_memory_bytes if self.sampler else None
         phase = self._phase if self.status == "running" else self.status
-        return self._follower.progress(self.title, phase, memory)
+        return self.follower.progress(self.title, phase, memory)
 
     @contextmanager
     def turn(self, tick: Tick) -> Iterator[None]:

@@ -3,7 +3,7 @@
 import math
 import shutil
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -48,6 +48,7 @@ class RunnerArm(PlannedArm):
     versions: dict[str, str]
     packages: dict[str, str]
     default_options: dict[str, Any]
+    tunable_options: Mapping[str, tuple[list[Any], str | None]] = field(default_factory=dict)
 
     @classmethod
     def among(cls, plan: Plan) -> list["RunnerArm"]:
@@ -78,7 +79,7 @@ class RunnerArm(PlannedArm):
             {"stack": self.stack, "workers": self.workers}
             | {"accumulation": job["global_batch"] // self.workers // job["micro_batch"]}
             | job
-            | {"repeat": plan.repeats or "by budget"}
+            | {"repeat": "auto" if plan.auto else plan.repeats or "by budget"}
             | ({"seed": ",".join(map(str, plan.seeds))} if plan.seeds else {})
             | {f"option {key}" if key in job else key: v for key, v in self.options.items()}
             | {f"env.{name}": value for name, value in plan.stored_env(self).items()}
@@ -170,6 +171,7 @@ class RunnerArm(PlannedArm):
             schedule_steps=assets.job_steps,
             timeout_seconds=timeout,
             model_class=assets.state.model_class,
+            is_trial=plan.is_trial,
             **more,
         )
         title, hosts = f"{self.label} ({role})", self.workers // per_host(self.workers, plan.hosts)

@@ -2,7 +2,7 @@
 
 import itertools
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from bench.collect.progress import Display
@@ -24,15 +24,23 @@ def balanced(items: Sequence[T], number: int) -> list[T]:
 
 
 def drive(
-    runs: Sequence[LiveRun], turn_steps: int, display: Display, deadline: float | None = None
+    runs: Sequence[LiveRun],
+    turn_steps: int,
+    display: Display,
+    deadline: float | None = None,
+    referee: Callable[[], None] = lambda: None,
 ) -> None:
-    """Takes `runs` from launch to exit. Past `deadline` they all stop at the same step."""
+    """Takes `runs` from launch to exit. Past `deadline` they all stop at the same step.
+
+    `referee` is called during and after each turn, and may lower a run's `last_step`.
+    """
     warned = False
 
     def tick() -> None:
         nonlocal warned
         for run in runs:
             run.watch()
+        referee()
         if interrupts.pending() and not warned:
             warned = True
             display.say("Stopping after this turn and its checkpoints. Ctrl-C again stops at once.")

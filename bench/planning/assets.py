@@ -54,7 +54,7 @@ class Prepared(dict[str, Assets]):
     """Stands in for `prepare`, and reads each job's files only once."""
 
     def __call__(self, job: Job) -> Assets:
-        if (key := repr(job.values())) not in self:
+        if (key := repr((job.recipe, job.task_settings))) not in self:
             self[key] = prepare(job)
         return self[key]
 

@@ -65,12 +65,27 @@ def first_fit(
             return count, steps
     if whole_repeats >= 2 and not repeats:
         return whole_repeats, None
-    least = min(cost.whole(job_steps), cost.overhead_seconds + _FEWEST_STEPS * cost.step_seconds)
-    short = (repeats or 2) * least / _MARGIN - seconds
+    short = least_seconds(cost, job_steps, repeats or 2) - seconds
     raise BenchError(
         f"The budget is too small for {units.count(repeats or 2, 'repeat')} after the parity "
         f"probes. Raise --budget by at least {units.duration(1.2 * short + 1)}."
     )
+
+
+def least_seconds(cost: Cost, job_steps: int, repeats: int) -> float:
+    shortest = cost.overhead_seconds + _FEWEST_STEPS * cost.step_seconds
+    return repeats * min(cost.whole(job_steps), shortest) / _MARGIN
+
+
+def steps_for_auto(seconds: float, cost: Cost, job_steps: int) -> int | None:
+    """Returns the step to stop at, or None for the whole job. It leaves room for more repeats than
+    `first_fit` does, since an interval that allows for stopping needs them."""
+    if _MARGIN * seconds >= GATING_REPEATS * cost.whole(job_steps):
+        return None
+    for count in range(2 * GATING_REPEATS, 3, -1):
+        if (steps := min(cost.steps_within(seconds / count), job_steps - 1)) >= _ENOUGH_STEPS:
+            return steps
+    return first_fit(seconds, cost, job_steps, 3)[1]
 
 
 def a_few_minutes(cost: Cost, job_steps: int, repeats: int | None) -> tuple[int, int]:

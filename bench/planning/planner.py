@@ -7,6 +7,7 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from bench import plugins
+from bench.analysis.judging import checked_rules
 from bench.collect.machine import describe_host, physical_cores
 from bench.errors import BenchError, suggest
 from bench.job_keys import Execution, Job, Measurement, Monitoring
@@ -28,6 +29,22 @@ _OWN_JOB_REPEATS = 3
 
 
 def make_plan(request: Request) -> Plan:
+    plan = dataclasses.replace(_plan(request), is_trial=request.is_trial)
+    if not (rule := request.auto):
+        return plan
+    jobs = [arm.job for arm in RunnerArm.among(plan)]
+    if len(plan.arms) < 2 or any(job.recipe.max_steps == 0 for job in jobs):
+        raise BenchError(
+            "--repeat auto goes on until the arms' speeds are told apart, so it needs two arms "
+            "that train. Add one, or give a number of repeats."
+        )
+    keys = {key for job in jobs for key in (*job.recipe.names(), *job.task_settings.names())}
+    scores = {name for job in jobs for name in load_task(job.recipe.task).scores}
+    checked_rules(rule.thresholds, rule.allowed, keys, scores, len(jobs) < len(plan.arms))
+    return dataclasses.replace(plan, auto=rule, repeats=None if plan.budget_seconds else 1)
+
+
+def _plan(request: Request) -> Plan:
     trainers = _training_the_job(request)
     others = [_plan_own_job(arm, request) for arm in request.arms if arm not in trainers]
     for other in others:
@@ -59,7 +76,7 @@ def make_plan(request: Request) -> Plan:
             f"A {others[0].noun} brings its own job, so {unused[0]} would change nothing. Drop it, "
             f"and make that change in the {others[0].noun} itself.{takes}"
         )
-    host = describe_host(Survey.of(Environment(), {}).gpus)
+    host = describe_host(_surveyed(request, Environment(), {}).gpus)
     mode = mode or ("sequential" if host.gpus else "lockstep")
     repeats = request.repeats
     if not repeats and not request.budget_seconds and not any(o.is_open_ended for o in others):
@@ -84,7 +101,7 @@ def _plan_job(request: Request) -> Plan:
     if request.job:  # a mistyped key is refused before the seconds that a survey takes
         request.job.updated(request.overrides, "--set").checked()
     environments = [Environment.of(arm.python, arm.env) for arm in request.arms]
-    surveys = _survey(request.arms, environments)
+    surveys = _survey(request, request.arms, environments)
     host = describe_host(_common_gpus(request.arms, surveys).gpus)
     draft = request.job or read_job(FULL_JOB if host.gpus else SMOKE_JOB)
     draft = draft.updated(request.overrides, "--set")
@@ -109,7 +126,8 @@ def _plan_job(request: Request) -> Plan:
         _check_hardware(arm, survey, request.hosts)
     warnings = list(cautions.stored_warnings(arms, host, request.hosts))
     arms = _with_micro_batches(arms, request, host, warnings.append)
-    _ask_runners(arms, surveys)
+    if not request.is_trial:  # there the rank asks, which saves seconds for each candidate
+        _ask_runners(arms, surveys)
 
     trains = any(job.recipe.max_steps != 0 for job in jobs)
     if request.budget_seconds and any(job.recipe.max_steps == 0 for job in jobs):
@@ -186,16 +204,24 @@ def unresolved_jobs(request: Request) -> list[Job]:
     return [
         _plan_arm(arm, environment, survey, draft, request.workers or 1).job
         for arm, environment, survey in zip(
-            arms, environments, _survey(arms, environments), strict=True
+            arms, environments, _survey(request, arms, environments), strict=True
         )
     ]
 
 
-def _survey(arms: Sequence[Arm], environments: Sequence[Environment]) -> list[Survey]:
+def _surveyed(request: Request, environment: Environment, runners: dict[str, str]) -> Survey:
+    if (key := repr((environment, runners))) not in request.surveys:
+        request.surveys[key] = Survey.of(environment, runners)
+    return request.surveys[key]
+
+
+def _survey(
+    request: Request, arms: Sequence[Arm], environments: Sequence[Environment]
+) -> list[Survey]:
     runners: dict[Environment, dict[str, str]] = {environment: {} for environment in environments}
     for arm, environment in zip(arms, environments, strict=True):
         runners[environment][arm.stack] = plugins.reference("stack", arm.stack)
-    surveys = {environment: Survey.of(environment, used) for environment, used in runners.items()}
+    surveys = {each: _surveyed(request, each, used) for each, used in runners.items()}
     for arm, environment in zip(arms, environments, strict=True):
         if problem := surveys[environment].stacks[arm.stack].problem:
             raise BenchError(f"The stack {arm.stack} cannot run in {environment.python}: {problem}")
@@ -246,6 +272,7 @@ def _plan_arm(
         versions=versions,
         packages=survey.packages,
         default_options=stack.options,
+        tunable_options=stack.tunable,
     )
 
 

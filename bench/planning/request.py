@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Literal
 
 from pydantic import BaseModel, PositiveInt
 
@@ -11,7 +12,8 @@ from bench.errors import BenchError
 from bench.jobs.arms import Arm, parse_arms, require_distinct
 from bench.jobs.load import JobDraft, parse_assignments, read_job
 from bench.launch.kinds import kind_of
-from bench.store.schema import Mode
+from bench.planning.survey import Survey
+from bench.store.schema import AutoRepeat, Mode
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,10 @@ class Request:
     budget_seconds: float | None = None
     offline: bool = False
     hosts: int = 1
+    auto: AutoRepeat | None = None
+    is_trial: bool = False
+    surveys: dict[str, Survey] = field(default_factory=dict)
+    """What is known of each environment. The requests made from this one share it."""
 
 
 class RunOptions(BaseModel, frozen=True, extra="forbid"):
@@ -35,7 +41,11 @@ class RunOptions(BaseModel, frozen=True, extra="forbid"):
     job: str | None = None
     overrides: Sequence[str] = ()
     workers: str | int | None = None
-    repeat: PositiveInt | None = None
+    repeat: PositiveInt | Literal["auto"] | None = None
+    thresholds: Sequence[str] = ()
+    allowed: Sequence[str] = ()
+    least_repeats: PositiveInt = 1
+    extra: str | None = None
     seeds: str | None = None
     mode: Mode | None = None
     budget: str | None = None
@@ -46,16 +56,35 @@ class RunOptions(BaseModel, frozen=True, extra="forbid"):
 
     def request(self, **default_overrides: object) -> Request:
         counts = _numbers("--workers", self.workers, least=1)
+        seeds = _numbers("--seeds", self.seeds, least=0)
         return Request(
             arms=swept(parse_arms(self.stacks), sorted(counts)),
             job=read_job(self.job) if self.job else None,
             overrides=default_overrides | parse_assignments(self.overrides),
             workers=counts[0] if len(counts) == 1 else None,
-            repeats=self.repeat,
+            repeats=None if self.repeat == "auto" else self.repeat,
             mode=self.mode,
-            seeds=_numbers("--seeds", self.seeds, least=0),
+            seeds=seeds,
             budget_seconds=units.parse_duration(self.budget) if self.budget else None,
             offline=self.offline,
+            auto=self._auto(len(seeds)),
+        )
+
+    def _auto(self, seeds: int) -> AutoRepeat | None:
+        if self.repeat != "auto":
+            if self.thresholds or self.allowed:
+                raise BenchError(
+                    "--threshold and --allow say when --repeat auto may stop. Add --repeat auto, "
+                    "or give them to `bench compare` afterwards."
+                )
+            return None
+        least = max(self.least_repeats, seeds)  # so the intervals over seeds have a fixed size
+        return AutoRepeat(
+            least=least,
+            most=max(least, AutoRepeat().most),
+            thresholds=list(self.thresholds),
+            allowed=list(self.allowed),
+            extra_seconds=units.parse_duration(self.extra) if self.extra else None,
         )
 
 

@@ -17,6 +17,8 @@ class Stack(BaseModel, frozen=True):
     options: dict[str, Any] = {}
     choices: dict[str, list[Any]] = {}
     variables: dict[str, str] = {}
+    tunable: dict[str, tuple[list[Any], str | None]] = {}
+    """For each option that `bench tune` may change, its values and the --allow that it needs."""
     may_refuse: bool = False
 
 

@@ -1,6 +1,7 @@
 """Draws the charts that have a bar or a point for each arm."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -10,9 +11,10 @@ from bench.analysis import intervals
 from bench.analysis.groups import Group
 from bench.analysis.intervals import Interval
 from bench.analysis.summary import Result
-from bench.analysis.verdicts import METRICS
 from bench.report import style, wording
+from bench.report.decision import STANDINGS, decide
 
+_STANDING_COLOURS = {"pick": "#009E73", "tie": "#9ad8c4", "different": "#eeb1a5"}
 _PHASES = {
     "startup": ("start-up", "#b9bec6"),
     "data": ("waiting for data", "#E69F00"),
@@ -27,20 +29,34 @@ _PHASES = {
 
 
 def headline(group: Group) -> Figure | None:
-    """Draws each arm's speed and its ratio to the baseline, with the finding as the title."""
-    if group.imported and not any(arm.speed for arm in group.arms.values()):
+    """Draws each arm's speed against the baseline's, the fastest first, under the decision."""
+    if not any(arm.speed for arm in group.arms.values()):
         return None
-    sentence = wording.finding(group)
-    note = f"{wording.setting(group)}. {about_whiskers(group)}"
-    if group.example.record.mode == "lockstep" and _has_ratio_intervals(group):
-        note += " The arms took turns, so it drops out of the ratio."
-    height = 1.5 + 0.5 * len(group.arms) + 0.21 * style.wrapped(sentence, 84).count("\n")
-    figure = style.new_figure(sentence, height + 0.4, note)
-    panels = figure.subplots(1, 2 if group.comparisons else 1, sharey=True, squeeze=False)[0]
-    _bars(panels[0], group, [arm.speed for arm in group.arms.values()], units.number)
-    panels[0].set_xlabel("samples per second")
-    if group.comparisons:
-        _ratios(panels[1], group)
+    decided = decide(group)
+    entries, note = decided.pick.entries, wording.context(group)
+    if any(each.ratio and each.ratio.low for each in entries):
+        note += " Whiskers are 95% intervals of the ratio to the baseline."
+    figure = style.new_figure(decided.headline, 1.9 + 0.5 * len(entries), note)
+    axes = figure.subplots()
+    axes.axvline(100, color=style.GREY, lw=1, zorder=1)
+    reach = 100 * max((each.ratio.estimate for each in entries if each.ratio), default=1)
+    for row, entry in enumerate(entries):
+        facts = [STANDINGS[entry.standing]] * bool(group.comparisons and not group.imported)
+        if (ratio := entry.ratio) and (speed := group.arms[entry.label].speed):
+            colour = _STANDING_COLOURS.get(entry.standing, "#c9ced6")
+            axes.barh(row + 0.16, 100 * ratio.estimate, 0.42, color=colour, zorder=2)
+            errors = style.whiskers(ratio, 100)
+            look: Any = {"color": "black", "capsize": 3, "lw": 1, "zorder": 3}
+            axes.errorbar(100 * ratio.estimate, row + 0.16, xerr=errors, **look)
+            facts.append(f"{ratio.estimate - 1:+.1%}" if entry.comparison else "baseline")
+            facts += [f"{units.number(speed.estimate)} samples/s"] * (not style.is_narrow())
+            reach = max(reach, 100 * min(ratio.high or 0, 1.5 * ratio.estimate))
+        weight = "bold" if entry.standing == "pick" and not group.imported else "normal"
+        text = ", ".join(facts) or "no figure"
+        style.label(axes, text, (0, row - 0.07), (4, 2), fontsize=9.5, weight=weight)
+    style.label_rows(axes, style.names([each.label for each in entries]))
+    axes.grid(visible=False)
+    axes.set(xlim=(0, 1.04 * reach), xlabel="speed, as % of the baseline's")
     return figure
 
 
@@ -100,12 +116,10 @@ def time_unit(longest_seconds: float) -> tuple[str, float]:
 
 def about_whiskers(group: Group) -> str:
     if any(len(arm.completed) > 1 for arm in group.arms.values()):
-        return "Whiskers are 95% intervals over launches; an arm's own include the machine's drift."
+        return (
+            "Whiskers are 95% intervals over launches, and include changes in the machine's speed."
+        )
     return "One launch per arm gives no interval."
-
-
-def _has_ratio_intervals(group: Group) -> bool:
-    return any(each.speed and each.speed.low is not None for each in group.comparisons)
 
 
 def arm_name(group: Group, label: str) -> str:
@@ -131,22 +145,5 @@ def _bars(
 
 
 def _label_rows(axes: Axes, group: Group) -> None:
-    style.label_rows(axes, [style.wrapped(arm_name(group, label)) for label in group.arms])
-    axes.set_xlim(0, 1.15 * axes.get_xlim()[1])
-
-
-def _ratios(axes: Axes, group: Group) -> None:
-    rows, close = list(group.arms), 100 * METRICS["speed"].threshold
-    axes.axvspan(-close, close, color="#eef0f2", zorder=0)
-    axes.axvline(0, color=style.GREY, lw=1)
-    at = (0, rows.index(group.baseline))
-    style.label(axes, "baseline", at, (5, 0), va="center", color=style.GREY)
-    for comparison in group.comparisons:
-        if speed := comparison.speed:
-            row, change = rows.index(comparison.candidate), 100 * (speed.estimate - 1)
-            errors = style.whiskers(speed, 100)
-            axes.errorbar(change, row, xerr=errors, capsize=3, **style.look(row))
-            style.label(axes, f"{change:+.1f}%", (change, row), (0, 7), ha="center")
-    axes.margins(x=0.15)
-    axes.grid(axis="y", visible=False)
-    axes.set_xlabel(style.wrapped(f"speed against {group.baseline}, % (band: {close:.0f}%)", 45))
+    style.label_rows(axes, style.names([arm_name(group, label) for label in group.arms]))
+    axes.set_xlim(0, (1.35 if style.is_narrow() else 1.15) * axes.get_xlim()[1])

@@ -2,8 +2,9 @@
 
 import base64
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import jinja2
@@ -12,6 +13,7 @@ from matplotlib.figure import Figure
 from bench.analysis.groups import Group, groups
 from bench.analysis.results import Skip, load_results
 from bench.analysis.summary import Result
+from bench.analysis.tuning import tuning_of
 from bench.errors import BenchError
 from bench.report import (
     arm_charts,
@@ -21,15 +23,18 @@ from bench.report import (
     score_charts,
     style,
     tables,
+    terminal,
     time_charts,
+    tuning,
     wording,
 )
+from bench.report.decision import Decision, decide
 from bench.report.parity import cause_lines, parity_lines
 
 _CHARTS = {
+    "headline": arm_charts.headline,
     "speed-quality": score_charts.speed_against_quality,
     "projection": arm_charts.projection,
-    "headline": arm_charts.headline,
     "scaling": scaling.chart,
     "throughput": time_charts.throughput,
     "loss": time_charts.loss,
@@ -47,19 +52,20 @@ _OUR_CHART = re.compile(rf"({'|'.join(_CHARTS)}|history-\d+)(-group\d+)?")
 class Chart:
     stem: Path
     title: str
-
-    @property
-    def data_uri(self) -> str:
-        encoded = base64.b64encode(self.stem.with_suffix(".svg").read_bytes()).decode()
-        return f"data:image/svg+xml;base64,{encoded}"
+    note: str
+    wide: str
+    narrow: str
+    """The chart for a phone. Like `wide`, it is a data URI, so that the page stands alone."""
 
 
 @dataclass(frozen=True)
 class Section:
     title: str
-    finding: str
+    decision: Decision
+    tuning: list[str]
+    trials: tables.Table | None
     causes: list[str]
-    setting: str
+    context: str
     parities: list[tuple[str, str]]
     """Each parity level, with the line that explains it."""
     projections: list[str]
@@ -79,7 +85,7 @@ class Section:
 def report_on(
     paths: Sequence[Path], baseline: str | None, out: Path, price: float | None, note: Skip
 ) -> str:
-    """Writes the report and returns its headline. It names unreadable runs, also to `note`."""
+    """Writes the report and returns its decision. It names unreadable runs, also to `note`."""
     skipped: list[str] = []
     try:
         results = load_results(paths, skipped.append)
@@ -92,8 +98,7 @@ def report_on(
     try:
         out.mkdir(parents=True, exist_ok=True)
         _remove_old_charts(out)
-        with style.styled():
-            sections = [_section(group, number, out) for number, group in enumerate(found, 1)]
+        sections = [_section(group, n, out, price) for n, group in enumerate(found, 1)]
         context = {"sections": sections, "runs": tables.runs(results), "skipped": skipped}
         for name, text in {
             "index.html": _templates(html=True).get_template("index.html.j2").render(context),
@@ -106,7 +111,7 @@ def report_on(
         raise BenchError(
             f"Cannot write the report to {out}: {error.strerror}. Choose another --out."
         ) from None
-    return sections[0].finding
+    return terminal.page(*terminal.lead(found[0], sections[0].decision))
 
 
 def _remove_old_charts(out: Path) -> None:
@@ -120,28 +125,31 @@ def _remove_old_charts(out: Path) -> None:
                     (out / f"{name}.{suffix}").unlink(missing_ok=True)
 
 
-def _section(group: Group, number: int, out: Path) -> Section:
-    charts = []
-    for name, figure in _figures(group) if number <= _CHARTED_GROUPS else ():
-        if figure:
-            stem = out / (name if number == 1 else f"{name}-group{number}")
-            style.save(figure, stem)
-            charts.append(Chart(stem, figure.get_suptitle().replace("\n", " ")))
+def _section(group: Group, number: int, out: Path, price: float | None) -> Section:
+    suffix, tuned = f"-group{number}" * (number > 1), tuning_of(group)
+    group = tuned.group if tuned else group
+    decided = tuning.decide(tuned, price) if tuned else decide(group, price)
+    drawings = _drawings(group) if number <= _CHARTED_GROUPS else {}
+    words = " ".join([*group.arms, wording.context(group), *wording.score_names(group.runs)])
+    charts = [_chart(draw, out / f"{name}{suffix}", words) for name, draw in drawings.items()]
+    parities = [each.parity for each in group.comparisons]
     latest = {label: arm.runs[-1] for label, arm in group.arms.items() if arm.runs}
     return Section(
         title=wording.title(group),
-        finding=wording.finding(group),
-        causes=cause_lines(each.parity for each in group.comparisons),
-        setting=wording.setting(group),
+        decision=decided,
+        tuning=list(tuning.findings(tuned)) if tuned else [],
+        trials=tuned and tuning.trials(tuned),
+        causes=cause_lines(parities, harmless=False),
+        context=wording.context(group),
         parities=parity_lines(group),
-        remarks=wording.remarks(group),
+        remarks=[*cause_lines(parities, harmless=True), *wording.remarks(group)],
         scaling=tables.scaling(group),
         projections=wording.projections(group),
         warnings=tables.warnings(group),
-        arms=tables.arms(group),
+        arms=tables.arms(group, decided.pick),
         efficiency=tables.efficiency(group),
         details=tables.details(group),
-        charts=charts,
+        charts=list(filter(None, charts)),
         charted=number <= _CHARTED_GROUPS,
         has_squad_scores=wording.score_names(group.runs) == wording.SCORE_NAMES,
         shifts=history.shift_notes(group),
@@ -154,11 +162,27 @@ def _versions(run: Result) -> str:
     return ", ".join(f"{name} {value}" for name, value in facts.items())
 
 
-def _figures(group: Group) -> Iterator[tuple[str, Figure | None]]:
-    for name, draw in _CHARTS.items():
-        yield name, draw(group)
-    for number, label in enumerate(group.arms, 1):
-        yield f"history-{number}", history.chart(group, label)
+def _drawings(group: Group) -> dict[str, Callable[[], Figure | None]]:
+    histories = enumerate((partial(history.chart, group, label) for label in group.arms), 1)
+    charts = {name: partial(draw, group) for name, draw in _CHARTS.items()}
+    return {**charts, **{f"history-{number}": draw for number, draw in histories}}
+
+
+def _chart(draw: Callable[[], Figure | None], stem: Path, words: str) -> Chart | None:
+    with style.styled(text=words):
+        if not (figure := draw()):
+            return None
+        style.save(figure, stem)
+    if missing := style.without_a_font(words):
+        with style.styled(style.Medium(escaped=missing), words):
+            (draw() or figure).savefig(stem.with_suffix(".png"), metadata={"Software": None})
+    with style.styled(style.Medium(narrow=True), words):
+        pictures = stem.with_suffix(".svg").read_bytes(), style.svg(draw() or figure)
+    title, note = (
+        text.replace("\n", " ") for text in (figure.get_suptitle(), figure.get_supxlabel())
+    )
+    uris = (f"data:image/svg+xml;base64,{base64.b64encode(each).decode()}" for each in pictures)
+    return Chart(stem, title, note, *uris)
 
 
 def _templates(html: bool) -> jinja2.Environment:

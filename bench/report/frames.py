@@ -1,5 +1,6 @@
 """Exports runs, steps and scores as tables for pandas, Parquet and TensorBoard."""
 
+import json
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,8 @@ import numpy as np
 import pandas as pd
 
 from bench.analysis import measured
+from bench.analysis.arms import experiments
+from bench.analysis.parity import parity
 from bench.analysis.results import Skip, analyse
 from bench.analysis.summary import Result
 from bench.errors import BenchError
@@ -37,6 +40,9 @@ def write_parquet(paths: list[Path], out: Path, skip: Skip) -> None:
     found = _frames(paths, TABLES, skip)
     out.mkdir(parents=True, exist_ok=True)
     for table, rows in found.items():
+        # A key such as max_grad_norm is a number in one run and a word in another.
+        mixed = [name for name in rows if rows[name].dropna().map(type).nunique() > 1]
+        rows[mixed] = rows[mixed].astype("string")
         rows.to_parquet(out / f"{table}.parquet", index=False)
 
 
@@ -65,7 +71,7 @@ def write_tensorboard(paths: list[Path], out: Path, skip: Skip) -> None:
 
 def _frames(paths: Iterable[Path], tables: Sequence[str], skip: Skip) -> dict[str, pd.DataFrame]:
     """Builds the tables, oldest run first, reading each run only once."""
-    read: dict[str, Any] = {"runs": lambda _, r: flat(r), "steps": _steps, "scores": _scores}
+    read: dict[str, Any] = {"runs": lambda _, result: result, "steps": _steps, "scores": _scores}
     runs = [
         ((run.record.created, run.record.id), {name: read[name](run, result) for name in tables})
         for run, result in _each(paths, skip)
@@ -76,8 +82,33 @@ def _frames(paths: Iterable[Path], tables: Sequence[str], skip: Skip) -> dict[st
 
 def _joined(table: str, parts: list[Any]) -> pd.DataFrame:
     if table == "runs":
-        return pd.DataFrame(parts)
+        parities = _parities(parts)
+        return pd.DataFrame(
+            [flat(r) | _settings(r) | {"parity": parities.get(r.path)} for r in parts]
+        )
     return pd.concat([part for part in parts if len(part)] or parts[:1], ignore_index=True)
+
+
+def _settings(result: Result) -> dict[str, Any]:
+    record = result.record
+    tables = {"settings": record.recipe | record.execution | record.course}
+    tables |= {"options": record.options, "env": record.env}
+    return {
+        f"{prefix}.{key}": json.dumps(value) if isinstance(value, list | dict) else value
+        for prefix, table in tables.items()
+        for key, value in table.items()
+    }
+
+
+def _parities(results: Sequence[Result]) -> dict[str, str]:
+    """Holds each run against the run of its experiment's first arm in the same repeat."""
+    levels: dict[str, str] = {}
+    for experiment in experiments(results):
+        first, *others = experiment.arms.values()
+        baselines = {run.record.repeat: run for run in first.runs}
+        for run in (run for arm in others for run in arm.runs if run.record.repeat in baselines):
+            levels[run.path] = parity(baselines[run.record.repeat], run).level
+    return levels
 
 
 def _folder_name(part: str) -> str:

@@ -80,7 +80,7 @@ def _draw(axes: Axes, track: Track, colour: str) -> None:
     lows = [value.low or value.estimate for value in values]
     highs = [value.high or value.estimate for value in values]
     axes.vlines(range(count), lows, highs, color=colour, lw=1, alpha=0.6)
-    ticks = range(0, count, -(-count // 6))
+    ticks = range(0, count, -(-count // (3 if style.is_narrow() else 6)))
     axes.set_xticks(ticks, [track.date(index) for index in ticks])
     axes.set_ylabel(style.wrapped(track.name))
     if shifts := track.shifts:

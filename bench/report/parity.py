@@ -29,13 +29,14 @@ def parity_line(comparison: Comparison) -> str:
     return f"{line} ({'; '.join(facts)})" if facts else line
 
 
-def cause_lines(parities: Iterable[Parity]) -> list[str]:
-    """Words each cause once, though several comparisons may have it."""
+def cause_lines(parities: Iterable[Parity], harmless: bool | None = None) -> list[str]:
+    """Words each cause once, though several comparisons may have it. `harmless` selects a kind."""
     return list(
         dict.fromkeys(
             f"{'Remark' if cause.harmless else 'Cause'} ({cause.kind}): {sentence(cause.note)}"
             for parity in parities
             for cause in parity.causes
+            if harmless in (None, cause.harmless)
         )
     )
 

@@ -21,7 +21,7 @@ def chart(group: Group) -> Figure | None:
     if any(point.oversubscribed for point in points):
         note += " Hollow points are oversubscribed: more threads than cores."
     figure = style.new_figure(f"Scaling: {wording.title(group)}", 3.8, note)
-    speed_up, efficiency = figure.subplots(1, 2)
+    speed_up, efficiency = style.panels(figure, 2)
     counts = sorted({point.workers for point in points})
     bases = {sweep.points[0].workers for sweep in found}
     for base in bases:

@@ -2,9 +2,10 @@
 
 from collections import Counter
 
-import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.patches import ConnectionPatch
+from matplotlib.transforms import offset_copy
 
 from bench import units
 from bench.analysis.arms import ArmRuns
@@ -12,7 +13,7 @@ from bench.analysis.groups import Group
 from bench.report import style, wording
 from bench.report.arm_charts import about_whiskers, arm_name, time_unit
 
-_MOST_LABELLED_POINTS = 4
+_LABEL_POINTS = 13
 _MOST_PANELS = 12
 _WORTH_DRAWING = 0.5
 """A tuned score is drawn only if it lies this many points above the fixed one."""
@@ -27,30 +28,48 @@ def speed_against_quality(group: Group) -> Figure | None:
     ]
     if not arms:
         return None
-    note = f"{wording.finding(group)} {wording.setting(group)}. "
+    note = f"{wording.context(group)} "
     if names == wording.SCORE_NAMES:
         note += "Filled points are at the fixed no-answer threshold. "
     if any(_tuned(arm, name) for _, arm in arms for name in names):
         note += "Hollow ones have it tuned on the evaluation set, which flatters them. "
     seeds = any((s := arm.score(name)) and s.low is not None for _, arm in arms for name in names)
     note += "Score intervals are over seeds. " if seeds else "One seed gives scores no interval. "
-    title = f"Speed against {' and '.join(names.values())}: {wording.title(group)}"
-    figure = style.new_figure(title, 4.3, note + about_whiskers(group))
-    panels = figure.subplots(1, len(names), sharex=True, squeeze=False)[0]
-    for axes, (name, heading) in zip(panels, names.items(), strict=True):
-        for index, arm in arms:
-            _points(axes, arm, index, name, labelled=len(arms) <= _MOST_LABELLED_POINTS)
+    title = f"Speed against {' and '.join(names.values())}"
+    label_inches = _LABEL_POINTS / 72 * len(arms)
+    figure = style.new_figure(title, 3.6 + label_inches, note + about_whiskers(group))
+    if style.is_narrow():
+        figure.set_figheight(figure.get_figheight() + (len(names) - 1) * (label_inches - 0.8))
+    short = units.short_names([arm_name(group, arm.label) for _, arm in arms], 26)
+    arms.sort(key=lambda each: each[1].speed.estimate if each[1].speed else 0, reverse=True)
+    for axes, (name, heading) in zip(style.panels(figure, len(names)), names.items(), strict=True):
+        drawn = [(index, arm, _points(axes, arm, index, name)) for index, arm in arms]
         # Make the axis tall enough that rounding noise does not look like a gap.
         low, high = axes.get_ylim()
         middle = (low + high) / 2
-        scores = [y for line in axes.lines for y in np.ravel(line.get_ydata())]
         least = 2.5 if names == wording.SCORE_NAMES else 0.03 * abs(middle) or 1
-        half = max(least, 0.7 * (max(scores, default=0) - min(scores, default=0)))
-        axes.set(title=style.wrapped(heading, 40), xlabel="samples per second")
+        half = max(least, 0.6 * (high - low))
+        axes.set(ylabel=style.wrapped(heading, 24), xlabel="samples per second")
         axes.set_ylim(middle - half, min(middle + half, 101 if high <= 101 else middle + half))
-        axes.margins(x=0.25)
-    style.legend(figure, [(index, arm_name(group, arm.label)) for index, arm in arms])
+        axes.margins(x=0.15)
+        for row, (index, arm, point) in enumerate(each for each in drawn if each[2]):
+            assert point
+            _label_above(figure, axes, row, index, short[arm_name(group, arm.label)], *point)
     return figure
+
+
+def _label_above(
+    figure: Figure, axes: Axes, row: int, index: int, name: str, x: float, y: float, score: str
+) -> None:
+    """Gives each arm a row of its own above the panel, so that no two labels can overlap. The rows
+    rise from the fastest arm on, so that no line crosses a label."""
+    height, colour = 4 + _LABEL_POINTS * row, style.colour(index)
+    top = offset_copy(axes.get_xaxis_transform(), figure, y=height + 8, units="points")
+    axes.add_artist(
+        ConnectionPatch((x, y), (x, 1), axes.transData, top, color=colour, lw=0.6, clip_on=False)
+    )
+    text = style.wrapped(f"{name} {score}", 200)
+    style.label(axes, text, (x, 1), (3, height), xycoords=("data", "axes fraction"), fontsize=9)
 
 
 def scores_over_training(group: Group) -> Figure | None:
@@ -78,8 +97,7 @@ def scores_over_training(group: Group) -> Figure | None:
     rows = -(-len(names) // columns)
     figure = style.new_figure("Scores during training", max(3.6, 1.3 + 1.9 * rows), note.strip())
     handles = {}
-    for number, name in enumerate(names, 1):
-        axes = figure.add_subplot(rows, columns, number)
+    for axes, name in zip(style.panels(figure, len(names), columns), names, strict=True):
         title = wording.score_names(measured).get(name, name)
         axes.set(title=style.wrapped(title), xlabel=f"training time, {unit}" if measured else unit)
         for target in {r.scores.target_score for r in measured if r.scores.target_metric == name}:
@@ -101,22 +119,19 @@ def _tuned(arm: ArmRuns, name: str) -> float | None:
     return tuned.estimate
 
 
-def _points(axes: Axes, arm: ArmRuns, index: int, name: str, labelled: bool) -> None:
+def _points(axes: Axes, arm: ArmRuns, index: int, name: str) -> tuple[float, float, str] | None:
+    """Draws an arm's scores. Returns the position of the highest, and the scores as text."""
     speed, score, tuned = arm.speed, arm.score(name), _tuned(arm, name)
     assert speed
     look = style.look(index, markersize=8)
-    labels = []
+    texts = {}
     if score:
         whiskers = {"xerr": style.whiskers(speed), "yerr": style.whiskers(score), "capsize": 3}
         axes.errorbar(speed.estimate, score.estimate, **whiskers, **look)  # type: ignore[arg-type]
-        labels.append((score.estimate, units.score(score.estimate)))
+        texts[score.estimate] = units.score(score.estimate)
     if tuned is not None:
         fixed = score.estimate if score else tuned
         axes.vlines(speed.estimate, fixed, tuned, style.GREY, ":", lw=1)
         axes.plot(speed.estimate, tuned, markerfacecolor="white", **look)
-        labels.append((tuned, f"{units.score(tuned)} tuned"))
-    for number, (height, text) in enumerate(labels if labelled else ()):
-        above = number == 1 or (index % 2 == 0 and len(labels) == 1)
-        offset = (0, (11 + 11 * (index // 2)) * (1 if above else -1))
-        font = {"ha": "center", "va": "center", "color": style.colour(index), "fontsize": 9}
-        style.label(axes, text, (speed.estimate, height), offset, **font)
+        texts[tuned] = f"{units.score(tuned)} tuned"
+    return (speed.estimate, max(texts), ", ".join(texts.values())) if texts else None

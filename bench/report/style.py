@@ -1,16 +1,21 @@
 """Sets how every chart looks, and saves it."""
 
+import io
 import math
 import textwrap
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.font_manager import fontManager, get_font
 from matplotlib.lines import Line2D
 
 from bench import units
@@ -21,6 +26,8 @@ COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#4
 MARKERS = "osD^vPX<"
 GREY = "#5f6670"
 WIDTH = 8.6
+_NARROW_WIDTH = 4.0
+_FONT = "DejaVu Sans"
 
 _SETTINGS: Any = {
     "axes.spines.top": False,
@@ -37,25 +44,89 @@ _SETTINGS: Any = {
     "grid.color": "#e6e8eb",
     "legend.frameon": False,
     "savefig.dpi": 150,
+    "svg.fonttype": "none",  # the viewer draws the text, with its fonts for every script
     "svg.hashsalt": "bench",
     "text.parse_math": False,  # a label with dollar signs is text
     "text.usetex": False,
 }
 
 
+@dataclass(frozen=True)
+class Medium:
+    """What a chart is drawn for."""
+
+    narrow: bool = False
+    """On a phone, panels are stacked, and the page shows the title and the note as text."""
+    escaped: frozenset[str] = frozenset()
+    """The characters that no installed font has, which a picture can only show by their codes."""
+
+
+_medium = ContextVar("medium", default=Medium())  # noqa: B039 (it is frozen)
+
+
 @contextmanager
-def styled() -> Iterator[None]:
-    with matplotlib.rc_context(_SETTINGS), warnings.catch_warnings():
+def styled(medium: Medium | None = None, text: str = "") -> Iterator[None]:
+    """`text` holds the users' words that the charts will show, so that fonts can be chosen."""
+    families = {"font.family": [*_fonts_for(text)[0], "sans-serif"]}
+    token = _medium.set(medium or Medium())
+    with matplotlib.rc_context(_SETTINGS | families), warnings.catch_warnings():
         warnings.filterwarnings("ignore", message="Glyph .* missing from")
-        yield
+        try:
+            yield
+        finally:
+            _medium.reset(token)
+
+
+def without_a_font(text: str) -> frozenset[str]:
+    return _fonts_for(text)[1]
+
+
+@cache
+def _fonts_for(text: str) -> tuple[list[str], frozenset[str]]:
+    """Returns the font families that draw this text, and the characters that none of them has."""
+    families, missing = list[str](), set(units.printable(text)) - {"\n"}
+    fonts = sorted(fontManager.ttflist, key=lambda font: (font.name != _FONT, font.name))
+    for font in fonts:
+        if not missing and families:
+            break
+        regular = font.style == "normal" and font.weight == 400 and "Last Resort" not in font.name
+        if regular and Path(font.fname).exists():
+            drawn = set(map(chr, get_font(font.fname).get_charmap())) & missing
+            families += [font.name] if drawn or not families else []
+            missing -= drawn
+    return families, frozenset(missing)
+
+
+def is_narrow() -> bool:
+    return _medium.get().narrow
 
 
 def new_figure(title: str, height: float, note: str = "") -> Figure:
+    if is_narrow():
+        return Figure(figsize=(_NARROW_WIDTH, height - 0.6), layout="constrained")
     figure = Figure(figsize=(WIDTH, height), layout="constrained")
     figure.suptitle(wrapped(title, 84), x=0.01, ha="left")
     if note:
-        figure.supxlabel(wrapped(note, 135), x=0.01, ha="left", fontsize=8, color=GREY)
+        figure.supxlabel(wrapped(note, 120), x=0.01, ha="left", fontsize=9, color=GREY)
     return figure
+
+
+def panels(figure: Figure, count: int, columns: int = 2, **shared: Any) -> list[Axes]:
+    """Lays panels out side by side, or on a phone below each other."""
+    columns = min(columns, count)
+    if is_narrow():
+        figure.set_figheight(figure.get_figheight() + 2.4 * (count - -(-count // columns)))
+        columns = 1
+    grid = list(figure.subplots(-(-count // columns), columns, squeeze=False, **shared).flat)
+    for spare in grid[count:]:
+        spare.remove()
+    return grid[:count]
+
+
+def names(labels: Sequence[str], width: int = 44) -> list[str]:
+    """Shortens arms' labels, and wraps them so that they leave room for the chart."""
+    short = units.short_names(labels, width)
+    return [wrapped(short[label], 15 if is_narrow() else 28) for label in labels]
 
 
 def colour(index: int) -> str:
@@ -63,7 +134,9 @@ def colour(index: int) -> str:
 
 
 def wrapped(text: str, width: int = 28) -> str:
-    return textwrap.fill(units.printable(text), width, max_lines=6, placeholder="...")
+    codes = {ord(each): f"<U+{ord(each):04X}>" for each in _medium.get().escaped}
+    shown = units.printable(text).translate(codes)
+    return textwrap.fill(shown, width, max_lines=6, placeholder="...")
 
 
 def look(index: int, marked: bool = True, **more: Any) -> dict[str, Any]:
@@ -75,7 +148,22 @@ def look(index: int, marked: bool = True, **more: Any) -> dict[str, Any]:
 def legend(figure: Figure, entries: Sequence[tuple[Any, str]]) -> None:
     """Each entry is a drawn artist, or an arm's index, with its label."""
     handles = [Line2D([], [], **look(key)) if isinstance(key, int) else key for key, _ in entries]
-    figure.legend(handles, [wrapped(text, 22) for _, text in entries], loc="outside right center")
+    short = units.short_names([text for _, text in entries], 44)
+    texts = [wrapped(short[text], 21) for _, text in entries]
+    if not is_narrow():
+        figure.legend(handles, texts, loc="outside right center")
+        return
+    lines = sum(text.count("\n") + 1 for text in texts)
+    figure.set_figheight(figure.get_figheight() + 0.2 + 0.12 * lines)
+    figure.legend(
+        handles,
+        texts,
+        loc="outside lower left",
+        ncols=2,
+        fontsize=9,
+        columnspacing=0.8,
+        handlelength=1.4,
+    )
 
 
 def label(axes: Axes, text: str, at: Any, offset: tuple[int, int], **settings: Any) -> None:
@@ -108,4 +196,9 @@ def whiskers(interval: Interval, scale: float = 1) -> list[list[float]] | None:
 def save(figure: Figure, stem: Path) -> None:
     figure.savefig(stem.with_suffix(".png"), metadata={"Software": None})
     figure.set_layout_engine("none")  # it is laid out already
-    figure.savefig(stem.with_suffix(".svg"), metadata={"Date": None, "Creator": None})
+    stem.with_suffix(".svg").write_bytes(svg(figure))
+
+
+def svg(figure: Figure) -> bytes:
+    figure.savefig(file := io.BytesIO(), format="svg", metadata={"Date": None, "Creator": None})
+    return file.getvalue()

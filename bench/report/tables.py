@@ -10,8 +10,10 @@ from bench.analysis.arms import ArmRuns
 from bench.analysis.comparison import unchanged_environments
 from bench.analysis.groups import Group
 from bench.analysis.memory import shown_memories
+from bench.analysis.pick import Pick
 from bench.analysis.scaling import sweeps
 from bench.analysis.summary import Log, Result
+from bench.report.decision import STANDINGS, signed
 from bench.report.plain import warnings_of
 from bench.report.sentences import sentence
 from bench.report.wording import SCORE_NAMES, job_title, score_names, with_interval
@@ -26,8 +28,13 @@ class Table(NamedTuple):
     rows: list[list[str]]
 
 
-def arms(group: Group) -> Table:
-    names = score_names(group.runs)
+def arms(group: Group, found: Pick, name_width: int | None = None) -> Table:
+    """Has a row for each arm, the fastest first."""
+    names, entries = score_names(group.runs), {each.label: each for each in found.entries}
+    labels = units.short_names(list(entries), name_width) if name_width else {}
+
+    def speed(arm: ArmRuns) -> str:
+        return signed(entries[arm.label].ratio) if arm.label != group.baseline else "baseline"
 
     def score(name: str, arm: ArmRuns) -> str:
         return with_interval(arm.score(name), _points if names == SCORE_NAMES else units.score)
@@ -37,7 +44,9 @@ def arms(group: Group) -> Table:
         return "/".join(_points(score.estimate) for score in scores if score) or units.UNKNOWN
 
     columns: dict[str, _Cell] = {
-        "Arm": lambda arm: arm.label,
+        "Arm": lambda arm: labels.get(arm.label, arm.label),
+        "Result": lambda arm: STANDINGS[entries[arm.label].standing],
+        "Speed (95% interval)": speed,
         "Completed": lambda arm: f"{len(arm.completed)} of {len(arm.runs)}",
         "Samples/s (95% interval)": lambda arm: with_interval(arm.speed),
         "Training": _typical("timing.train_seconds", units.duration),
@@ -49,7 +58,11 @@ def arms(group: Group) -> Table:
     columns["Tuned EM/F1"] = tuned
     for goal in filter(None, map(_goal, group.runs)):
         columns[f"Training to {goal}"] = partial(_time_to_target, goal)
-    return _table(columns, group)
+    if group.imported or not group.comparisons:
+        del columns["Result"]
+    if not group.comparisons:
+        del columns["Speed (95% interval)"]
+    return _table(columns, [group.arms[label] for label in entries])
 
 
 def _goal(run: Result) -> str | None:
@@ -87,7 +100,7 @@ def details(group: Group) -> Table:
         "Logged rate": setting(lambda run: _logged_rate(run.log)),
         "Log": setting(lambda run: run.log.log_file),
     }
-    return _table(columns, group)
+    return _table(columns, list(group.arms.values()))
 
 
 def _logged_rate(log: Log) -> str:
@@ -253,8 +266,8 @@ def _mean(arm: ArmRuns, read: Callable[[Result], float | None]) -> float | None:
     return sum(values) / len(values) if values else None
 
 
-def _table(columns: dict[str, _Cell], group: Group) -> Table:
+def _table(columns: dict[str, _Cell], arms: Sequence[ArmRuns]) -> Table:
     """Builds a row for each arm, leaving out the columns that are unknown for every arm."""
-    cells = {name: [read(arm) for arm in group.arms.values()] for name, read in columns.items()}
+    cells = {name: [read(arm) for arm in arms] for name, read in columns.items()}
     known = {name: column for name, column in cells.items() if set(column) != {units.UNKNOWN}}
     return Table(list(known), [list(row) for row in zip(*known.values(), strict=True)])

@@ -1,14 +1,21 @@
 """Lays out an experiment's findings as plain text."""
 
+import math
+import shlex
+import shutil
+import sys
+import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 
 from bench import units
 from bench.analysis.comparison import Comparison
 from bench.analysis.groups import Group
-from bench.report import parity, tables, wording
+from bench.analysis.tuning import Tuning
+from bench.report import decision, parity, tables, tuning, wording
 from bench.report.sentences import sentence
 
+_NAME_WIDTH = 30
 _LIMITS = (
     "This check saw each script's first steps and the start of its second epoch. It cannot see how "
     "long a hand-written loop trains, or what it changes later."
@@ -21,17 +28,54 @@ _ANSWERS = {
 }
 
 
-def findings(group: Group, folder: Path) -> str:
-    lines = ["", *units.aligned(*tables.arms(group)), ""]
-    lines += [f"Note: {line}" for line in tables.warnings(group)]
-    if (sweep := tables.scaling(group)).rows:
-        lines += units.aligned(*sweep)
-    lines += [f"Parity of {line}" for _, line in parity.parity_lines(group)]
-    lines += parity.cause_lines(each.parity for each in group.comparisons)
-    lines += [f"Projection: {line}." for line in wording.projections(group)]
-    lines += [*wording.remarks(group), wording.finding(group)]
-    lines.append(f"For charts: bench report {folder}")
+def width() -> float:
+    """Only a terminal has a width. In a file or a pipe, a line stays whole for grep."""
+    return shutil.get_terminal_size().columns if sys.stdout.isatty() else math.inf
+
+
+def page(*parts: str | tables.Table) -> str:
+    """Fits paragraphs and tables to the terminal. A command to paste is marked by its indent."""
+    lines, columns = [], width()
+    for part in parts:
+        if not isinstance(part, str):
+            lines += units.aligned(*part, columns)
+        elif len(part) <= columns or part.startswith("  "):
+            lines.append(part)
+        else:
+            wrap = textwrap.TextWrapper(
+                int(columns), break_long_words=False, break_on_hyphens=False
+            )
+            lines += map(wrap.fill, part.splitlines())
     return "\n".join(map(units.printable, lines))
+
+
+def lead(group: Group, decided: decision.Decision) -> list[str]:
+    """The headline, then why any arm's work differs, and then how sure the headline is."""
+    causes = parity.cause_lines((each.parity for each in group.comparisons), harmless=False)
+    return [decided.headline, *causes, *filter(None, [" ".join(decided.details)])]
+
+
+def findings(group: Group, folder: Path, price: float | None = None) -> str:
+    decided = decision.decide(group, price)
+    parts: list[str | tables.Table] = ["", *lead(group, decided), ""]
+    parts += [tables.arms(group, decided.pick, _NAME_WIDTH if width() < 120 else None), ""]
+    if (sweep := tables.scaling(group)).rows:
+        parts += [sweep, ""]
+    parts += [wording.context(group), *(f"Parity of {x}" for _, x in parity.parity_lines(group))]
+    parts += parity.cause_lines((each.parity for each in group.comparisons), harmless=True)
+    parts += [f"Projection: {line}." for line in wording.projections(group)]
+    parts += [*wording.remarks(group), *(f"Note: {line}" for line in tables.warnings(group))]
+    return page(*parts, "For charts:", f"  bench report {shlex.quote(str(folder))}")
+
+
+def tuning_findings(found: Tuning, folder: Path, price: float | None) -> str:
+    arms = [f"  --stack {shlex.quote(stack.arm)}" for stack in found.stacks]
+    return page(
+        *["", *lead(found.group, tuning.decide(found, price)), "", *tuning.findings(found), ""],
+        *["Each stack at its best, to paste after the same --job and --set:", *arms],
+        *(f"Note: {line}" for line in tables.warnings(found.group)),
+        *["For charts, and all that was tried:", f"  bench report {shlex.quote(str(folder))}"],
+    )
 
 
 def check_findings(comparisons: Sequence[Comparison]) -> str:
@@ -46,7 +90,7 @@ def check_findings(comparisons: Sequence[Comparison]) -> str:
             lines.append(f"{each.baseline} and {each.candidate} {_ANSWERS[each.parity.level]}")
     if any(each.parity.probed_steps and each.verdict == "pass" for each in comparisons):
         lines.append(_LIMITS)
-    return "\n".join(map(units.printable, ["", *lines]))
+    return page("", *lines)
 
 
 def _alone(check: Comparison) -> str:

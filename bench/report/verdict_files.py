@@ -10,6 +10,7 @@ from bench.analysis.comparison import Comparison
 from bench.analysis.levels import LEVELS
 from bench.analysis.verdicts import Verdict, worst
 from bench.report import wording
+from bench.report.decision import Decision
 from bench.report.parity import cause_lines, differences, parity_line
 from bench.report.plain import bounds, markdown, markdown_table
 from bench.report.sentences import sentence
@@ -46,20 +47,34 @@ def remarks(comparison: Comparison) -> list[str]:
     return lines
 
 
-def as_data(comparisons: Sequence[Comparison]) -> dict[str, Any]:
-    return {"verdict": overall(comparisons), "comparisons": [_data(each) for each in comparisons]}
+def as_data(comparisons: Sequence[Comparison], decided: Decision | None = None) -> dict[str, Any]:
+    return {
+        "pick": decided and decided.as_data(),
+        "verdict": overall(comparisons),
+        "comparisons": [_data(each) for each in comparisons],
+    }
 
 
 def check_data(comparisons: Sequence[Comparison]) -> dict[str, Any]:
     """What `bench check --json` prints, which is the same without anything about speed."""
-    timed = ("speed_ratio", "low", "high", "repeats", "repeats_needed", "metrics", "shortened")
+    timed = (
+        "speed_ratio",
+        "low",
+        "high",
+        "repeats",
+        "repeats_needed",
+        "metrics",
+        "shortened",
+        "auto_repeat",
+    )
     each = [{k: v for k, v in _data(one).items() if k not in timed} for one in comparisons]
     level = max((one.parity.level for one in comparisons), key=LEVELS.index)
     return {"verdict": overall(comparisons), "parity": level, "comparisons": each}
 
 
-def as_markdown(comparisons: Sequence[Comparison]) -> str:
+def as_markdown(comparisons: Sequence[Comparison], decided: Decision | None) -> str:
     parts = [f"## bench: {overall(comparisons)}\n"]
+    parts += [f"{markdown(decided.text)}\n"] if decided else []
     for comparison in comparisons:
         rows = map(wording.outcome_cells, comparison.outcomes)
         parts += [f"### {markdown(heading(comparison))}\n", markdown_table(OUTCOME_HEADER, rows)]
@@ -111,6 +126,7 @@ def _data(comparison: Comparison) -> dict[str, Any]:
         "loss_drift": parity.loss_drift,
         "drift_from_step": parity.drift and parity.drift.step,
         "repeats": comparison.repeats,
+        "auto_repeat": example and example.record.auto_repeat,
         "repeats_needed": comparison.repeats_needed,
         "reasons": wording.reasons(comparison),
         "warnings": wording.warnings(comparison),

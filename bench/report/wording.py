@@ -11,14 +11,11 @@ from bench.analysis.arms import ArmRuns
 from bench.analysis.comparison import Comparison, Outcome
 from bench.analysis.groups import Group
 from bench.analysis.intervals import Interval
-from bench.analysis.levels import Parity
 from bench.analysis.summary import Result
-from bench.analysis.verdicts import METRICS
 from bench.jobs.load import builtin_jobs, read_job
-from bench.report.sentences import distinct_sentences, sentence, statement
+from bench.report.sentences import distinct_sentences, sentence
 
 SCORE_NAMES = {"exact": "EM", "f1": "F1"}
-_CLOSE = METRICS["speed"].threshold
 _DOMINANT = 0.5
 """The share of a step from which communication gets a remark."""
 _NO_SCORE = re.compile(r"total$|_thresh$|^(?:HasAns|NoAns|teacher)_")
@@ -41,6 +38,9 @@ def score_names(runs: Iterable[Result]) -> dict[str, str]:
 
 
 def title(group: Group) -> str:
+    if group.example.record.observed:  # scripts have no job with a name
+        steps = max(run.training.steps or 0 for run in group.runs)
+        return f"scripts, for up to {units.count(steps, 'step')}"
     return job_title(group.example, *group.runs)
 
 
@@ -82,6 +82,10 @@ def _builtin_model(job: str) -> str | None:
     return read_job(job).checked().recipe.model if job in builtin_jobs() else None
 
 
+def context(group: Group) -> str:
+    return f"Job: {title(group)}. {setting(group)}."
+
+
 def setting(group: Group) -> str:
     if group.imported:
         machines = dict.fromkeys(run.setup.machine or "an unknown machine" for run in group.runs)
@@ -89,24 +93,9 @@ def setting(group: Group) -> str:
     repeats = max(len(arm.completed) for arm in group.arms.values())
     hosts = Counter(str(group.example.setup.machine).split("; "))
     machine = "; ".join(f"{n} hosts, each {kind}" if n > 1 else kind for kind, n in hosts.items())
-    return f"{machine}; {group.example.record.mode}, {units.count(repeats, 'completed repeat')}"
-
-
-def finding(group: Group) -> str:
-    """Says who is faster, by how much, how surely, and whether the work was the same."""
-    on = f"On {title(group)}"
-    if group.example.record.observed:  # scripts have no job with a name
-        steps = max(run.training.steps or 0 for run in group.runs)
-        on = f"In runs of up to {units.count(steps, 'step')}"
-    if not group.comparisons:
-        return f"{on}, {_alone(group.arms[group.baseline])}."
-    if len(group.comparisons) > 2:
-        return f"{on}, {_among_many(group)}."
-    parities = [_parity_clause(comparison.parity) for comparison in group.comparisons]
-    clauses = [_speed_clause(comparison, group) for comparison in group.comparisons]
-    if len(set(parities)) == 1:
-        return f"{on}, {'; '.join(clauses)}; {parities[0]}."
-    return f"{on}, {'; '.join(map('{}, and {}'.format, clauses, parities))}."
+    record = group.example.record
+    length = units.count(repeats, "completed repeat") + " (--repeat auto)" * record.auto_repeat
+    return f"{machine}; {record.mode}, {length}"
 
 
 def projections(group: Group) -> list[str]:
@@ -192,9 +181,9 @@ def package_changes(changed: Mapping[str, tuple[str | None, str | None]]) -> lis
     return [f"{name} {old} to {new}" for name, (old, new) in changed.items()]
 
 
-def _alone(arm: ArmRuns) -> str:
+def alone(arm: ArmRuns) -> str:
     if not arm.completed:
-        return f"{arm.label} has no completed run"
+        return f"{arm.label} has no completed run."
     facts = []
     if arm.speed:
         facts.append(f"trained {with_interval(arm.speed)} samples/s")
@@ -210,97 +199,34 @@ def _alone(arm: ArmRuns) -> str:
         and arm.runs[0].record.origin
     ):
         facts.append(f"ran for {units.duration(wall.estimate)}")
-    return f"{arm.label} {' and '.join(facts) or 'completed'}, with no other arm to compare"
+    return f"{arm.label} {' and '.join(facts) or 'completed'}."
 
 
-def _among_many(group: Group) -> str:
-    """Names the baseline's fastest valid rival, the invalid arms, and the slower ones."""
-    invalid = [each.candidate for each in group.comparisons if each.verdict == "invalid"]
-    rivals = [each for each in group.comparisons if each.candidate not in invalid]
-    clauses, slower = [], ""
-    if rivals:
-        best = max(rivals, key=lambda each: each.speed.estimate if each.speed else 0)
-        clauses.append(
-            f"the fastest rival of {group.baseline} is {best.candidate}: "
-            f"{_speed_clause(best, group)}; {_parity_clause(best.parity)}"
-        )
-        slower = _surely_slower([each for each in rivals if each is not best])
-    if invalid:
-        clauses.append(
-            f"{', '.join(invalid)} cannot be compared with {group.baseline}, "
-            "for different work or an unfinished run"
-        )
-    return "; ".join(clauses) + (slower and f". Slower than {group.baseline}: {slower}")
-
-
-def _surely_slower(comparisons: Iterable[Comparison]) -> str:
-    """Lists the arms whose whole interval is slower than what counts as close."""
-    losses = {
-        each.candidate: 1 - speed.estimate
-        for each in comparisons
-        if (speed := each.speed) and (speed.high or 1) < 1 - _CLOSE
-        if not each.disturbances and each.parity.level != "unknown"
-    }
-    ranked = sorted(losses, key=losses.__getitem__)
-    return ", ".join(f"{label} by {losses[label]:.0%}" for label in ranked)
-
-
-def _speed_clause(comparison: Comparison, group: Group) -> str:
-    new, old, speed = comparison.candidate, comparison.baseline, comparison.speed
-    arms = [group.arms[new], group.arms[old]]
-    for arm in arms:
-        if any(run.status == "failed" for run in arm.runs):
-            return f"{arm.label} failed, so {new} cannot be compared with {old}"
-    times = _training_times(*arms) if group.imported else ""
-    walls = [arm.figure(lambda run: run.timing.wall_seconds) for arm in arms]
-    if speed is None and not times and walls[0] and walls[1]:
-        taken = " against ".join(units.duration(wall.estimate) for wall in walls if wall)
-        times = f" (by the wall clock, with start-up, {taken})"
-    if speed is None:
-        return f"there is no speed by which to compare {new} with {old}{times}"
-    if comparison.disturbances:
-        cause = statement(comparison.disturbances[0])
-        return f"{new} against {old} is unresolved, as the race was not fair ({cause})"
-    if speed.low is None or speed.high is None:
-        why = "one run per arm gives"
-        if arms[0].experiment != arms[1].experiment:
-            why = "separate experiments give"
-        elif comparison.left_out:
-            why = "the one repeat in which they took turns gives"
-        return (
-            f"{new} ran at {speed.estimate:.2f} times the speed of {old}{times}, which is "
-            f"unresolved: {'one log per arm gives' if group.imported else why} no interval"
-        )
-    estimate, low, high = (f"{x - 1:+.1%}" for x in (speed.estimate, speed.low, speed.high))
-    span = f"95% interval {low} to {high}"
-    if speed.low >= 1 - _CLOSE and speed.high <= 1 + _CLOSE:
-        return f"the speed of {new} is within {_CLOSE:.0%} of {old} ({estimate}, {span})"
-    if speed.low > 1 or speed.high < 1:
-        word = "faster" if speed.low > 1 else "slower"
-        return f"{new} is {abs(speed.estimate - 1):.1%} {word} than {old} ({span})"
-    return f"the speed of {new} against {old} is unresolved ({estimate}, {span})"
-
-
-def _training_times(new: ArmRuns, old: ArmRuns) -> str:
-    """Compares training times. Logged jobs differ in length, so the speed ratio differs too."""
-    a, b = (arm.figure(lambda run: run.timing.train_seconds) for arm in (new, old))
-    if not a or not b:
-        return ""
-    ratio = max(a.estimate, b.estimate) / min(a.estimate, b.estimate)
+def why_no_interval(group: Group, comparison: Comparison) -> str:
+    arms = group.arms[comparison.baseline], group.arms[comparison.candidate]
+    if group.imported:
+        return "one log of each gives no interval"
+    if arms[0].experiment != arms[1].experiment:
+        return "separate experiments give no interval"
+    if comparison.left_out:
+        return "they took turns too few times to give an interval"
     return (
-        f" (training took {units.duration(a.estimate)} against {units.duration(b.estimate)}, "
-        f"a ratio of {ratio:.2f})"
+        f"it takes more than {units.count(comparison.repeats, 'run')} of each to give an interval"
     )
 
 
-def _parity_clause(parity: Parity) -> str:
-    if parity.drift and parity.level in ("identical", "equivalent"):
-        return f"they began with the same work, but their losses part from step {parity.drift.step}"
-    if parity.level == "equivalent" and any(each.key == "steps" for each in parity.differences):
-        return "they did the same work until one stopped early"
-    return {
-        "identical": "they did the same work",
-        "equivalent": "they did the same work under different settings",
-        "unknown": "it is not known whether they did the same work",
-        "different": "they did different work, so this is not a fair comparison",
-    }[parity.level]
+def times(group: Group, label: str) -> str:
+    """Compares the times of logged jobs, which differ in length, or of arms that have no speed."""
+    arms = group.arms[label], group.arms[group.baseline]
+    a, b = (arm.figure(lambda run: run.timing.train_seconds) for arm in arms)
+    if group.imported and a and b:
+        ratio = max(a.estimate, b.estimate) / min(a.estimate, b.estimate)
+        return (
+            f" (training took {units.duration(a.estimate)} against {units.duration(b.estimate)}, "
+            f"a ratio of {ratio:.2f})"
+        )
+    a, b = (arm.figure(lambda run: run.timing.wall_seconds) for arm in arms)
+    if a and b and not all(arm.speed for arm in arms):
+        taken = f"{units.duration(a.estimate)} against {units.duration(b.estimate)}"
+        return f" (by the wall clock, with start-up, {taken})"
+    return ""

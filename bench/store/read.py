@@ -16,6 +16,7 @@ from bench.store.schema import (
     EXPERIMENT_FILE,
     FORMAT_VERSION,
     RUN_FILE,
+    TRIALS_FOLDER,
     ExperimentRecord,
     RunRecord,
     Stored,
@@ -81,6 +82,7 @@ def read_experiments(
     """Read the experiments at or under `path`, oldest first, including those with no run yet."""
     found = {}
     for folder, children, files in os.walk(path):
+        children[:] = set(children) - {TRIALS_FOLDER}
         if EXPERIMENT_FILE in files:
             children.clear()
             try:
@@ -142,4 +144,4 @@ def _run_folders(path: Path) -> Iterator[Path]:
         if RUN_FILE in files:
             yield Path(folder)
         seen.add(real)
-        children.sort()
+        children[:] = sorted(set(children) - {TRIALS_FOLDER})

@@ -9,6 +9,8 @@ from bench.wire.observed import Observation
 FORMAT_VERSION = 1
 RUN_FILE = "run.json"
 EXPERIMENT_FILE = "experiment.json"
+TRIALS_FOLDER = ".trials"
+"""It holds the launches of a search. They were cut short by their results, so they are no runs."""
 
 Mode = Literal["sequential", "lockstep"]
 
@@ -117,6 +119,10 @@ class RunRecord(Stored):
     mode: Mode | None = None
     repeat: int = 1
     attempt: int = 1
+    auto_repeat: bool = False
+    """Whether the results decide the number of repeats, so that intervals must allow for that."""
+    stopped: list[str] = []
+    """The arms that were settled before this repeat, and so take no part in it."""
 
     workers: int | None = None
     device: str | None = None
@@ -181,6 +187,17 @@ class JobFile(Stored):
     """The recipe as the file gave it, before --set and the arms' keys were applied."""
 
 
+class AutoRepeat(Stored):
+    """The rule by which `--repeat auto` stops."""
+
+    least: int = 1
+    most: int = 24
+    thresholds: list[str] = []
+    allowed: list[str] = []
+    extra_seconds: float | None = None
+    """The time for the repeats after the first `least`, in place of what a budget has left."""
+
+
 class ExperimentRecord(Stored):
     """Holds enough about an experiment to add repeats to it later."""
 
@@ -192,6 +209,11 @@ class ExperimentRecord(Stored):
     repeats: int
     seeds: list[int] = []
     shortened_steps: int | None = None
+    auto: AutoRepeat | None = None
+    stopped: dict[int, list[str]] = {}
+    """For each repeat, the arms that were settled before it."""
+    seconds_left: float | None = None
+    """The time that `auto` had left at the latest repeat, if it has a limit."""
     notes: list[str] = []
     host: Host
     other_hosts: list[Host] = []
@@ -212,6 +234,9 @@ class ExperimentRecord(Stored):
         for command in self.commands:
             found.insert(command.position, command)
         return found
+
+    def labels_of(self, repeat: int) -> list[str]:
+        return [label for label in self.labels if label not in self.stopped.get(repeat, ())]
 
     @property
     def labels(self) -> list[str]:

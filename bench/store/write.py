@@ -48,6 +48,8 @@ def run_record(experiment: ExperimentRecord, label: str, repeat: int, **fields: 
         arms=experiment.labels,
         mode=experiment.mode,
         repeat=repeat,
+        auto_repeat=experiment.auto is not None,
+        stopped=experiment.stopped.get(repeat, []),
         owner=current_owner(),
         **fields,
     )

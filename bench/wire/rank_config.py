@@ -31,6 +31,8 @@ class RankConfig:
     timeout_seconds: int
     eval_folder: str | None = None
     probe: bool = False
+    is_trial: bool = False
+    """Whether the launch only steers a search. Its runner was not yet asked for a refusal."""
     trace_folder: str | None = None
     """Where a profiler trace goes, in a launch that is made for one."""
     model_class: str = "AutoModelForQuestionAnswering"
@@ -42,8 +44,8 @@ class RankConfig:
 
     @property
     def forkable(self) -> bool:
-        """Only ranks that are not timed are forked, and only on a CPU: CUDA may not survive it."""
-        return self.probe and self.device == "cpu"
+        """No interval rests on a forked rank. Only on a CPU, since CUDA may not survive a fork."""
+        return (self.probe or self.is_trial) and self.device == "cpu"
 
     @property
     def ranks_per_host(self) -> int:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Protocol
 
@@ -82,6 +82,12 @@ class Step(Protocol):
         """Call this as each reduction of all gradients ends, with the size of a value as sent."""
 
 
+def tunable(default: Any, *others: Any, needs: str | None = None, **metadata: str) -> Any:
+    """Declares an option with the values that `bench tune` tries. One that rounds numbers more
+    coarsely `needs` "precision" or "compression", and is only tried where the user allows that."""
+    return field(default=default, metadata={"tune": [default, *others], "needs": needs, **metadata})
+
+
 @dataclass(frozen=True)
 class NoOptions:
     pass
@@ -96,6 +102,7 @@ class Runner(ABC):
 
     A `Literal` lists a key's choices, and a number may not be negative. Stacks that share a key
     mean the same by it. A field's `variable` metadata names the environment variable that it sets.
+    `tunable` makes a field whose values `bench tune` tries.
     """
 
     resumable: ClassVar[bool] = False

@@ -68,6 +68,9 @@ def _run(config: RankConfig, rank: int, scratch: Path, channel: Channel, events:
         for folder in (config.train_folder, config.eval_folder)
     )
     runner_class = pkgutil.resolve_name(config.runner)
+    settings = job | config.options | {"workers": config.workers, "device": config.device}
+    if config.is_trial and (reason := runner_class.refusal(settings)):
+        raise ValueError(reason)
     runner: Runner = runner_class(place, runner_class.Options(**config.options))
     vars(runner).setdefault("job", job)
 

@@ -78,6 +78,11 @@ def _stack(reference: str) -> dict[str, Any]:
                 for option in dataclasses.fields(runner.Options)
                 if "variable" in option.metadata
             },
+            "tunable": {
+                option.name: (option.metadata["tune"], option.metadata.get("needs"))
+                for option in dataclasses.fields(runner.Options)
+                if "tune" in option.metadata
+            },
             "may_refuse": runner.refusal.__func__ is not vars(Runner)["refusal"].__func__,
         }
     except Exception as error:  # one broken plugin must not hide the others

@@ -6,7 +6,7 @@ import pytest
 
 from bench.analysis.groups import groups
 from bench.analysis.results import load_results
-from bench.report import wording
+from bench.report.decision import decide
 from tests.commands import compare
 from tests.made_up import write_run
 
@@ -31,7 +31,7 @@ def test_scores_are_judged_only_at_the_same_step(tmp_path, steps, verdict):
     assert found["verdict"] == verdict
     (group,) = groups(load_results([tmp_path]), "old")
     assert ("stopped at different steps" in " ".join(found["reasons"])) == (steps != 40)
-    assert ("until one stopped early" in wording.finding(group)) == (steps != 40)
+    assert ("until one stopped early" in decide(group).text) == (steps != 40)
 
 
 def test_the_time_to_a_target_has_an_interval_only_over_seeds(tmp_path):

@@ -13,7 +13,7 @@ from bench.analysis.calibration import resolution
 from bench.analysis.history import find_shifts
 from bench.analysis.intervals import Interval
 from bench.analysis.pairing import paired_outcome
-from bench.analysis.verdicts import METRICS, repeats_to_add
+from bench.analysis.verdicts import METRICS
 from bench.launch.turns import balanced
 
 SPEED = METRICS["speed"]
@@ -64,12 +64,13 @@ def launches(rng, count, bias, slowdown=1.0):
     return (1 / seconds).tolist()
 
 
-def gate(pairs):
-    """As the nightly script does it: six repeats, then more while they are needed and allowed."""
-    done = 6
-    while (outcome := paired_outcome(SPEED, pairs[:done])).repeats_needed and done < len(pairs):
-        done = min(len(pairs), done + repeats_to_add(done, outcome.repeats_needed))
-    return outcome.verdict
+def auto(pairs):
+    """Stops as `--repeat auto` does, and returns the outcome and the number of repeats."""
+    for done in range(1, len(pairs) + 1):
+        outcome = paired_outcome(SPEED, pairs[:done], intervals.anytime)
+        if outcome.verdict != "inconclusive":
+            break
+    return outcome, done
 
 
 @pytest.mark.parametrize("repeats", [3, 6])
@@ -84,23 +85,26 @@ def test_intervals_cover_the_truth_95_times_in_100(repeats, bias):
     assert 0.935 < coverage < 0.97
 
 
-@pytest.mark.parametrize(
-    ("bias", "most"), [(0.005, 0.01), (0.015, 0.01), (0.03, 0.01), (0.08, 0.035)]
-)
-def test_identical_arms_rarely_regress_even_with_added_repeats(bias, most):
-    """The last case is as noisy as separate runs are. docs/statistics.md states that limit."""
+@pytest.mark.parametrize("bias", [0.005, 0.03, 0.085])
+def test_stopping_when_settled_keeps_false_regressions_rare_and_intervals_true(bias):
     rng = np.random.default_rng(2)
-    verdicts = Counter(gate(launches(rng, 24, bias)) for _ in range(2000))
-    print(verdicts, f"spread {np.std(np.diff(np.log(launches(rng, 2000, bias)))):.3f}")
-    assert verdicts["regression"] < most * 2000
+    found = [auto(launches(rng, 24, bias))[0] for _ in range(600)]
+    assert np.mean([each.verdict == "regression" for each in found]) < 0.015
+    assert np.mean([each.interval.low <= 1 <= each.interval.high for each in found]) > 0.95
 
 
-def test_a_five_percent_slowdown_is_caught():
+def test_a_five_percent_slowdown_is_caught_and_a_twofold_one_at_once():
     rng = np.random.default_rng(3)
-    verdicts = Counter(gate(launches(rng, 24, 0.005, 1.05)) for _ in range(500))
-    print(verdicts)
-    assert verdicts["regression"] > 0.95 * 500
-    assert verdicts["pass"] < 0.01 * 500
+    verdicts = Counter(auto(launches(rng, 24, 0.005, 1.05))[0].verdict for _ in range(200))
+    assert verdicts["regression"] > 0.9 * 200
+    assert verdicts["pass"] < 0.01 * 200
+    assert max(auto(launches(rng, 24, 0.005, 2))[1] for _ in range(200)) <= 4
+
+
+@given(samples)
+def test_an_anytime_interval_is_never_narrower_than_the_fixed_one(values):
+    fixed, anytime = intervals.mean(values), intervals.mean(values, intervals.anytime)
+    assert anytime.low is None or anytime.low < fixed.low < fixed.high < anytime.high
 
 
 def test_the_repeats_said_to_be_needed_settle_the_verdict():

@@ -31,18 +31,18 @@ def test_a_night_with_an_older_torch_and_transformers_4_as_the_baseline(tmp_path
         "--candidate", ENVIRONMENTS / "new-environment.txt",
         "--envs", envs, "--state", state, "--out", out,
         "--run-args", "--job smoke --set max_steps=6 --set max_eval_examples=0",
-        # One repeat cannot be conclusive, and with limits this wide four cannot fail.
+        # One repeat cannot be conclusive, and with limits this wide three cannot fail.
         "--repeat", 1, "--compare-args", "--threshold 0.99 --threshold peak_memory=0.99",
         program=[sys.executable, SCRIPT],
         env={"GITHUB_STEP_SUMMARY": str(tmp_path / "summary"), "PIP_COMPILE": "0"},
     )  # fmt: skip
     assert "::notice::The candidate passes." in done.stdout
     (found,) = json.loads((out / "verdict.json").read_text())["comparisons"]
-    assert (found["parity"], found["repeats"]) == ("equivalent", 4)
+    assert (found["parity"], found["repeats"]) == ("equivalent", 3)
     assert found["probe_deviation"] < 1e-4
     assert found["changed_packages"]["torch"]["baseline"].startswith("2.5.1")
     assert "transformers 4.46.3 to 5." in (tmp_path / "summary").read_text()
-    assert len(show(state / "results")) == 8
+    assert len(show(state / "results")) == 6
     assert json.loads((state / "inconclusive-nights.json").read_text()) == []
     for name in ("junit.xml", "bencher.json", "github-action-benchmark.json", "report/index.html"):
         assert (out / name).stat().st_size
@@ -75,14 +75,15 @@ def test_an_environment_that_cannot_be_built_fails_the_night(tmp_path):
         ({"ratios": [0.9, 1.1]}, "inconclusive", 0),
     ],
 )
-def test_verdicts_decide_the_job_once_the_time_for_more_repeats_is_spent(
-    tmp_path, changes, verdict, code
-):
-    gate = nightly.Gate(
-        write_experiment(tmp_path / "results", **changes), tmp_path, ["--baseline", "old"]
-    )
-    assert gate.settle(seconds_per_repeat=60, extra_seconds=30) == verdict
+def test_verdicts_decide_the_job(tmp_path, changes, verdict, code):
+    experiment = write_experiment(tmp_path / "results", **changes)
+    assert nightly.verdict_on(experiment, tmp_path, ["--baseline", "old"]) == verdict
     assert nightly.outcome(verdict, 1)[0] == code
+
+
+def test_the_gates_rules_also_say_when_to_stop():
+    arguments = ["--threshold", "f1=2", "--price", "3", "--allow=unknown"]
+    assert nightly.rules_among(arguments) == ["--threshold=f1=2", "--allow=unknown"]
 
 
 def test_the_third_inconclusive_night_running_fails(tmp_path):

@@ -8,8 +8,10 @@ import pytest
 
 from bench.analysis.explanation import Explanation, Factor
 from bench.analysis.groups import groups
+from bench.analysis.pick import pick
 from bench.cli.output import load
 from bench.report import exports, history, tables, wording
+from bench.report.decision import decide
 from tests.commands import BENCH, bench, compare, invoke, show
 from tests.made_up import HOST, JOB, WOBBLE, probe, write_experiment, write_run
 
@@ -26,8 +28,9 @@ def report(results, *arguments):
 def test_the_report_has_all_its_files_and_stands_alone(tmp_path):
     out = report(write_experiment(tmp_path, [1.2 * ratio for ratio in WOBBLE]))
     html = (out / "index.html").read_text()
-    assert f"<h1>On job with {MODEL}, new is 20.0% faster than old (95% interval +19.6% to" in html
-    assert html.index("Parity") < html.index("Speed against EM and F1") < html.index("Throughput")
+    order = ["<h1>Use new: it is 20% faster than old", "With 95% confidence", "<picture"]
+    order += ["Speed against EM and F1", "Throughput"]
+    assert sorted(order, key=html.index) == order
     assert "Host memory" in html
     assert "Tuned EM/F1" in html
     assert [link[:5] for link in re.findall(r'(?:src|href)="([^"]*)', html)] == ["data:"] * len(
@@ -44,46 +47,17 @@ def test_the_report_has_all_its_files_and_stands_alone(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("changes", "baseline", "words"),
+    ("changes", "words"),
     [
-        ({"ratios": [0.9, 0.901, 0.899]}, "old", "new is 10.0% slower than old"),
-        ({"ratios": [0.8, 0.801, 0.799]}, "new", "old is 25.0% faster than new"),
-        ({}, "old", "within 3% of old"),
-        ({"ratios": [0.9, 1.0, 1.1]}, "old", "is unresolved"),
-        (
-            {"ratios": [1.5]},
-            "old",
-            "1.50 times the speed of old, which is unresolved: one run per arm gives no interval",
-        ),
-        ({"status": "failed"}, "old", "new failed"),
-        ({"both": {"job": "smoke"}}, "old", f"On smoke with {MODEL}, "),
-        ({"both": {"job": "smoke", "recipe": {"model": "a/big"}}}, "old", "On smoke with a/big, "),
-        ({"recipe": {"model": "a/big"}}, "old", f"On job with {MODEL} and a/big, "),
-        ({"both": {"recipe": {"pretrained": False}}}, "old", f"{MODEL} from random weights, "),
-        ({"recipe": {"seed": 1}}, "old", "not a fair comparison"),
-        ({"execution": {"padding": "max_length"}}, "old", "same work under different settings"),
+        ({"both": {"job": "smoke"}}, f"smoke with {MODEL}"),
+        ({"both": {"job": "smoke", "recipe": {"model": "a/big"}}}, "smoke with a/big"),
+        ({"recipe": {"model": "a/big"}}, f"job with {MODEL} and a/big"),
+        ({"both": {"recipe": {"pretrained": False}}}, f"{MODEL} from random weights"),
     ],
 )
-def test_the_finding(tmp_path, changes, baseline, words):
-    (group,) = groups(load([write_experiment(tmp_path, **changes)]), baseline)
-    assert words in wording.finding(group)
-
-
-def test_among_many_arms_the_finding_names_the_fastest_fair_one(tmp_path):
-    for label, speed in (("a", 100), ("b", 120), ("c", 150)):
-        write_run(tmp_path, label, speed)
-    write_run(tmp_path, "cheat", 900, step={3: {"samples": 1}})
-    (group,) = groups(load([tmp_path]))
-    assert "the fastest rival of a is c: c ran at 1.50 times" in wording.finding(group)
-    assert "cheat cannot be compared with a" in wording.finding(group)
-
-
-def test_among_many_arms_the_finding_also_names_those_that_are_surely_slower(tmp_path):
-    for repeat, wobble in enumerate(WOBBLE, 1):
-        for label, speed in (("a", 100), ("b", 100 * wobble), ("c", 70), ("d", 80)):
-            write_run(tmp_path, label, speed, repeat=repeat)
-    (group,) = groups(load([tmp_path]))
-    assert wording.finding(group).endswith("the same work. Slower than a: d by 20%, c by 30%.")
+def test_the_job_is_named_with_its_model(tmp_path, changes, words):
+    (group,) = groups(load([write_experiment(tmp_path, **changes)]))
+    assert words in wording.context(group)
 
 
 def test_arms_on_the_same_hardware_are_held_against_one_peak(tmp_path):
@@ -100,7 +74,7 @@ def test_the_interval_of_a_percentage_ends_at_0_and_100(tmp_path):
     for seed, f1 in enumerate((40, 98), 1):
         write_run(tmp_path, "a", f1=f1, repeat=seed, recipe={"seed": seed})
     (group,) = groups(load([tmp_path]))
-    assert "69.00 (0.00 to 100.00)" in tables.arms(group).rows[0]
+    assert "69.00 (0.00 to 100.00)" in tables.arms(group, pick(group)).rows[0]
 
 
 def test_unlike_runs_are_grouped_and_like_ones_meet(tmp_path):
@@ -112,7 +86,7 @@ def test_unlike_runs_are_grouped_and_like_ones_meet(tmp_path):
     found = groups(load([tmp_path]))
     speeds = [[round(arm.speed.estimate) for arm in group.arms.values()] for group in found]
     assert speeds == [[700], [800], [900], [100, 200]]
-    assert "separate experiments give no interval" in wording.finding(found[-1])
+    assert "separate experiments give no interval" in decide(found[-1]).text
 
 
 def test_a_shortened_run_shows_a_projection_and_no_stale_score_chart(tmp_path):
@@ -236,7 +210,7 @@ def test_the_main_job_names_its_model_everywhere(tmp_path):
     model = "FacebookAI/roberta-large"
     write_experiment(tmp_path, both={"job": "squad2-roberta-large", "recipe": {"model": model}})
     (group,) = groups(load([tmp_path]))
-    assert wording.finding(group).startswith(f"On squad2-roberta-large with {model}, ")
+    assert f"squad2-roberta-large with {model}" in wording.context(group)
     assert {run["model"] for run in show(tmp_path)} == {model}
     found = compare(tmp_path, "--baseline", "old")["new"]
     assert (found["job"], found["model"]) == ("squad2-roberta-large", model)

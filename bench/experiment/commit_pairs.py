@@ -1,0 +1,138 @@
+"""Measures a script at one commit against the same script at another."""
+
+import os
+import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from bench.analysis.bisection import Measurement, Reason, State
+from bench.analysis.comparison import Comparison
+from bench.analysis.judging import judge
+from bench.cluster.coordinator import Coordinator
+from bench.collect.progress import Display, Forecast
+from bench.errors import BenchError
+from bench.experiment.check import probe_arms
+from bench.experiment.repeats import Experiment
+from bench.experiment.scheduling import Schedule
+from bench.experiment.worktrees import Repository
+from bench.jobs.arms import Arm
+from bench.launch.arm import Plan
+from bench.launch.program import ProcessTree, Program
+from bench.planning.planner import make_plan
+from bench.planning.request import Request
+from bench.store.schema import TRIALS_FOLDER
+
+_LAUNCH_SECONDS = 3.0
+_FEWEST_STEPS, _MOST_STEPS = 20, 300
+_SHORT_HASH = 10
+
+
+class Unbuildable(BenchError):
+    """The script cannot even be started at this commit."""
+
+
+@dataclass
+class CommitPairs:
+    repository: Repository
+    request: Request
+    """It has the script as its only arm."""
+    setup: str | None
+    folder: Path
+    display: Display
+
+    @contextmanager
+    def arm_at(self, commit: str) -> Iterator[Arm]:
+        """Checks the commit out, builds it, and yields the script as it runs there."""
+        script = self.request.arms[0]
+        with self.repository.worktree(commit) as root:
+            cwd = root / self.repository.subfolder
+            # A package that is installed from the user's checkout would hide the commit's own.
+            paths = [str(path) for path in (root / "src", root) if path.is_dir()]
+            paths += filter(None, [os.environ.get("PYTHONPATH")])
+            env = {**script.env, "PYTHONPATH": os.pathsep.join(paths)}
+            self._build(commit, root, env)
+            settings = {**script.settings, "cwd": str(cwd), "run": self._command(cwd)}
+            arm = replace(script, label=commit[:_SHORT_HASH], env=env, settings=settings)
+            try:
+                Program.of(arm, settings)
+            except BenchError as error:
+                raise Unbuildable(str(error)) from None
+            yield arm
+
+    def _build(self, commit: str, root: Path, env: dict[str, str]) -> None:
+        if not self.setup:
+            return
+        log = self.folder / f"setup-{commit[:_SHORT_HASH]}.log"
+        shell = Program(["sh", "-c", self.setup], root, env)
+        tree = ProcessTree(shell, log, {"BENCH_REPO": str(self.repository.root)})
+        try:
+            while (code := tree.wait(1)) is None:
+                tree.members()
+        finally:
+            tree.kill()
+        if code:
+            raise Unbuildable(f"--setup ended with exit code {code}. Its output is in {log}.")
+
+    def _command(self, cwd: Path) -> str:
+        """An untracked program such as .venv/bin/python is taken from the user's checkout."""
+        program, *words = shlex.split(str(self.request.arms[0].settings["run"]))
+        own = self.repository.root / self.repository.subfolder / program
+        missing = os.sep in program and not (cwd / program).exists()
+        borrowed = missing and own.exists() and not self.repository.tracks(own)
+        return shlex.join([str(own) if borrowed else program, *words])
+
+    def measure(
+        self, old: tuple[str, Arm], commit: str, reason: Reason | None, threshold: float | None
+    ) -> Measurement:
+        """Looks for `reason`, or for either. `threshold` replaces the user's one for speed."""
+
+        def found(state: State, why: Reason | None, comparison: Comparison) -> Measurement:
+            errors = (run.error for run in reversed(comparison.examples) if run and run.error)
+            return Measurement(commit, old[0], state, why, comparison, next(errors, None))
+
+        assert (auto := self.request.auto)
+        own = [f"speed={threshold}"] if threshold else []
+        # Memory decides nothing here, and must not ask for more repeats.
+        auto = auto.model_copy(update={"thresholds": [*auto.thresholds, *own, "memory=0.99"]})
+        try:
+            with self.arm_at(commit) as new:
+                plan = make_plan(replace(self.request, arms=[old[1], new], auto=auto))
+                self.display.forecast = Forecast(f"Checking the work of {new.label}")
+                trial = replace(plan, auto=None)
+                (check,) = probe_arms(trial, self.folder / TRIALS_FOLDER, self.display)
+                level = check.parity.level_without(auto.allowed)
+                if any(run and run.error for run in check.examples):
+                    return found("broken", None, check)
+                if level == "different":
+                    # Its speed would be that of other work, which tells nothing about a slowdown.
+                    return found("undecided" if reason == "speed" else "bad", "work", check)
+                if reason == "work":
+                    return found("undecided" if level == "unknown" else "good", None, check)
+                timed = self._time(plan, check)
+        except Unbuildable as error:
+            return Measurement(commit, old[0], "broken", error=str(error))
+        verdict = next(each.verdict for each in timed.outcomes if each.metric.name == "speed")
+        if verdict == "regression":
+            return found("bad", "speed", timed)
+        broken = any(run and run.error for run in timed.examples)
+        return found(
+            "good" if verdict == "pass" else "broken" if broken else "undecided", None, timed
+        )
+
+    def _time(self, plan: Plan, check: Comparison) -> Comparison:
+        assert plan.auto
+        experiment = Experiment.create(
+            plan, self.folder, check.candidate, self.display, Coordinator()
+        )
+        experiment.probes |= {run.record.label: run.record.probes for run in check.examples if run}
+        experiment.fall_back_if_too_large()
+        if any(arm.is_open_ended for arm in plan.arms):
+            steps = round(
+                _LAUNCH_SECONDS / max(experiment.probes[check.baseline][-1].step_seconds, 1e-3)
+            )
+            experiment.update(shortened_steps=min(max(steps, _FEWEST_STEPS), _MOST_STEPS))
+        Schedule(experiment).run_repeats([1])
+        rules = plan.auto.thresholds, [*plan.auto.allowed, "unknown"]
+        return judge(experiment.folder, None, check.baseline, *rules).comparisons[0]
