@@ -85,7 +85,7 @@ def compare(
     allowed = [allow] if isinstance(allow, str) else allow
     found = judge(_path(path), None if new is None else _path(new), baseline, limits, allowed)
     data = verdict_files.as_data(
-        found.comparisons, found.group and decision.decide(found.group, price)
+        found.comparisons, decision.decide(found.group, price) if found.group else None
     )
     answer: dict[str, Any] = json.loads(plain.to_json(data))
     return answer

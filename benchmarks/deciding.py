@@ -26,7 +26,7 @@ from bench.analysis.verdicts import METRICS
 from bench.store.schema import AutoRepeat
 
 _POOR_JOB = str(Path(__file__).with_name("poor_job.toml"))
-_GRID = {
+_GRID: dict[str, list[Any]] = {
     "micro_batch": [1, 2, 3, 4, 6, 8, 12, 24],
     "padding": ["max_length", "longest"],
     "gradient_checkpointing": [True, False],
@@ -86,7 +86,7 @@ def tune(budget: str) -> None:
     # Each cell gets one launch, in lockstep with the winner, which cancels the machine's drift.
     cells = [dict(zip(_GRID, each, strict=True)) for each in itertools.product(*_GRID.values())]
     arms = ["ddp:" + ",".join(f"{k}={v}".lower() for k, v in cell.items()) for cell in cells]
-    began, winner, ratios = time.monotonic(), f"{stack['arm']},label=tuned", {}
+    began, winner, ratios = time.monotonic(), f"{stack['arm']},label=tuned", dict[str, Any]()
     for first in range(0, len(arms), 16):
         ratios |= _speeds(winner, arms[first : first + 16], 12, 1)
     click.echo(f"The grid's {len(arms)} cells took {time.monotonic() - began:.0f} s.")

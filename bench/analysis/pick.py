@@ -114,7 +114,7 @@ def _saving(group: Group, rival: Entry) -> Saving:
     assert speed and speed.low is not None and speed.high is not None
     seconds = group.arms[rival.label].figure(_full_job_seconds)
     share = Interval(1 - speed.estimate, 1 - speed.high, 1 - speed.low)
-    return Saving(rival.label, share, seconds and seconds.estimate)
+    return Saving(rival.label, share, seconds.estimate if seconds else None)
 
 
 def _full_job_seconds(run: Result) -> float | None:

@@ -42,7 +42,8 @@ def compare(
     from bench.report import decision, plain, tables, terminal, verdict_files, wording
 
     found = judge(path, new, baseline, thresholds, allowed, output.note)
-    comparisons, decided = found.comparisons, found.group and decision.decide(found.group, price)
+    comparisons = found.comparisons
+    decided = decision.decide(found.group, price) if found.group else None
     if markdown:
         output.write(markdown, verdict_files.as_markdown(comparisons, decided))
     if junit:

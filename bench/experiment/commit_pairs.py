@@ -92,7 +92,8 @@ class CommitPairs:
             errors = (run.error for run in reversed(comparison.examples) if run and run.error)
             return Measurement(commit, old[0], state, why, comparison, next(errors, None))
 
-        assert (auto := self.request.auto)
+        auto = self.request.auto
+        assert auto
         own = [f"speed={threshold}"] if threshold else []
         # Memory decides nothing here, and must not ask for more repeats.
         auto = auto.model_copy(update={"thresholds": [*auto.thresholds, *own, "memory=0.99"]})

@@ -157,5 +157,5 @@ def _outcome(finish: Finish) -> tuple[TrialOutcome, str | None]:
             return "out_of_memory", None
         return "failed", finish.run.error
     if not finish.ratio:
-        return "out_of_time", finish.run and f"It took {units.count(finish.steps, 'step')}."
+        return "out_of_time", f"It took {units.count(finish.steps, 'step')}."
     return "faster" if finish.gains else "no_gain", None

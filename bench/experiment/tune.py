@@ -168,7 +168,7 @@ class _Tuning:
             shutil.rmtree(self._folder)
             raise BenchError(
                 f"Measuring the winners afresh takes {units.duration(least)}, which leaves too "
-                f"little to search in. Raise --budget by at least {units.duration(1.2 * short + 1)}."
+                f"little to search in. Add at least {units.duration(1.2 * short + 1)} to --budget."
             )
         return max(least, _FINAL_SHARE * self._budget)
 

@@ -1,5 +1,6 @@
 """Get a model from the hub or a folder, and make the initial state that all arms load."""
 
+import fnmatch
 import functools
 import json
 import re
@@ -112,24 +113,25 @@ def _checksum(file: Path, _modified: int) -> str:
 
 
 def _download(model: str, folder: Path, small_files: list[str], weights: bool) -> None:
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import hf_hub_download, model_info
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
     if not sys.stderr.isatty():
         disable_progress_bars()
 
     def attempt() -> None:
-        # A plain folder, unlike the hub's tree of links, survives copying the cache.
-        snapshot_download(model, local_dir=folder, allow_patterns=small_files)
-        for pattern in _WEIGHTS if weights else ():
-            snapshot_download(model, local_dir=folder, allow_patterns=[pattern])
-            if any(folder.glob(pattern)):
-                break
-        # When the hub is unreachable, the client may hand back the folder as it stands.
-        if not (folder / "config.json").exists():
-            raise FileNotFoundError("no config.json arrived")
-        if weights and not any(any(folder.glob(pattern)) for pattern in _WEIGHTS):
-            raise FileNotFoundError("no PyTorch weights arrived")
+        # These are the requests of from_pretrained. Some mirrors lack those of snapshot_download.
+        info = model_info(model)
+        names = [each.rfilename for each in info.siblings or () if "/" not in each.rfilename]
+        if "config.json" not in names:
+            raise FileNotFoundError("it has no config.json")
+        shards = next(filter(None, (fnmatch.filter(names, pattern) for pattern in _WEIGHTS)), [])
+        if weights and not shards:
+            raise FileNotFoundError("it has no PyTorch weights")
+        small = {name for pattern in small_files for name in fnmatch.filter(names, pattern)}
+        for name in [*sorted(small), *shards * weights]:
+            # A plain folder, unlike the hub's tree of links, survives copying the cache.
+            hf_hub_download(model, name, revision=info.sha, local_dir=folder)
 
     try:
         with_retries(attempt)

@@ -14,8 +14,8 @@ from bench.launch.runner_arm import RunnerArm
 from bench.store.schema import Host
 from bench.store.tuning import Changes, Trial
 
-_USUALLY_BEST = ("padding", "micro_batch", "threads", "scheduling", "sort_by_length")
-_USUALLY_BEST += ("fused_optimizer", "attention", "gradient_checkpointing")
+_USUALLY_BEST = ["padding", "micro_batch", "threads", "scheduling", "sort_by_length"]
+_USUALLY_BEST += ["fused_optimizer", "attention", "gradient_checkpointing"]
 """The keys for which the built-in job's value is the first thing to try."""
 _WORTH_ANOTHER_TRY = 0.85
 """A move that was slower than this is not tried again after other settings have changed."""

@@ -92,5 +92,5 @@ def as_data(found: Bisection) -> dict[str, Any]:
 
 def _figures(step: Measurement) -> dict[str, Any]:
     found = step.comparison
-    ratio = plain.bounds(found and found.valid_speed, "speed_ratio")
+    ratio = plain.bounds(found.valid_speed if found else None, "speed_ratio")
     return ratio | {"parity": found.parity.level if found and not step.error else None}

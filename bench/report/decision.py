@@ -52,7 +52,8 @@ class Decision:
 
 def decide(group: Group, price: float | None = None) -> Decision:
     words = _Words(group, found := pick(group))
-    details = [*words.sureness(), *words.others(), *words.saving(price), *words.drawbacks()]
+    details = [*words.sureness(), *words.others(), *words.saving(price)]
+    details += [*words.drawbacks(), *words.doubts()]
     return Decision(found, words.headline(), details, price)
 
 
@@ -84,7 +85,8 @@ class _Words:
         if group.imported:
             return self._of_logs()
         if (new := found.chosen).comparison and new.ratio:
-            same = " and does the same work" * (new.comparison.parity.level in LEVELS[:2])
+            parity = new.comparison.parity
+            same = " and does the same work" * (parity.level in LEVELS[:2] and not parity.drift)
             return f"Use {self._name(new)}: it is {_faster(new.ratio.estimate)} than {old}{same}."
         for entry in found.standing("unchecked"):
             if entry.ratio and (entry.ratio.low or 0) > 1:
@@ -99,8 +101,8 @@ class _Words:
         if entries := found.standing("undecided"):
             if any(each.comparison and each.comparison.disturbances for each in entries):
                 return f"{keep} for now: the race with {self._some(entries)} was not fair."
-            verb = _verb(entries, "is", "are")
-            return f"{keep} for now: it is too early to tell whether {self._some(entries)} {verb} faster."
+            others = f"{self._some(entries)} {_verb(entries, 'is', 'are')}"
+            return f"{keep} for now: it is too early to tell whether {others} faster."
         slower = found.standing("slower")
         if entries := found.standing("tie"):
             rest = f", and {self._some(slower)} {_verb(slower, 'is', 'are')} slower" * bool(slower)
@@ -212,8 +214,6 @@ class _Words:
             yield f"It is not known whether {new} and {old} do the same work."
         if comparison.parity.level == "different":
             yield f"{new} does other work than {old}, in ways that --allow accepts."
-        if drift := comparison.parity.drift:
-            yield f"From step {drift.step}, the losses of {new} and {old} part more than is usual."
         for each in (o for o in comparison.outcomes if o.gates and o.interval):
             assert each.interval
             if each.metric.name == "peak_memory" and each.verdict == "regression":
@@ -224,6 +224,15 @@ class _Words:
             ):
                 lost = units.score(abs(each.interval.estimate))
                 yield f"{new} scored {lost} worse than {old} in {each.metric.name}."
+
+    def doubts(self) -> Iterator[str]:
+        """Names the arms that began with the baseline's work, but may not have kept to it."""
+        for each in (x for x in self._group.comparisons if x.parity.level in LEVELS[:2]):
+            pair = f"{self._names[each.candidate]} and {self._baseline}"
+            if drift := each.parity.drift:
+                yield f"{pair} began alike, but their losses part from step {drift.step}."
+            elif any(difference.key == "steps" for difference in each.parity.differences):
+                yield f"{pair} did the same work until one stopped early."
 
     def _name(self, entry: Entry) -> str:
         return self._names[entry.label]
@@ -242,7 +251,7 @@ class _Words:
 
 
 def _sure(interval: Interval) -> Interval:
-    """Takes an estimate at its word. A score that fell far is worth a mention even with one seed."""
+    """Takes an estimate at its word. A score that fell far is worth a word, even with one seed."""
     return Interval(interval.estimate, interval.estimate, interval.estimate)
 
 

@@ -138,7 +138,7 @@ def _section(group: Group, number: int, out: Path, price: float | None) -> Secti
         title=wording.title(group),
         decision=decided,
         tuning=list(tuning.findings(tuned)) if tuned else [],
-        trials=tuned and tuning.trials(tuned),
+        trials=tuning.trials(tuned) if tuned else None,
         causes=cause_lines(parities, harmless=False),
         context=wording.context(group),
         parities=parity_lines(group),

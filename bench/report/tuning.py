@@ -50,7 +50,7 @@ def findings(tuning: Tuning) -> Iterator[str]:
     first = tuning.stacks[0].search.label
     for stack, each in zip(tuning.stacks[1:], tuning.between_stacks, strict=True):
         speed = decision.signed(each.valid_speed)
-        yield f"With each at its best, the speed of {stack.search.label} against {first} is {speed}."
+        yield f"With each at its best, {stack.search.label} against {first} is {speed}."
 
 
 def _finding(stack: TunedStack) -> str:
@@ -98,7 +98,8 @@ def as_data(tuning: Tuning, price: float | None) -> dict[str, Any]:
 
 
 def _stack_data(stack: TunedStack) -> dict[str, Any]:
-    search, found, rejected = stack.search, stack.comparison, None
+    search, found = stack.search, stack.comparison
+    rejected: dict[str, Any] | None = None
     if found and not stack.is_confirmed:
         rejected = {"arm": search.winner_arm, "parity": found.parity.level}
         rejected |= plain.bounds(found.valid_speed, "speed_ratio")

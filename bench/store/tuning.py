@@ -2,6 +2,8 @@
 
 from typing import Any, Literal
 
+from pydantic import Field
+
 from bench.store.schema import FORMAT_VERSION, Stored, StoredArm, StoredCommand
 
 TUNING_FILE = "tuning.json"
@@ -39,7 +41,7 @@ class StackSearch(Stored):
     arm: str
     """The arm as it was typed, without secrets."""
     start: StoredArm | StoredCommand
-    trials: list[Trial] = []
+    trials: list[Trial] = Field(default_factory=list)
     seconds: float = 0.0
     is_exhausted: bool = False
     """Whether the search ended because nothing was left to try."""

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from bench.analysis.groups import groups
+from bench.analysis.pick import pick
 from bench.cli.output import load
 from bench.report import tables
 from tests.commands import compare, invoke
@@ -29,7 +30,7 @@ def memory_verdict(results):
 
 
 def memory_columns(table):
-    columns = zip(table.header, zip(*table.rows, strict=True), strict=True)
+    columns = zip(table.header, zip(*sorted(table.rows, reverse=True), strict=True), strict=True)
     return {name: cells[:2] for name, cells in columns if "memory" in name}
 
 
@@ -42,7 +43,7 @@ def test_a_commands_host_memory_does_not_stand_in_for_its_gpu_memory(tmp_path):
     )
     assert "mine: The driver did not show what the command used of a GPU" in reasons
     (group,) = groups(load([tmp_path]))
-    for table in (tables.arms(group), tables.runs(load([tmp_path]))):
+    for table in (tables.arms(group, pick(group)), tables.runs(load([tmp_path]))):
         assert memory_columns(table) == {
             "Peak GPU memory": ("8.00 GiB", "-"),
             "Peak host memory": ("1.00 GiB", "2.00 GiB"),
@@ -60,7 +61,7 @@ def test_the_drivers_figure_is_held_against_the_drivers_figure(tmp_path):
     assert "driver did not show" not in reasons
     (group,) = groups(load([tmp_path]))
     expected = {"Peak GPU process memory": ("9.00 GiB", "18.00 GiB")}
-    assert memory_columns(tables.arms(group)) == expected
+    assert memory_columns(tables.arms(group, pick(group))) == expected
 
 
 def test_what_tensors_held_is_not_held_against_what_the_allocator_reserved(tmp_path):

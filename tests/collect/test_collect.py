@@ -1,12 +1,14 @@
 import io
 import json
 import os
+import time
 
 import pytest
 from rich.console import Console
+from rich.text import Text
 
 from bench.collect.nvml import Nvml
-from bench.collect.progress import Display, Follower
+from bench.collect.progress import Display, Follower, Forecast, RunProgress
 from bench.collect.sampler import Sampler
 from bench.wire.events import EventFile
 from tests.made_up import step_event
@@ -58,10 +60,28 @@ def test_progress_follows_the_events(tmp_path, terminal):
         )
     screen = io.StringIO()
     with Display(Console(file=screen, force_terminal=terminal, width=120, _environ={})) as display:
+        display.forecast = Forecast("Repeat 1 of 2", time.monotonic() - 1, later_seconds=96)
         display.show([follower.progress("[red]a", "training", 2**30)])
-    for words in ("[red]a", "step 2/10", "96.0 samples/s", "ETA 4.0 s", "host 1.00 GiB"):
+    for words in (
+        "[red]a",
+        "step 2/10",
+        "96.0 samples/s",
+        "about 1.7 min left in all",
+        "host 1.00 GiB",
+    ):
         assert words in screen.getvalue()
     assert ("\x1b[" in screen.getvalue()) == terminal
     with files[0].open("a") as file:
         file.write('"evaluating", "share": 0.25}\n')
     assert follower.progress("a", "evaluation", None).phase == "evaluation 25%"
+
+
+def test_the_live_table_fits_80_columns_and_keeps_what_tells_arms_apart():
+    labels = [f"ddp:padding=max_length,attention=eager,micro_batch={n},threads=1" for n in (6, 12)]
+    runs = [RunProgress(x, "training", 12_000, 90_000, 1234.5, 60, 2**30, 2**36) for x in labels]
+    screen = io.StringIO()
+    with Display(Console(file=screen, force_terminal=True, width=80, _environ={})) as display:
+        display.show(runs)
+    first, second = Text.from_ansi(screen.getvalue().partition("\r")[0]).plain.splitlines()
+    assert max(len(first), len(second)) <= 78
+    assert "micro_batch=6" in first and "micro_batch=12" in second and "GPU 64.0" in second

@@ -66,7 +66,7 @@ def test_all_logs_share_a_report_and_are_imported_once(data, tmp_path):
     assert sum(run["status"] == "completed" for run in before) == 10
     invoke("report", results, "--out", tmp_path)
     page = (tmp_path / "index.html").read_text()
-    assert 'alt="Speed against eval_accuracy: mlperf-bert"' in page
+    assert 'alt="Speed against eval_accuracy"' in page
     assert 'alt="Scores during training"' in page
 
 

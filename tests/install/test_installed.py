@@ -101,8 +101,6 @@ class FailingHub(http.server.BaseHTTPRequestHandler):
             self.server.first_shard_sent.wait(10)
         if path.endswith(self.FILES[2]) or self.server.first_shard_sent.is_set():
             status = 410 if "/resolve/" not in path else 409  # none that the client retries
-        elif "/tree/" in path:
-            body = [{"type": "file", "path": name, "size": 2, "oid": name} for name in self.FILES]
         elif path.startswith("/api/"):
             siblings = [{"rfilename": name} for name in self.FILES]
             body = {"id": "owner/model", "sha": self.COMMIT, "siblings": siblings}

@@ -5,6 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
+from huggingface_hub import ModelInfo
 from safetensors.numpy import load_file
 
 from bench.checksums import content_key
@@ -60,16 +61,20 @@ def test_a_folder_without_weights_gives_seeded_ones_only_when_asked(bare_model):
 
 
 def test_a_hub_model_is_fetched_without_weights_and_then_serves_offline(bare_model, monkeypatch):
-    def hub(name, local_dir, allow_patterns):
-        asked.extend(allow_patterns)
-        shutil.copytree(bare_model, local_dir, dirs_exist_ok=True)
+    def download(model, name, revision, local_dir):
+        asked.append(name)
+        local_dir.mkdir(exist_ok=True)
+        shutil.copy(bare_model / name, local_dir)
 
+    names = [*(file.name for file in bare_model.iterdir()), "model.safetensors"]
+    info = ModelInfo(id="owner/model", sha="a", siblings=[{"rfilename": name} for name in names])
     asked, drawn = [], job(model="owner/model", pretrained=False)
-    monkeypatch.setattr("huggingface_hub.snapshot_download", hub)
+    monkeypatch.setattr("huggingface_hub.model_info", lambda _: info)
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
     with pytest.raises(BenchError, match="the configuration and tokenizer of owner/model"):
         assets.require_cached([drawn])
     assets.prepare(drawn)
-    assert not [pattern for pattern in asked if pattern.endswith((".bin", ".safetensors"))]
+    assert not [name for name in asked if name.endswith((".bin", ".safetensors"))]
 
     asked.clear()
     assert assets.missing([drawn]) == []

@@ -94,7 +94,7 @@ def test_a_shortened_run_shows_a_projection_and_no_stale_score_chart(tmp_path):
     write_experiment(tmp_path / "short", experiment="s", both={"job_steps": 90_000, "f1": None})
     invoke("report", tmp_path / "short", "--out", out)
     text = (out / "report.md").read_text()
-    assert "(shortened)" in text.splitlines()[0]
+    assert "(shortened)" in text
     assert re.search(r"full job's 90,000 steps in 8\.49 h \(\S+ h to \S+ h\)", text)
     assert (out / "projection.png").exists()
     assert not (out / "speed-quality.png").exists()

@@ -35,7 +35,7 @@ def test_format_version_1(tmp_path):
     assert found["speed_ratio"] == pytest.approx(0.864, abs=1e-3)
     (experiment,) = read_experiments(VERSION_1).values()
     assert [arm.label for arm in experiment.arms] == ["ddp", "horovod"]
-    assert "the same work" in invoke("report", VERSION_1, "--out", tmp_path).stdout
+    assert "Keep ddp for now" in invoke("report", VERSION_1, "--out", tmp_path).stdout
 
 
 def test_a_job_that_version_1_stored_without_the_later_keys_still_means_the_same():
