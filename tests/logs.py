@@ -5,6 +5,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+import pandas
 import pytest
 
 from tests.commands import ROOT, invoke
@@ -32,11 +33,14 @@ def figures(runs):
     return [{key: value for key, value in run.items() if key not in named} for run in runs]
 
 
-def check_real_trainer_logs(python, folder):
-    subprocess.run([python, TRAINER_SCRIPT, folder, *WAYS], check=True, capture_output=True)
-    for way, (steps, taken) in WAYS.items():
+def check_real_trainer_logs(python, folder, logging_options=("tokens",)):
+    ways = WAYS | dict.fromkeys(logging_options, (40, 40))
+    subprocess.run([python, TRAINER_SCRIPT, folder, *ways], check=True, capture_output=True)
+    for way, (steps, taken) in ways.items():
         history = json.loads((folder / way / "trainer_state.json").read_text())["log_history"]
-        evaluating = sum(e.get("eval_runtime", 0) for e in history if e["step"] > steps - taken)
+        evaluating = sum(
+            e.get("eval_runtime", 0) for e in history if e["step"] > steps - taken or steps == taken
+        )
         seconds = history[-1]["train_runtime"] - evaluating
         for source in (folder / way, folder / way / "trainer_state.json", folder / f"{way}.log"):
             (run,) = imported(source)
@@ -46,5 +50,10 @@ def check_real_trainer_logs(python, folder):
             assert run["samples_per_second"] == pytest.approx(8 * taken / seconds, 2e-3), source
             whole = pytest.approx(seconds, 2e-3) if taken == steps else None
             assert run["train_seconds"] == whole, source
+        pandas.DataFrame(history).to_csv(table := folder / f"{way}.csv")
+        for source in (table, *(folder / way).glob("runs/*")):
+            (run,) = imported(source)
+            assert run["steps"] == steps, source
+            assert run["samples_per_second"] == pytest.approx(8 * taken / seconds, 2e-3), source
     (run,) = imported(folder / "whole/checkpoint-30")
     assert (run["status"], run["steps"], run["samples_per_second"]) == ("interrupted", 30, None)

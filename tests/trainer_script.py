@@ -12,6 +12,17 @@ from pathlib import Path
 import torch
 import transformers
 
+LOGGING = {
+    "tokens": {"include_num_input_tokens_seen": True},
+    "first-step": {"logging_first_step": True},
+    "by-epoch": {"logging_strategy": "epoch"},
+    "no-losses": {"logging_strategy": "no"},
+    "by-share": {"logging_steps": 0.3},
+    "evaluated-first": {"eval_on_start": True},
+    "no-bar-verbose": {"disable_tqdm": True},
+    "tensorboard": {"report_to": ["tensorboard"]},
+}
+
 
 class Slow(transformers.TrainerCallback):
     """So that rates, rounded as the Trainer prints them, still tell 20 steps from 40."""
@@ -35,12 +46,11 @@ def train(folder, way):
         per_device_train_batch_size=4,
         gradient_accumulation_steps=2,
         num_train_epochs=2,
-        logging_steps=5,
         save_steps=10,
         eval_strategy="epoch",
         log_level="info" if way.endswith("verbose") else "warning",
         use_cpu=True,
-        report_to=[],
+        **{"report_to": [], "logging_steps": 5} | LOGGING.get(way, {}),
     )
     trainer = transformers.Trainer(
         transformers.BertForSequenceClassification(config),

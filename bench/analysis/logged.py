@@ -14,6 +14,8 @@ from bench.store.events import Totals
 from bench.store.read import Run
 
 _DISAGREEMENT = 0.05
+_CONFLICT = 1.25
+"""A larger ratio between two speeds is more than the pauses between steps would explain."""
 _NO_CURVE = Curve(np.empty(0), np.empty(0))
 
 
@@ -25,16 +27,18 @@ def analyse(run: Run) -> Result:
     per_step = given.get("global_batch") or totals.samples_per_step or totals.global_batch
     if not per_step and workers and totals.samples_per_rank_step:
         per_step = workers * totals.samples_per_rank_step
-    timed_steps = (totals.steps or 0) - totals.timed_from_step
+    timed_steps = (totals.timed_to_step or totals.steps or 0) - totals.timed_from_step
     rate = None
     if per_step and timed_steps > 0 and totals.timed_seconds and not events.damage:
         rate = per_step * timed_steps / totals.timed_seconds
+    rate, checks = _checked(rate, totals, workers)
     setup = Setup(record.stack, record.job, machine=machine(record), workers=workers)
     setup = replace(setup, global_batch=totals.global_batch)
     restarts = max(record.attempt - 1, totals.resumed)
     command_seconds = events.end.t if events.end else None
     used, held = resources(events), totals.peak_gpu_allocated_bytes
     unit = totals.logged_rate_unit if totals.logged_rate else None
+    is_partly_timed = totals.timed_from_step or totals.timed_to_step
     return Result(
         record=record,
         path=str(run.path),
@@ -50,7 +54,7 @@ def analyse(run: Run) -> Result:
         ),
         timing=Timing(
             samples_per_second=rate,
-            train_seconds=None if totals.timed_from_step else totals.timed_seconds,
+            train_seconds=None if is_partly_timed else totals.timed_seconds,
             wall_seconds=totals.wall_seconds if record.source == "imported" else command_seconds,
         ),
         resources=replace(used, peak_gpu_allocated_bytes=held, peak_gpu_memory_bytes=held),
@@ -58,8 +62,22 @@ def analyse(run: Run) -> Result:
         log=Log(totals.logged_rate, unit, record.origin.file, record.origin.format, dict(given)),
         curves=_curves(run, totals, per_step),
         damage=events.damage,
-        cautions=[*cautions(run, used), *_warnings(run, totals, rate, bool(per_step))],
+        cautions=[*cautions(run, used), *_warnings(run, totals, rate, bool(per_step)), *checks],
     )
+
+
+def _checked(
+    rate: float | None, totals: Totals, workers: int | None
+) -> tuple[float | None, list[Note]]:
+    """Hold the speed, from work over time, against the rates that the log itself gives."""
+    if not rate and (stated := totals.stated_speed):
+        return stated, [Note.of("stated_speed")]
+    if rate and totals.logged_rate_range:
+        low, high = totals.logged_rate_range
+        per_rank = rate / (workers or 1)
+        if not any(low / _CONFLICT < each < high * _CONFLICT for each in (rate, per_rank)):
+            return None, [Note.of("rates_conflict", logged=totals.logged_rate, rate=rate)]
+    return rate, []
 
 
 def _curves(run: Run, totals: Totals, per_step: float | None) -> Curves:
@@ -100,10 +118,12 @@ def _warnings(run: Run, totals: Totals, rate: float | None, has_batch: bool) -> 
         found.append(Note.of("abandoned_launches", count=record.attempt - 1))
     if (step := totals.timed_from_step) and seconds:
         found.append(Note.of("partly_timed", resumed=totals.resumed, seconds=seconds, step=step))
+    if totals.timed_to_step and seconds:
+        found.append(Note.of("end_untimed", step=totals.timed_to_step))
     logged, unit = totals.logged_rate, totals.logged_rate_unit
     if logged and rate and abs(logged / rate - 1) > _DISAGREEMENT:
         found.append(Note.of("logged_rate_off", logged=logged, unit=unit, rate=rate))
-    if not has_batch and totals.steps and seconds:
+    if not has_batch and not rate and totals.steps and seconds:
         missing = "workers" if totals.samples_per_rank_step else "global_batch"
         found.append(Note.of("no_batch", key=missing, imported=imported))
     if totals.peak_gpu_allocated_bytes:

@@ -23,8 +23,16 @@ from bench.cli import options, output
     "named",
     metavar="ROLE=NAME",
     multiple=True,
-    help="Name a CSV column: step, elapsed_seconds, step_seconds, interval_seconds, timestamp, "
-    "loss, samples, samples_per_second or score. Repeatable.",
+    help="Name a column of a table or a TensorBoard tag: step, elapsed_seconds, step_seconds, "
+    "interval_seconds, timestamp, loss, samples, samples_per_second, arm or score. Repeatable.",
+)
+@click.option(
+    "--pattern",
+    "patterns",
+    metavar="REGEX",
+    multiple=True,
+    help="Read the lines that match, with groups named for the roles of --column, such as "
+    r"'step (?P<step>\d+) took (?P<step_seconds>[\d.]+)'. Repeatable.",
 )
 @options.results
 @options.as_json
@@ -32,13 +40,15 @@ def import_logs(
     paths: tuple[Path, ...],
     given: tuple[str, ...],
     named: tuple[str, ...],
+    patterns: tuple[str, ...],
     out: Path,
     as_json: bool,
 ) -> None:
     """Turn other tools' training logs into runs.
 
     The format is told from the content: GluonNLP, Hugging Face, torchdistill, MLPerf,
-    simpletransformers, or a CSV of steps.
+    Megatron-LM, torchtitan, DeepSpeed, Horovod's benchmark, dllogger, nanoGPT, TensorBoard event
+    files, or a table of steps as CSV or JSON Lines.
     """
     from bench.importers import columns, reading, storing
     from bench.jobs.load import parse_assignments
@@ -47,7 +57,7 @@ def import_logs(
     settings = storing.check_given(parse_assignments(given))
     roles = parse_assignments(named, "--column", "ROLE=NAME, such as step=iteration")
     columns.check_roles(roles)
-    stored = storing.store(reading.read_paths(paths, roles, output.note), settings, out)
+    stored = storing.store(reading.read_paths(paths, roles, output.note, patterns), settings, out)
     results = output.load(each.folder for each in stored)
     outcomes = [each.outcome for each in stored]
     message = f"Imported {units.count(outcomes.count('imported'), 'run')} into {out}."

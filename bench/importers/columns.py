@@ -1,29 +1,90 @@
-"""Works out the role of each column of a CSV file: step, loss, a kind of time, and so on."""
+"""Works out the role of each column of a table: step, loss, a kind of time, and so on."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import pairwise
 
 from bench.errors import BenchError, suggest
 
+# Each role's usual names, without punctuation. Of several in one table, the earliest here is used.
 ROLES = {
-    "step": ("step", "steps", "globalstep", "trainerglobalstep", "iteration", "iter", "update"),
-    "epoch": (),
-    "elapsed_seconds": ("elapsed", "elapsedtime", "totaltime", "runtime", "relativetime"),
-    "step_seconds": ("steptime", "itertime", "iterationtime", "timeperstep", "secondsperstep"),
-    "interval_seconds": ("interval",),
-    "timestamp": ("timestamp", "walltime", "datetime", "date"),
-    "loss": ("loss", "trainloss", "trainingloss"),
-    "samples": ("samples", "batchsize", "globalbatch", "globalbatchsize"),
-    "samples_per_second": ("samplespersecond", "samplespersec", "samplespers", "throughput"),
-    "score": (),
+    "step": "globalstep trainglobalstep trainerglobalstep currentsteps step steps iteration iter "
+    "update",
+    "planned_steps": "totalsteps maxsteps",
+    "epoch": "",
+    "elapsed_seconds": "elapsed elapsedtime totaltime runtime relativetime trainruntime",
+    "elapsed_milliseconds": "elapsedms",
+    "step_seconds": "steptime itertime iterationtime timeperstep secondsperstep",
+    "step_milliseconds": "steptimems itertimems stepms",
+    "single_step_milliseconds": "",
+    "interval_seconds": "interval",
+    "timestamp": "walltime datetime date",
+    "loss": "loss trainlossstep lossstep trainloss trainingloss losstrain lmloss trainlossepoch "
+    "lossmetricsglobalavgloss",
+    "samples": "batchsize globalbatch globalbatchsize",
+    "samples_per_second": "samplespersec samplespers throughput",
+    "workers": "worldsize numgpus gpus",
+    "arm": "",
+    "score": "",
 }
-CLOCKS = ("elapsed_seconds", "step_seconds", "interval_seconds", "timestamp")
-_VAGUE_TIMES = ("time", "seconds", "secs", "duration")
-_SCORE = re.compile(
-    r"(?i)acc|f1|exact|^em$|score|corr|mcc|eval|^val|bleu|rouge|perplex|auroc|auprc|auc|precision"
-    r"|recall|lrap|^(?:in)?correct$|^similar$|^[tf][pn]$"
+CLOCKS = tuple(role for role in ROLES if role.endswith(("seconds", "timestamp")))
+# These are read only under exactly these names, which the built-in patterns and the Trainer use.
+_EXACT = re.compile(
+    r"(?:train/)?(train_(?:runtime|loss|(?:samples|steps)_per_second)|eval[_/](?:\w+_)?runtime"
+    r"|begins|ends|stated_batch|rank_batch|whole_seconds|mean_samples_per_second)"
 )
+_VAGUE_TIMES = ("time", "seconds", "secs", "duration")
+_ARMS = re.compile(
+    r"arm|run(?:name|id)?|experiment|strategy|stack|framework|backend|method|variant|config|setup"
+    r"|model|seed|repeat|trial|workers|worldsize|numgpus|gpus"
+)
+_SCORE = re.compile(
+    r"(?i)acc(?!um|el)|f1|exact|^em$|score|corr|mcc|eval|^val(?!ue)|bleu|rouge|perplex|auroc|auprc"
+    r"|auc|precision|recall|lrap|^(?:in)?correct$|^similar$|^[tf][pn]$|loss.(?:val|test)"
+)
+_NOT_A_SCORE = re.compile(
+    r"(?i)time|per.sec|throughput|seconds|[_/](?:samples|steps?|tokens)$| vs "
+)
+
+
+class Layout:
+    """Holds what each column of a table is for."""
+
+    def __init__(self, header: Iterable[str], given: Mapping[str, str]) -> None:
+        self.names = names = dict.fromkeys(header)
+        self.roles = roles = {role: name for role, name in given.items() if name in names}
+        # Of two names that look alike the first is used, unless it is W&B's own, such as _step.
+        free = sorted((n for n in names if n not in roles.values()), key=lambda n: n[:1] == "_")
+        plain = {_alphanumeric(name): name for name in reversed(free)}
+        unitless = {_without_unit(name): name for name in reversed(free)}
+        for role, usual in ROLES.items():
+            known = plain if role == "step" else unitless | plain
+            wanted = [role.replace("_", "")] * (role not in ("step", "score")) + usual.split()
+            chosen = role in given or (role in CLOCKS and given.keys() & CLOCKS)
+            if not chosen and (found := next((known[w] for w in wanted if w in known), None)):
+                roles[role] = found
+        arm, score = roles.pop("arm", None), roles.pop("score", None)
+        self.scores = [n for n in names if n == score or (n not in roles.values() and is_score(n))]
+        arms = [name for name in names if _ARMS.fullmatch(_alphanumeric(name))]
+        self.arms = arms if "arm" not in given else [arm] if arm else []
+        """The columns whose values tell one run from another."""
+        roles |= {exact[1].replace("/", "_"): n for n in names if (exact := _EXACT.fullmatch(n))}
+        self.vague_clock = next((unitless[n] for n in _VAGUE_TIMES if n in unitless), None)
+        """A time column whose name does not say which kind of time it holds."""
+        self.names_a_clock = bool(given.keys() & CLOCKS)
+        self.counts_log_calls = roles.get("step") == "_step" and "step" not in given
+
+    @property
+    def has_steps(self) -> bool:
+        figures = self.roles.keys() - {"step", "epoch", "workers", "planned_steps"}
+        return "step" in self.roles and bool(figures or self.scores or self.vague_clock)
+
+    def check(self, given: Mapping[str, str]) -> None:
+        for role, name in given.items():
+            if name and name not in self.names:
+                raise BenchError(
+                    f"--column {role}={name}: there is no such column. {suggest(name, self.names)}"
+                )
 
 
 def check_roles(columns: Mapping[str, str]) -> None:
@@ -40,49 +101,32 @@ def _without_unit(name: str) -> str:
     return _alphanumeric(re.sub(r"(?i)[ _(\[]+(?:s|secs?|seconds)[)\]]?$", "", name))
 
 
-def find_roles(header: Sequence[str], given: Mapping[str, str]) -> dict[str, int]:
-    """Map each role to its column. The result is empty if this row is not a step table's header."""
-    names = [cell.strip() for cell in header]
-    chosen = {role: names.index(name) for role, name in given.items() if name in names}
-    found = dict(chosen)
-    for role, known in ROLES.items():
-        if role in given or (role in CLOCKS and given.keys() & CLOCKS):
-            continue
-        for column, name in enumerate(names):
-            whole = _alphanumeric(name)
-            fits = whole == role.replace("_", "") or whole in known
-            fits |= _without_unit(name) in known and role != "step"
-            if fits and column not in found.values() and role != "score":
-                found.setdefault(role, column)
-    if "step" not in found or len(names) < 2:
-        return {}
-    if missing := [role for role in given if role not in chosen]:
-        raise BenchError(
-            f"--column {missing[0]}={given[missing[0]]}: there is no such column. "
-            f"{suggest(given[missing[0]], names)}"
-        )
-    return found
+def is_score(name: str) -> bool:
+    return bool(_SCORE.search(name)) and not _NOT_A_SCORE.search(name)
 
 
-def score_columns(header: Sequence[str], roles: Mapping[str, int]) -> dict[str, int]:
-    return {
-        name.strip()[:60]: column
-        for column, name in enumerate(header)
-        if column == roles.get("score") or (column not in roles.values() and _SCORE.search(name))
-    }
+def split_by_run(
+    header: Sequence[str], given: Mapping[str, str]
+) -> tuple[dict[str, dict[str, int]], Mapping[str, str]]:
+    """Split the `RUN - METRIC` columns of a W&B chart by run. Naming one of them picks its run."""
+    places = {name: n for n, name in reversed([*enumerate(header)])}
+    own = {n: n.rpartition(" - ") for n in header if " - " in n and f"{n}__MIN" in places}
+    shared = {name: places[name] for name in header if not own or " - " not in name}
+    runs = [own[name][0] for name in given.values() if name in own] or [
+        r for r, _, _ in own.values()
+    ]
+    by_run = {run: dict(shared) for run in runs or [""]}
+    for name, (run, _, metric) in own.items():
+        by_run.get(run, {})[metric] = places[name]
+    return by_run, {role: own[name][2] if name in own else name for role, name in given.items()}
 
 
-def vague_clock(header: Sequence[str]) -> int | None:
-    """Find a time column whose name does not say which kind of time it holds."""
-    names = (_without_unit(name.strip()) for name in header)
-    return next((n for n, name in enumerate(names) if name in _VAGUE_TIMES), None)
-
-
-def clock_role(name: str, steps: Sequence[float], times: Sequence[float]) -> str:
+def clock_role(name: str, by_step: Sequence[tuple[float, float]]) -> str:
     """Infer from its first rows which kind of time a vaguely named column holds."""
+    steps, times = [step for step, _ in by_step], [time for _, time in by_step]
     if times and min(times) > 1e9:
         return "timestamp"
-    pairs = [(b, d) for (a, b), (c, d) in pairwise(zip(steps, times, strict=True)) if c > a]
+    pairs = [(b, d) for (a, b), (c, d) in pairwise(by_step) if c > a]
     rising = all(later > earlier for earlier, later in pairs)
     if len(pairs) >= 2 and rising:
         # Elapsed time is near zero at step 0. A time of day or a slowly rising duration is not.

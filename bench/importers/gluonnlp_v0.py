@@ -6,7 +6,7 @@ from bench.importers import values
 from bench.importers.protocol import LoggedRun
 from bench.importers.scanning import INT, NAMESPACE, NUM, Match, Scanner, on
 
-# `Batch` counts micro-batches, from 0.
+# `Batch` counts micro-batches. Releases differ in whether it and `Epoch` count from 0 or 1.
 _PROGRESS = (
     rf"Batch: (?P<batch>{INT})/(?P<batches>{INT}), Loss=(?P<loss>{NUM}), lr={NUM} "
     rf"(?:Time cost=(?P<seconds>{NUM}) )?Thr?oughput=(?P<rate>{NUM}) samples/s"
@@ -23,6 +23,7 @@ class _Launch:
     run: LoggedRun | None = None
     training_began: float | None = None
     epoch: int = 0
+    first_epoch: int = 0
     batches_per_epoch: int = 0
     batches_done: int = 0
     awaits_total: bool = False
@@ -67,7 +68,10 @@ class GluonNlpV0(Scanner):
 
     @on(rf"Epoch: (?P<epoch>{INT}), {_PROGRESS}")
     def _progress_in_epoch(self, match: Match) -> None:
-        self._progress(match, int(match["epoch"]))
+        launch, epoch = self._launch, int(match["epoch"])
+        if not launch.batches_done and (launch.announcements or match["batch"].endswith("0")):
+            launch.first_epoch = min(epoch, 1)
+        self._progress(match, epoch - launch.first_epoch)
 
     @on(_PROGRESS)
     def _progress_with_no_epoch(self, match: Match) -> None:
@@ -78,10 +82,14 @@ class GluonNlpV0(Scanner):
 
     def _progress(self, match: Match, epoch: int) -> None:
         launch, run, now = self._launch, self._run(), self.timestamp(match)
-        done = epoch * int(match["batches"]) + int(match["batch"]) + 1
+        batch, interval = int(match["batch"]), values.count(launch.arguments.get("log_interval"))
+        from_zero = interval == 1 or batch % (interval or 10) > 0
+        done = epoch * int(match["batches"]) + batch + from_zero
         if done <= launch.batches_done:
             return  # another rank has logged this batch too
         step = done // launch.accumulation
+        if launch.announcements and now and match["seconds"] and not launch.batches_done:
+            launch.training_began = launch.training_began or now - float(match["seconds"])
         if not launch.batches_done and launch.training_began is None:
             run.timed_from_step, launch.training_began, run.timed_seconds = step, now, 0
         elif elapsed := values.elapsed(launch.training_began, now):
@@ -109,9 +117,16 @@ class GluonNlpV0(Scanner):
             return
         launch.awaits_total, seconds, now = False, float(match[1]), self.timestamp(match)
         if run.status != "completed":
-            launch.batches_done = (launch.epoch + 1) * launch.batches_per_epoch
+            whole = (launch.epoch + 1) * launch.batches_per_epoch
+            # An epoch that was cut short ends sooner than its remaining batches would take.
+            needed = (whole / launch.batches_done - 1) * (run.timed_seconds or 0)
+            since = (values.elapsed(launch.training_began, now) or 1e30) - (run.timed_seconds or 0)
+            limit = values.count(launch.arguments.get("training_steps"))
+            launch.batches_done = whole if limit or since + 2 > needed / 2 else launch.batches_done
             run.steps = launch.batches_done // launch.accumulation
-            if launch.epoch + 1 == values.count(launch.arguments.get("epochs")):
+            if limit and run.steps >= limit:
+                run.status, run.steps = "completed", limit
+            elif not limit and launch.epoch + 1 == values.count(launch.arguments.get("epochs")):
                 run.status = "completed"
         covers_all = not run.timed_from_step and seconds > 0.95 * (run.timed_seconds or 0)
         if not launch.epoch or covers_all:

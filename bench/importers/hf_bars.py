@@ -12,6 +12,8 @@ class Bar:
     total: int
     done: int = 0
     seconds: float = 0
+    evaluation_seconds: float = 0
+    """The part of `seconds` that went on evaluations."""
     seconds_by_step: Series = field(default_factory=Series)
 
     def move(self, done: int, seconds: float) -> None:

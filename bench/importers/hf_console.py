@@ -7,15 +7,17 @@ import re
 
 from bench.importers import values
 from bench.importers.hf_bars import UnnamedBars
+from bench.importers.hf_entries import is_summary
 from bench.importers.hf_launch import Launch, to_run
 from bench.importers.protocol import MAX_SCORES, is_plausible
 from bench.importers.scanning import CLOCK, INT, NUM, TABLE, Match, Scanner, on
 
 _COUNT = r"(\d[\d,]{0,18}+)\s"
 _BAR = (
-    rf"%\|[^|\n]{{0,400}}+\|\s*+(?P<done>{INT})/(?P<total>{INT}) \[(?P<clock>{CLOCK})"
+    rf"%(?:\|[^|\n]{{0,400}}+\|)?\s*+(?P<done>{INT})/(?P<total>{INT}) \[(?P<clock>{CLOCK})"
     rf"<[^,\]]{{0,20}}+,\s*+(?:(?P<rate>{NUM})|\?)\s?(?P<unit>it/s|s/it)"
 )
+_NAME_OF_TRAINING = re.compile(r"(?i)\b(?:train(?:ing)?|steps?):$")
 
 
 class HuggingFaceConsole(Scanner):
@@ -54,6 +56,10 @@ class HuggingFaceConsole(Scanner):
     def _accumulation(self, match: Match) -> None:
         self._launch.accumulation = values.count(match[1]) or 1
 
+    @on(rf"Num examples = {_COUNT}")
+    def _examples(self, match: Match) -> None:
+        self._launch.examples = self._launch.examples or values.count(match[1])
+
     @on(rf"Num Epochs = {_COUNT}")
     def _planned_epochs(self, match: Match) -> None:
         self._launch.planned_epochs = values.count(match[1])
@@ -72,7 +78,7 @@ class HuggingFaceConsole(Scanner):
         done, total = int(match["done"]), int(match["total"])
         seconds, launch = values.clock_seconds(match["clock"]), self._launch
         name = match.string[max(0, match.start() - 20) : match.start()].rstrip("0123456789")
-        name = name.rstrip(" ")
+        name, planned = name.rstrip(" "), launch.entries.run.planned_steps
         if name.endswith("Iteration:") and not launch.completed:
             rate = float(match["rate"] or 0)
             per_second = 1 / rate if rate and match["unit"] == "s/it" else rate
@@ -82,18 +88,24 @@ class HuggingFaceConsole(Scanner):
                 launch.entries.run.seconds.add(steps, launch.epochs.seconds)
         elif name.endswith("Epoch:") and not launch.completed:
             launch.epochs.epoch(done, seconds)
-        elif not name.endswith(":"):
+        elif not name.endswith(":") or _NAME_OF_TRAINING.search(name) or total == planned:
             if not launch.completed and launch.bars.restarts(done, total):
                 self._begin(UnnamedBars())
-            bars = self._next_bars if self._launch.completed else self._launch.bars
+            launch, outer = self._launch, self._launch.bars.outer
+            closes = outer and outer.done < done == total == outer.total  # drawn after the summary
+            bars = self._next_bars if launch.completed and not closes else launch.bars
             bars.move(done, total, seconds)
+            if bars.latest:
+                bars.latest.evaluation_seconds = launch.entries.evaluation_seconds.total_at(1e30)
 
     @on(r"\{(?='\w)" + TABLE.removeprefix(r"\{"))
     def _entry(self, match: Match) -> None:
         if match[0] == self._launch.last_entry:
             return  # another host has printed this entry too
+        if "'loss': 0.0000, 'learning_rate': 0.0000e+00" in match[0]:
+            return  # LLaMA-Factory prints these zeros for an entry that has no loss
         entry = values.numbers(match[0])
-        training = "train_runtime" in entry or {"loss", "epoch"} <= entry.keys()
+        training = is_summary(entry) or {"loss", "epoch"} <= entry.keys()
         ours = "epoch" in entry or any(name.endswith("_runtime") for name in entry)
         ours |= self._launch.announced or self._launch.in_progress
         if not training and not (ours and any(name.startswith("eval_") for name in entry)):
@@ -104,11 +116,13 @@ class HuggingFaceConsole(Scanner):
         if training and self._launch.completed:
             self._begin(self._next_bars)
         latest, at_loss = self._launch.bars.latest, self._launch.bars.at_loss
-        if training and epoch < self._launch.epoch and latest and latest is not at_loss:
+        if training and epoch < self._launch.epoch - 0.005 and latest and latest is not at_loss:
             # A relaunch with another batch size and no header shows as a new bar and a lower epoch.
             self._begin(UnnamedBars({latest.total: latest}, latest, latest))
         if "loss" in entry:
             self._launch.bars.at_loss = self._launch.bars.outer
+            if seconds := values.elapsed(self._launch.began, self.timestamp(match)):
+                self._launch.seconds_by_epoch.add(epoch, seconds)
         self._launch.entries.add(entry, epoch)
         if not self._launch.completed or training:
             self._launch.epoch = max(epoch, self._launch.epoch)

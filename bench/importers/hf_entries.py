@@ -23,6 +23,13 @@ _NOT_SCORES = (
 )
 
 
+def is_summary(entry: Mapping[str, float]) -> bool:
+    """If tokens are counted, every entry has a train_runtime, and not only the closing one."""
+    running = not entry.keys().isdisjoint({"loss", "train_tokens_per_second"})
+    closing = not entry.keys().isdisjoint({"train_loss", "train_samples_per_second"})
+    return "train_runtime" in entry and (closing or not running)
+
+
 @dataclass
 class LossSum:
     """Sums the loss over positions. Each logged loss is the mean since the one before it."""
@@ -67,7 +74,7 @@ class TrainerEntries:
     losses: LossSum = field(default_factory=LossSum)
 
     def add(self, entry: Mapping[str, float], at: float | None) -> None:
-        if "train_runtime" in entry:
+        if is_summary(entry):
             self.summary |= {name: value for name, value in entry.items() if is_plausible(value)}
             self.run.status = "completed"
         elif "loss" in entry and at is not None:
@@ -82,7 +89,7 @@ class TrainerEntries:
         # An evaluation after training may use the best checkpoint, and is not in train_runtime.
         self.run.score(None if self.summary else at, values.with_squad_names(scores))
         spent = sum(v for k, v in entry.items() if k.startswith("eval_") and k.endswith("_runtime"))
-        if spent > 0 and at and not self.summary:
+        if spent > 0 and at is not None and not self.summary:
             self.evaluation_seconds.accumulate(at, spent)
 
     def rescale(self, steps_per_position: float) -> None:
@@ -117,12 +124,21 @@ class TrainerEntries:
                 f"Training stopped at step {run.steps:,} of {run.planned_steps:,}."
                 + (" The logged rate counts them all." if counted == run.planned_steps else "")
             )
+        if counted and run.planned_steps and run.steps < counted != run.planned_steps:
+            run.warn(f"The logged rates imply {counted:,} steps, so the speed is unknown.")
+            run.timed_seconds = None
+            return
         if not run.resumed and counted and counted < run.steps:
             run.resumed, run.timed_from_step = True, run.steps - counted
         elif not run.resumed and not self._find_resume():
             return
         evaluations = self.evaluation_seconds
-        evaluating = evaluations.total_at(np.inf) - evaluations.total_at(run.timed_from_step)
+        evaluating = evaluations.total_at(np.inf) - evaluations.total_at(run.timed_from_step or -1)
+        first = self.losses.totals.x[0] if self.losses.totals else 0
+        unseen = first - run.timed_from_step - (self.losses.first_gap or first)
+        if unseen > 0 and evaluating * unseen > 0.02 * runtime * (run.steps - first):
+            run.warn("The log lacks its first entries, so the time of its evaluations is unknown.")
+            return
         run.timed_seconds = runtime - evaluating if evaluating < runtime else runtime
         if 0 < evaluating < runtime:
             run.warn(
@@ -142,9 +158,14 @@ class TrainerEntries:
     def _set_batch(self, mean: float) -> None:
         """Record the mean batch size, which a small last batch puts below the global one."""
         run, stated = self.run, self.run.global_batch
-        if not is_plausible(mean) or (stated and not 0.5 < mean / stated < 1.002):
+        if not is_plausible(mean):
             return
-        if abs(mean - round(mean)) < 0.001 * mean and stated in (None, round(mean)):
+        if stated and not 0.5 < mean / stated < 1.05:
+            run.warn(f"The header has a batch of {stated:,}, but the rates imply {mean:,.4g}.")
+            run.global_batch = None
+        elif stated and mean / stated > 1.002:
+            return  # the rates are rounded
+        elif abs(mean - round(mean)) < 0.001 * mean and stated in (None, round(mean)):
             run.global_batch = round(mean)
         else:
             run.samples_per_step = mean

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from bench.importers import values
-from bench.importers.hf_entries import STACK, TrainerEntries
+from bench.importers.hf_entries import STACK, TrainerEntries, is_summary
 from bench.importers.protocol import LoggedRun
 from bench.importers.scanning import INT, TABLE, Match, Scanner, on
 
@@ -68,13 +68,13 @@ class TrainerFiles(Scanner):
             if entries.summary and "loss" in entry:  # training went on after an earlier end
                 entries.summary, entries.run.status = {}, "interrupted"
                 entries.run.resumed, entries.run.timed_from_step = True, self._ended_at
-            if "train_runtime" in entry:
+            if is_summary(entry):
                 self._ended_at = int(step)
             entries.add(entry, step)
             self._last_step, self._last_epoch = int(step), entry.get("epoch", 0)
         elif step is None and any(n == "train_runtime" or n.startswith("eval_") for n in entry):
             entries = entries or self._begin()
-            if "train_runtime" not in entry and not entries.run.steps:
+            if not is_summary(entry) and not entries.run.steps:
                 entries.run.status = "completed"
             entries.add(entry, None)
 

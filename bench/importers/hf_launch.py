@@ -16,6 +16,9 @@ class Launch:
     rank_batch: int | None = None
     accumulation: int = 1
     planned_epochs: int | None = None
+    examples: int | None = None
+    seconds_by_epoch: Series = field(default_factory=Series)
+    """From the time stamps of the entries, where a tool has added them."""
     bars: UnnamedBars = field(default_factory=UnnamedBars)
     epochs: EpochBars = field(default_factory=EpochBars)
     classic: bool = False
@@ -53,7 +56,16 @@ def to_run(launch: Launch) -> LoggedRun | None:
         run.steps = run.timed_seconds = run.planned_steps = None
     # Early Trainers, and scripts that use no Trainer, print no summary.
     reached_plan = (run.steps or 0) >= (run.planned_steps or 1e99)
-    if only_evaluated or launch.printed_completion or reached_plan:
+    if launch.printed_completion and not launch.completed and run.steps and run.planned_steps:
+        # The last steps may have no entry. A tool that is told to abort prints its completion too.
+        reached_plan = run.steps + max(1, launch.entries.losses.first_gap) > run.planned_steps
+        if reached_plan and run.steps < run.planned_steps:
+            run.timed_to_step, run.steps = run.steps, run.planned_steps
+        elif not reached_plan:
+            run.warn(f"Training stopped at step {run.steps:,} of {run.planned_steps:,}.")
+    elif launch.printed_completion and not launch.completed:
+        reached_plan = not 0 < launch.epoch < (launch.planned_epochs or 0) - 1
+    if only_evaluated or reached_plan:
         run.status = "completed"
     return run
 
@@ -88,14 +100,37 @@ def _complete_trainer(launch: Launch) -> None:
     bar = launch.bars.training(run.planned_steps, entries.summary.get("train_runtime"))
     if bar:
         run.steps, run.planned_steps, run.seconds = bar.done, bar.total, bar.seconds_by_step
-    elif entries.summary and launch.epoch and launch.epoch == launch.planned_epochs:
+    elif launch.epoch and launch.epoch == launch.planned_epochs:
         run.steps = run.planned_steps
+    elif launch.epoch:
+        run.steps = _steps_from_epoch(launch)
+    if not bar and run.steps and not entries.summary and (stamps := launch.seconds_by_epoch):
+        for epoch, seconds in zip(stamps.x, stamps.y, strict=True):
+            evaluating = entries.evaluation_seconds.total_at(epoch - 1e-9)
+            run.seconds.add(round(epoch / launch.epoch * run.steps), seconds - evaluating)
+        if run.seconds and run.seconds.x[-1] == run.steps:
+            run.timed_seconds = run.seconds.y[-1]
     if not entries.summary:
         run.steps = run.steps or (0 if launch.announced and not run.loss else None)
         if bar:
             _time_by_bar(run, bar)
     _convert_epochs_to_steps(launch)
     entries.complete_run()
+
+
+def _steps_from_epoch(launch: Launch) -> int | None:
+    """Work out the steps from the last epoch, if the header's plan and data size agree."""
+    run, epochs = launch.entries.run, launch.planned_epochs
+    if not (run.planned_steps and run.global_batch and launch.examples and epochs):
+        return None
+    per_epoch = run.planned_steps / epochs
+    rounding = per_epoch * (0.005 if round(launch.epoch, 2) == launch.epoch else 0.00005)
+    agree = abs(per_epoch - launch.examples / run.global_batch) < 1.5 and per_epoch.is_integer()
+    if not agree or rounding > max(0.5, 0.01 * per_epoch * launch.epoch):
+        run.warn("The log has no progress bar, and its epochs do not give the steps exactly.")
+        return None
+    run.warn("The log has no progress bar, so the steps are inferred from its last epoch.")
+    return min(run.planned_steps, round(per_epoch * launch.epoch))
 
 
 def _convert_epochs_to_steps(launch: Launch) -> None:
@@ -109,9 +144,9 @@ def _convert_epochs_to_steps(launch: Launch) -> None:
 
 def _time_by_bar(run: LoggedRun, bar: Bar) -> None:
     """Time the run by its bar. After a resume, the bar jumps from 0 to the checkpoint's step."""
-    run.timed_seconds = bar.seconds
+    run.timed_seconds = bar.seconds - bar.evaluation_seconds
     if len(bar.seconds_by_step) > 1 and not run.resumed:
         step, seconds = bar.seconds_by_step.x[0], bar.seconds_by_step.y[0]
         if step * (bar.seconds - seconds) > 10 * (seconds + 1) * (bar.done - step):
             run.resumed, run.timed_from_step = True, int(step)
-            run.timed_seconds = bar.seconds - seconds
+            run.timed_seconds -= seconds

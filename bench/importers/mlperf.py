@@ -86,9 +86,13 @@ class MlPerf(Scanner):
             run.score(now - launch.began, {n: s for n, s in known.items() if s is not None})
         elif key == "eval_start":
             launch.evaluation_began = now
-        elif key == "eval_stop":
+        elif key in ("eval_stop", "epoch_start", "block_start"):
+            # If training starts again before an evaluation stops, the two run side by side.
             if spent := values.elapsed(launch.evaluation_began, now):
                 launch.evaluation_seconds.accumulate(now - launch.began, spent)
+            if key != "eval_stop" and launch.evaluation_began is not None:
+                launch.evaluation_seconds.accumulate(now - launch.began, 0)
+                run.warn("Evaluation ran beside training, so its time is not subtracted.")
             launch.evaluation_began = None
         elif key == "tracked_stats" and isinstance(value, dict):
             run.logged_rate = _number(value.get("throughput")) or run.logged_rate

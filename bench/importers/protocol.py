@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from array import array
 from bisect import bisect_right
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import ClassVar, Literal
 
@@ -110,7 +110,9 @@ class LoggedRun(LoggedFigures, _Identity):
 
     def digest(self) -> str:
         """Hash what was read, so that one log saved in two ways counts as one run."""
-        return text_digest([json.dumps(vars(self), default=lambda s: [s.x.tolist(), s.y.tolist()])])
+        later = {each.name for each in fields(self) if each.kw_only}  # stored digests lack these
+        read = {name: value for name, value in vars(self).items() if name not in later}
+        return text_digest([json.dumps(read, default=lambda s: [s.x.tolist(), s.y.tolist()])])
 
 
 class Importer(ABC):
@@ -121,6 +123,10 @@ class Importer(ABC):
 
     format: ClassVar[str]
     """The format's name in messages."""
+    is_last_resort = False
+    """Whether to use this importer only for a file in which no other one finds steps."""
+    file_name = ""
+    """The name of the file that is being read."""
 
     def __init__(self, columns: Mapping[str, str]) -> None:
         self.columns = columns

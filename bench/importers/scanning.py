@@ -49,6 +49,7 @@ class Scanner(Importer):
         self._handlers = [(each, m) for m in members for each in getattr(m, "patterns", ())]
         self._text, self._position, self._dropped = "", 0, 0
         self._last_time_of_day = 0.0
+        self._line, self._counted_to = 1, 0
         self.start()
 
     @abstractmethod
@@ -69,6 +70,14 @@ class Scanner(Importer):
     def offset(self, match: Match) -> int:
         """Return the position of the match in the whole text."""
         return self._dropped + match.start()
+
+    def line_number(self, match: Match) -> int:
+        self._count_lines(match.start())
+        return self._line
+
+    def _count_lines(self, position: int) -> None:
+        self._line += self._text.count("\n", self._counted_to, position)
+        self._counted_to = max(self._counted_to, position)
 
     def timestamp(self, match: Match) -> float | None:
         """Return the time, in seconds, that the logger printed before this message."""
@@ -102,5 +111,7 @@ class Scanner(Importer):
                 self._position = match.end()
                 self._handlers[number][1](self, match)
         dropped = max(0, limit - _LOOK_BACK)
+        self._count_lines(dropped)
+        self._counted_to -= dropped
         self._position = max(self._position, limit) - dropped
         self._text, self._dropped = self._text[dropped:], self._dropped + dropped

@@ -27,7 +27,8 @@ _OPTION = re.compile(
 _NEXT_KEY = re.compile(r"\s([A-Za-z_][\w.]*)\s*=")
 # A command line may have words of its own such as lr=0.1.
 _NEXT_KEY_OF_A_COMMAND = re.compile(
-    r"\s(label|log|cwd|workers|global_batch|micro_batch|precision|padding|env\.\w+)\s*="
+    r"\s(label|log|cwd|workers|global_batch|micro_batch|precision|padding|pattern"
+    r"|(?:env|column)\.\w+)\s*="
 )
 
 

@@ -11,7 +11,7 @@ from bench.collect.nvml import Nvml
 from bench.collect.progress import RunProgress
 from bench.collect.sampler import SAMPLE_SECONDS, Sampler
 from bench.errors import BenchError
-from bench.importers import reading
+from bench.importers import columns, reading, step_lines
 from bench.importers.protocol import LoggedRun
 from bench.importers.storing import check_given, write_log_events
 from bench.jobs.arms import Arm, refuse_if_empty
@@ -32,8 +32,8 @@ _NOTE = (
 )
 _UNREADABLE_LOG = (
     "The command ran, but its log cannot be read, so only its wall clock and memory are known. If "
-    "it trains with PyTorch, run it with --script, which needs no log. Otherwise name a log with "
-    "log=PATH. {}"
+    "it trains with PyTorch, run it with --script, which needs no log. Otherwise give the arm "
+    "log=PATH, pattern=REGEX or column.ROLE=NAME, which stand for --pattern and --column. {}"
 )
 
 
@@ -42,7 +42,18 @@ class CommandArm(PlannedArm):
     noun = "command"
     trains_the_job = is_paced = False
     description = "Your own training command, sampled from outside and read by its log"
-    keys = ("run", "log", "cwd", "workers", "global_batch", "micro_batch", "precision", "padding")
+    keys = (
+        "run",
+        "log",
+        "cwd",
+        "workers",
+        "global_batch",
+        "micro_batch",
+        "precision",
+        "padding",
+        "pattern",
+        *(f"column.{role}" for role in columns.ROLES),
+    )
 
     label: str
     program: Program
@@ -50,14 +61,23 @@ class CommandArm(PlannedArm):
     """A file or folder to read in place of the command's output."""
     given: dict[str, Any]
     """What the user said about the training, such as its global batch."""
+    reading_keys: dict[str, str]
+    """`pattern` and `column.ROLE`, which say how to read the log."""
 
     @classmethod
     def from_typed(cls, arm: Arm) -> "CommandArm":
         settings = {key: str(value) for key, value in arm.settings.items()}
         refuse_if_empty(arm.stack, settings, "log")
         program, log = Program.of(arm, cls.keys), settings.get("log")
+        how = {
+            key: settings.pop(key)
+            for key in list(settings)
+            if key.startswith(("pattern", "column."))
+        }
+        if "pattern" in how:
+            step_lines.user_format([how["pattern"]])  # refuses a bad one before the command runs
         facts = {key: value for key, value in settings.items() if key not in ("run", "cwd", "log")}
-        return cls(arm.label, program, log, check_given(facts, f"--stack {arm.label}"))
+        return cls(arm.label, program, log, check_given(facts, f"--stack {arm.label}"), how)
 
     @property
     def variables(self) -> Mapping[str, str]:
@@ -65,7 +85,7 @@ class CommandArm(PlannedArm):
 
     def stored(self, plan: Plan) -> StoredCommand:
         log = {"log": self.log} if self.log else {}
-        settings = self.program.settings | log | self.given
+        settings = self.program.settings | log | self.given | self.reading_keys
         position, env = plan.arms.index(self), plan.stored_env(self)
         return StoredCommand(label=self.label, position=position, settings=settings, env=env)
 
@@ -136,8 +156,10 @@ class _CommandRun(LiveRun):
     def _read_log(self, started_at: float) -> LoggedRun:
         arm = self._arm
         source = Path(arm.program.folder, arm.log) if arm.log else self.folder / _OUTPUT
+        roles = {key.removeprefix("column."): name for key, name in arm.reading_keys.items()}
+        patterns = [roles.pop("pattern")] if "pattern" in roles else []
         try:
-            found = reading.read_paths([source], {}, lambda _: None)
+            found = reading.read_paths([source], roles, lambda _: None, patterns)
         except BenchError as error:
             self.events.write("note", text=_UNREADABLE_LOG.format(error))
             return LoggedRun(CommandArm.noun)

@@ -131,8 +131,15 @@ _WORDING: dict[Kind, str | Callable[..., str]] = {
     ),
     "logged_rate_off": lambda logged, unit, rate: (
         f"The logged rate is {units.number(logged)} {unit}, but the whole job did "
-        f"{units.number(rate)} samples/s, from the work done over the time taken. Quote that."
+        f"{units.number(rate)} samples/s, from the work done over the time taken."
     ),
+    "rates_conflict": lambda logged, rate: (
+        f"The log says {units.number(logged)} samples/s, but its steps, times and batch give "
+        f"{units.number(rate)}, so the speed is unknown. Check the batch. If the logged rate is "
+        "one rank's, set workers; to ignore it, add --column samples_per_second= with no name."
+    ),
+    "stated_speed": "The speed is the log's own mean rate. The log has too little to check it.",
+    "end_untimed": "The log does not time the steps after {step:,}, so the speed leaves them out.",
     "no_batch": lambda key, imported: (
         "The log does not say how many samples a step had, so there is no speed. "
         f"{'Import it again with --set' if imported else 'Give the arm'} {key}=N."

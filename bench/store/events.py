@@ -109,6 +109,12 @@ class LoggedFigures:
     final_loss: float | None = None
     """The last loss that was logged."""
     peak_gpu_allocated_bytes: int | None = None
+    timed_to_step: int | None = field(default=None, kw_only=True)
+    """Set this if `timed_seconds` ends before `steps`."""
+    stated_speed: float | None = field(default=None, kw_only=True)
+    """The log's own mean samples per second of all ranks, for use if it lacks a batch or times."""
+    logged_rate_range: tuple[float, float] | None = field(default=None, kw_only=True)
+    """The lowest and highest logged samples per second, which a speed must roughly agree with."""
 
 
 class Totals(Stored, LoggedFigures):

@@ -151,4 +151,6 @@ def test_several_logs_in_one_file_give_what_they_give_apart(data, tmp_path):
 
 @pytest.mark.slow
 def test_a_real_trainer_whole_stopped_early_and_resumed(tmp_path):
-    check_real_trainer_logs(sys.executable, tmp_path)
+    from tests.trainer_script import LOGGING
+
+    check_real_trainer_logs(sys.executable, tmp_path, LOGGING)

@@ -27,11 +27,11 @@ def test_a_plain_trainer_script_beside_a_stack(tmp_path):
 
 
 def test_commands_that_fail_or_log_nothing_cost_only_themselves(tmp_path):
-    (tmp_path / "steps").write_text("step,elapsed\n10,5\n")
+    (tmp_path / "steps").write_text("step,spent\n10,5\n")
     arms = stacks(
         "command:run=false,label=fails",
         "command:run=true,label=silent",
-        'command:run="cp steps copy",log=copy,global_batch=6,label=good',
+        'command:run="cp steps copy",log=copy,global_batch=6,label=good,column.elapsed_seconds=spent',
     )
     bench("run", *arms, code=1, cwd=tmp_path, env={"CUDA_LAUNCH_BLOCKING": "1"})
     bench("resume", tmp_path / "results", "--add-repeats", 1, code=1)
@@ -44,6 +44,12 @@ def test_commands_that_fail_or_log_nothing_cost_only_themselves(tmp_path):
     assert all(fix in " ".join(runs[1]["warnings"]) for fix in ("--script", "log=PATH"))
     assert [run["samples_per_second"] for run in runs[2:4]] == [12, 12]
     assert "CUDA_LAUNCH_BLOCKING=1 is set" in " ".join(runs[2]["warnings"])
+
+
+def test_a_commands_own_lines_are_read_by_a_pattern(tmp_path):
+    pattern = r"pattern='it (?P<step>\d+) at (?P<elapsed_seconds>\d+)'"
+    bench("run", f"--stack=command:run=echo it 10 at 5,global_batch=6,{pattern}", cwd=tmp_path)
+    assert [run["samples_per_second"] for run in show(tmp_path / "results")] == [12]
 
 
 def test_no_descendant_outlives_bench_even_in_a_session_of_its_own(tmp_path):

@@ -5,7 +5,9 @@ from __future__ import annotations
 import functools
 import math
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,6 +24,9 @@ _PAIRS += [
 ]
 _TEXTS = ("text", "sentence")
 _LABELS = ("label", "labels", "class", "gold_label", "is_duplicate")
+_MISSING = ("n/a", "#n/a", "<na>", "null", "?")
+_PERHAPS_MISSING = ("na", "none", "unknown", "missing")
+_MAX_CHECKED_LABELS = 1000
 
 
 class Row(NamedTuple):
@@ -76,7 +81,30 @@ def _read(path: Path, wanted: tuple[str, ...], _version: object) -> list[Row]:
             f"{path}: only the first row has the label {found[0].label!r}, so it looks like a "
             "header. Give the columns by name, or remove the row."
         )
+    if stray := _stray_label(Counter(row.label for row in found)):
+        number = 1 + skipped + [row.label for row in found].index(stray[0])
+        raise BenchError(
+            f"{path}, row {number}: the label {stray[0]!r} would be a class of its own, but "
+            f"{stray[1]}. Correct or remove it."
+        )
     return found
+
+
+def _stray_label(counts: Counter[str]) -> tuple[str, str] | None:
+    """Find a label that is probably a slip, and say why."""
+    ranked = [label for label, _ in counts.most_common(_MAX_CHECKED_LABELS)]
+    for position, label in enumerate(ranked):
+        commoner = ranked[:position]
+        if twins := [each for each in commoner if len(each) > 1 and each.lower() == label.lower()]:
+            return label, f"it differs from {twins[0]!r} only in case"
+        is_rare = len(commoner) > 1 and counts[label] * 20 < counts[commoner[-1]]
+        if label.lower() in _MISSING or (is_rare and label.lower() in _PERHAPS_MISSING):
+            return label, "it marks a missing value"
+        if is_rare and not label.isdigit() and all(each.isdigit() for each in commoner):
+            return label, "the other labels are numbers"
+        if is_rare and (similar := get_close_matches(label, commoner, 1, 0.85)):
+            return label, f"it is rare, and spelled much like {similar[0]!r}"
+    return None
 
 
 def _columns(
