@@ -31,7 +31,8 @@ def test_commands_that_fail_or_log_nothing_cost_only_themselves(tmp_path):
     arms = stacks(
         "command:run=false,label=fails",
         "command:run=true,label=silent",
-        'command:run="cp steps copy",log=copy,global_batch=6,label=good,column.elapsed_seconds=spent',
+        'command:run="cp steps copy",log=copy,global_batch=6,label=good,'
+        "column.elapsed_seconds=spent",
     )
     bench("run", *arms, code=1, cwd=tmp_path, env={"CUDA_LAUNCH_BLOCKING": "1"})
     bench("resume", tmp_path / "results", "--add-repeats", 1, code=1)
