@@ -39,6 +39,12 @@ def _inline_toml(value: object) -> object:
         raise ValueError('Write it like [{pattern="embeddings", learning_rate=1e-5}]') from None
 
 
+def _joined(names: object) -> object:
+    """Write a list of names, or names with commas between them, in one way."""
+    names = names.split(",") if isinstance(names, str) else names
+    return ",".join(sorted({str(n).strip() for n in names})) if isinstance(names, list) else names
+
+
 def _steps_or_duration(value: object) -> int | str:
     text = str(value).removesuffix(".0")
     if text.isdecimal():
@@ -114,18 +120,23 @@ class Recipe(Keys):
     schedule_power: Annotated[Number, Field(gt=0)] = 1.0
     parameter_groups: Annotated[list[ParameterGroup], BeforeValidator(_inline_toml)] = []
     pretrained: bool = True
+    lora_rank: Annotated[Count, Field(le=4096)] = 0
+    lora_alpha: Annotated[Number, Field(gt=0)] = 16.0
+    lora_targets: Annotated[Name, BeforeValidator(_joined)] = "all-linear"
 
     def values(self) -> dict[str, Any]:
-        """Cache keys and checkpoints hold a digest of these values. `pretrained` is left out at
-        its default, so that the digests made before the key existed stay valid."""
-        return self.model_dump(by_alias=True, exclude={"pretrained"} if self.pretrained else None)
+        """Cache keys and checkpoints hold a digest of these values. Later keys are left out where
+        they change nothing, so that the digests made before they existed stay valid."""
+        unused = set() if self.lora_rank else {"lora_rank", "lora_alpha", "lora_targets"}
+        unused |= {"pretrained"} if self.pretrained else set()
+        return self.model_dump(by_alias=True, exclude=unused)
 
 
 class Execution(Keys):
     """The keys that decide how the recipe is computed. None means `auto`, not yet resolved."""
 
     precision: Annotated[Literal["fp32", "bf16", "fp16"] | None, _word_for_none("auto")]
-    padding: Literal["max_length", "longest"]
+    padding: Literal["max_length", "longest", "packed"]
     micro_batch: Annotated[Positive | None, _word_for_none("auto")]
     threads: Annotated[Positive | None, _word_for_none("auto")]
     scheduling: Annotated[Literal["batch", "normal"] | None, _word_for_none("auto")]

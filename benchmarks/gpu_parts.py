@@ -198,7 +198,9 @@ def setting_effects(setup: Setup) -> Iterator[Figures]:
         setup.arm(precision="fp32", tf32=True),
         *(setup.arm(precision=name) for name in precisions if name != execution.precision),
         *(setup.arm(stack) for stack in setup.other_stacks()),
+        setup.arm(padding="packed", micro_batch=batch),
         setup.arm(compile=True),
+        setup.arm(padding="packed", micro_batch=batch, compile=True),
     ]
     yield from _speeds(setup, [setup.harnessed("settings", setup.timed_launch(a)) for a in arms])
 

@@ -3,6 +3,7 @@
 import gc
 import json
 import os
+import pkgutil
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -13,12 +14,12 @@ import torch.distributed as dist
 import transformers
 from transformers.trainer_pt_utils import get_length_grouped_indices
 
-from bench.tasks.squad.training import SquadWorkload
 from bench.wire.channel import Channel
 from bench.wire.events import EventFile
 from bench.wire.messages import Train
 from bench.wire.rank_config import RankConfig
-from bench.worker.encoders import spare_mask_check
+from bench.worker import lora
+from bench.worker.masks import spare_mask_check
 from bench.worker.peak_flops import matrix_product_peak
 from bench.worker.peak_memory import PeakMemory
 from bench.worker.place import Place, join_torch
@@ -65,8 +66,12 @@ def trainer(scratch: str, rank: int, descriptor: int, events_path: str) -> None:
     rows: list[dict[str, Any]] = []
     for index in np.concatenate([stream.step(number) for number in timed_steps]):
         one = workload.collate(np.array([index]), int(workload.lengths(np.array([index]))[0]))
-        row = {name: tensor[0].tolist() for name, tensor in one.inputs.items()}
-        rows.append(row | {f"{end}_positions": one.targets[end].item() for end in ("start", "end")})
+        row = {name: tensor[0].tolist() for name, tensor in one.inputs.items() if tensor.ndim == 2}
+        if job["task"] == "causal_lm":
+            row["labels"] = workload.labels(np.array([index]), len(row["input_ids"]))[0].tolist()
+        else:
+            row |= {f"{end}_positions": one.targets[end].item() for end in ("start", "end")}
+        rows.append(row)
     assert len(timed_steps) >= untimed, "the warm-up must fit in one epoch"
 
     if config.options["grouped"]:
@@ -118,7 +123,8 @@ def trainer(scratch: str, rank: int, descriptor: int, events_path: str) -> None:
         disable_tqdm=True,
     )
     tokenizer = transformers.AutoTokenizer.from_pretrained(config.options["model"])
-    padding = transformers.DataCollatorWithPadding(tokenizer)
+    pads_labels = "DataCollatorForSeq2Seq" if "labels" in rows[0] else "DataCollatorWithPadding"
+    padding = getattr(transformers, pads_labels)(tokenizer)
     InOrder(model, arguments, padding, rows, callbacks=[Paced()]).train()
 
 
@@ -131,7 +137,7 @@ def _granted(channel: Channel) -> int:
     return request.steps if isinstance(request := channel.wait(), Train) else 0
 
 
-def _join(scratch: str, rank: int) -> tuple[RankConfig, SquadWorkload, Any]:
+def _join(scratch: str, rank: int) -> tuple[RankConfig, Any, Any]:
     config = RankConfig(**json.loads(Path(scratch, "config.json").read_text()))
     assert (config.job["dropout"], config.job["attention"]) == (0.1, "default"), "the model's own"
     if config.job["scheduling"] == "batch":
@@ -139,10 +145,16 @@ def _join(scratch: str, rank: int) -> tuple[RankConfig, SquadWorkload, Any]:
     if config.workers > 1:  # a plain script on one device starts no process group
         device, meeting = torch.device(config.device), Path(scratch, "meeting")
         join_torch(Place(rank, config.workers, rank, device, meeting, config.timeout_seconds))
-    model = transformers.AutoModelForQuestionAnswering.from_pretrained(config.initial_state)
+    model = getattr(transformers, config.model_class).from_pretrained(config.initial_state)
     for parameter in model.parameters():
         parameter.data = parameter.data.clone()  # aligned, as bench's are
+    if config.job["lora_rank"]:
+        lora.add_adapters(model, config.job)
     gc.freeze()
     gc.enable()
     assert config.train_folder
-    return config, SquadWorkload(Path(config.train_folder), config.job), model
+    return (
+        config,
+        pkgutil.resolve_name(config.workload)(Path(config.train_folder), config.job),
+        model,
+    )

@@ -19,7 +19,7 @@ import click
 from bench.analysis import intervals
 from bench.collect.nvml import Nvml
 from bench.jobs.arms import parse_arms
-from bench.jobs.load import read_job
+from bench.jobs.load import FULL_JOB, read_job
 from bench.launch.local_ranks import LocalRanks, RankFailed
 from bench.launch.rank_group import RankGroup
 from bench.launch.rank_run import RankRun
@@ -150,14 +150,19 @@ def take_turns(contestants: Sequence[Contestant], turns: int, steps: int) -> lis
 
 
 def race(
-    names: Sequence[str], settings: Mapping[str, Any], repeats: int, untimed: int, steps: int
+    names: Sequence[str],
+    settings: Mapping[str, Any],
+    repeats: int,
+    untimed: int,
+    steps: int,
+    job: str = FULL_JOB,
 ) -> None:
     """Print the first contestant's speed over each other's. Each is an arm, or a script with
     an arm's keys. Each repeat has other samples, which are the same for all contestants."""
     kinds = [name.partition(":")[0] for name in names]
     arms = [replace(arm, stack="ddp") if arm.stack in SCRIPTS else arm for arm in parse_arms(names)]
     overrides = {"data.train": str(TRAIN), "max_eval_examples": 0, "epochs": 100, **settings}
-    plan = make_plan(Request(arms, read_job("squad2-roberta-large"), overrides, mode="lockstep"))
+    plan = make_plan(Request(arms, read_job(job), overrides, mode="lockstep"))
     click.echo(f"{plan.host.hardware}; {repeats} repeats of {untimed} + {steps} steps")
     rounds = []
     for repeat in range(repeats):

@@ -27,7 +27,7 @@ except ImportError as error:
 class DeepSpeed(Runner):
     """DeepSpeed ZeRO: stage 1 shards the optimizer's state, 2 also gradients, 3 also weights."""
 
-    resumable = True
+    resumable = shards_state = True
 
     @dataclass(frozen=True)
     class Options:
@@ -55,6 +55,11 @@ class DeepSpeed(Runner):
             return "Stage 3 swaps the weights under a compiled model. Set compile=false or stage=2."
         return None
 
+    @property
+    def shards_weights(self) -> bool:
+        # With bf16 weights, the exact ones are needed once more after DeepSpeed has sharded them.
+        return self.options.stage == 3 and not self.options.mixed_precision
+
     def prepare(
         self, model: torch.nn.Module, make_optimizer: MakeOptimizer, micro_batches: int
     ) -> None:
@@ -63,11 +68,14 @@ class DeepSpeed(Runner):
         # module is taken from sys.modules, since the attribute deepspeed.comm.torch is torch.
         vars(sys.modules["deepspeed.comm.torch"])["build_shm_op"] = lambda: None
         bf16_weights = self.options.mixed_precision and self.job["precision"] == "bf16"
-        exact = {n: p.detach().cpu().clone() for n, p in model.named_parameters() if bf16_weights}
+        rounded = (each for each in model.named_parameters() if bf16_weights)
+        exact = {name: p.detach().cpu().clone() for name, p in rounded if p.requires_grad}
+        # The optimizer's groups depend on the parameters' shapes, which sharding takes away.
+        optimizer, config = make_optimizer(model), self._config(micro_batches, bf16_weights)
+        if self.shards_weights:
+            deepspeed.zero.Init(model, config_dict_or_path=config, dtype=torch.float32)
         self.model, self.optimizer, _, _ = deepspeed.initialize(
-            model=model,
-            optimizer=make_optimizer(model),
-            config=self._config(micro_batches, bf16_weights),
+            model=model, optimizer=optimizer, config=config
         )
         # For fp16 autocast, DeepSpeed makes its own loss scaler, which unscales only after ZeRO has
         # clipped, and once for each parameter group. `step` gives it bench's scale instead.
@@ -110,7 +118,6 @@ class DeepSpeed(Runner):
             if count == len(step.batches):
                 step.begin_update()
             self.model.step()  # before the last micro-batch, this only counts
-        # record_reduction is not called: ZeRO also communicates in both passes and the update.
         norm = torch.as_tensor(self.model.get_global_grad_norm())  # infinite if it skipped the step
         step.update_loss_scale(norm)
         step.record_update(norm, self.optimizer.param_groups[0]["lr"])

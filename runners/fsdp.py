@@ -21,7 +21,7 @@ except ImportError as error:
 class FSDP(Runner):
     """FSDP2: weights, gradients and optimizer state sharded over the ranks, layer by layer."""
 
-    resumable = True
+    resumable = shards_state = True
 
     @dataclass(frozen=True)
     class Options:
@@ -36,6 +36,10 @@ class FSDP(Runner):
         if settings["optimizer"] == "adafactor":
             return "Adafactor needs whole matrices, and FSDP shards them. Set optimizer=adamw."
         return None
+
+    @property
+    def shards_weights(self) -> bool:
+        return True
 
     def prepare(
         self, model: torch.nn.Module, make_optimizer: MakeOptimizer, micro_batches: int
@@ -60,7 +64,6 @@ class FSDP(Runner):
             self.model.set_requires_gradient_sync(sync)
             # FSDP averages over ranks, and the step's gradient is their sum.
             (step.loss(self.model, batch) * self.place.size).backward()
-        # record_reduction is not called: gathers and reductions run all through both passes.
         step.update(self.optimizer)
 
     def after_evaluation(self) -> None:

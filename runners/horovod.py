@@ -58,7 +58,7 @@ class Horovod(Runner):
             named_parameters=model.named_parameters(),
             backward_passes_per_step=1 if options.sync_every_micro_batch else micro_batches,
             compression=getattr(hvd.Compression, options.compression),
-            groups=_groups(list(model.parameters()), options.groups),
+            groups=_groups([p for p in model.parameters() if p.requires_grad], options.groups),
         )
         # The wrapper loses the flag that lets a fused optimizer skip an overflow without a sync.
         self.optimizer._step_supports_amp_scaling = plain.defaults.get("fused")

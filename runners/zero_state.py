@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from bench.worker.place import Place
+from bench.worker.tensors import OnDemand
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
@@ -17,13 +18,21 @@ class ZeroState:
         from deepspeed import utils
 
         self._utils, self._zero, self._place = utils, zero, place
-        self._parameters: dict[str, Any] = dict(model.named_parameters())
+        self._all: dict[str, Any] = dict(model.named_parameters())
+        self._parameters = {name: each for name, each in self._all.items() if each.requires_grad}
         self._stage_3 = hasattr(zero, "fp32_partitioned_groups_flat")
 
-    def weights(self) -> dict[str, torch.Tensor]:
-        """Return the fp32 master copy of the weights."""
-        read = self._utils.safe_get_full_fp32_param
-        return {name: read(parameter).cpu() for name, parameter in self._parameters.items()}
+    def weights(self) -> Mapping[str, torch.Tensor]:
+        """Return the fp32 master copy of the weights. Frozen ones have no copy but their own."""
+        return OnDemand(self._all, self._weight)
+
+    def _weight(self, name: str) -> Any:
+        from deepspeed.runtime.zero import GatheredParameters
+
+        if name in self._parameters:
+            return self._utils.safe_get_full_fp32_param(self._all[name]).cpu()
+        with GatheredParameters(self._all[name]):
+            return self._all[name].detach().to("cpu", torch.float32, copy=True)
 
     def load_weights(self, weights: Mapping[str, torch.Tensor]) -> None:
         for name, whole in weights.items():
@@ -46,12 +55,13 @@ class ZeroState:
         self._create(next(iter(state.values()))["step"])
         self._link()
         for name, parameter in self._parameters.items():
+            saved = state[name]
             for key in _MOMENTS:
                 if self._stage_3:
-                    own = self._slice(state[name][key])
+                    own = self._slice(saved[key])
                     self._utils.safe_set_local_optimizer_state(parameter, own, key)
                 else:
-                    self._utils.safe_set_full_optimizer_state(parameter, state[name][key], key)
+                    self._utils.safe_set_full_optimizer_state(parameter, saved[key], key)
 
     def _create(self, step: torch.Tensor) -> None:
         """Create the state for ZeRO to access, which AdamW would do only in its first step."""

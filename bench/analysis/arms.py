@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from operator import attrgetter
 from statistics import fmean, geometric_mean
 
 from bench.analysis import intervals
@@ -36,6 +37,16 @@ class ArmRuns:
     @property
     def speed(self) -> Interval | None:
         return self.figure(lambda run: run.timing.samples_per_second)
+
+    @property
+    def unit(self) -> str:
+        """What throughput is counted in. A language model's is in tokens, by custom."""
+        is_language_model = any(run.record.recipe.get("task") == "causal_lm" for run in self.runs)
+        return "tokens" if is_language_model else "samples"
+
+    @property
+    def throughput(self) -> Interval | None:
+        return self.figure(attrgetter(f"timing.{self.unit}_per_second"))
 
     def score(self, name: str) -> Interval | None:
         """Repeats of one seed give one score, so only distinct seeds make an interval."""

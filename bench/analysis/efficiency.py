@@ -19,6 +19,7 @@ class Efficiency:
     reduced_bytes_per_step: float | None = None
     flops_per_second: float | None = None
     peak_flops_share: float | None = None
+    gathered_bytes_per_step: float | None = None
 
 
 def efficiency(ranks: Sequence[RankEvents], steps: Steps, peak_flops: float | None) -> Efficiency:
@@ -38,6 +39,7 @@ def efficiency(ranks: Sequence[RankEvents], steps: Steps, peak_flops: float | No
         communication_seconds_per_step=_known(timed["communication_seconds"].mean()),
         imbalance_seconds_per_step=_known((working.max(0) - working.mean(0)).mean()),
         reduced_bytes_per_step=_known(timed["reduced_bytes"].mean()),
+        gathered_bytes_per_step=_known(timed["gathered_bytes"].mean()),
         flops_per_second=flops,
         peak_flops_share=flops / peak_flops if flops and peak_flops else None,
     )

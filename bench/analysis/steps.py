@@ -88,6 +88,10 @@ def join_ranks(
     for name in _SUMMED:
         table[name] = each(name).sum(0)
     table["digest"] = each("digest").sum(0) % 2**48
+    shares = each("update_norm")  # under a stack that shards, each rank measures a part
+    table["update_norm"] = np.hypot(
+        shares[0], np.hypot.reduce(np.nan_to_num(shares[1:]), initial=0)
+    )
     table["gpu_reserved_bytes"] = each("gpu_reserved_bytes").max(0)
     table["communication_seconds"] = each("communication_seconds").min(0)
     interrupted = sorted({each.step for rank in ranks for each in rank.off_clock})

@@ -35,7 +35,7 @@ SUMMARY_KEYS = """
     logged_rate logged_rate_unit log_file log_format given cost projected_cost host_count failure
     conduct checkpoint_seconds lost_seconds resumed_alone evaluations target_metric target_score
     seconds_to_target steps_to_target best_score best_step stopped_by model pretrained
-    nvml_power_capped_share
+    nvml_power_capped_share gathered_bytes_per_step
 """.split()  # noqa: SIM905
 
 

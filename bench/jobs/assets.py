@@ -27,6 +27,10 @@ class Assets:
     task_digest: str | None
 
     @property
+    def notes(self) -> list[str]:
+        return [note for split in (self.train, self.eval) if split for note in split.notes]
+
+    @property
     def contents(self) -> dict[str, str | None]:
         return {
             "model": self.state.model_digest,

@@ -19,6 +19,7 @@ import psutil
 from bench.launch import fork_server, process
 from bench.launch.spec import LaunchSpec
 from bench.wire.messages import Cause, Failed, Idle, Message, Proceed, RankRequest, decode
+from bench.wire.rank_config import RankConfig
 
 RANK_MAIN = "bench.worker.rank:main"
 _EXIT_SECONDS = 60.0
@@ -51,6 +52,7 @@ class LocalRanks:
         self._processes: dict[int, process.Child] = {}
         self._sockets: dict[int, socket.socket] = {}
         self._busy: set[int] = set()
+        self._config: RankConfig | None = None
 
     @property
     def pids(self) -> list[int]:
@@ -71,7 +73,7 @@ class LocalRanks:
         host: int = 0,
         meeting_dir: Path | None = None,
     ) -> None:
-        config = spec.config
+        config = self._config = spec.config
         if meeting_dir:
             (self.scratch / "meeting").symlink_to(meeting_dir)
         else:
@@ -195,6 +197,7 @@ class LocalRanks:
             how = f"was killed by signal {-code} ({signal.strsignal(-code)})"
         if code == -signal.SIGKILL:
             how += "; if the host ran out of memory, set a smaller micro_batch or fewer workers"
+            how += f". {self._config.memory_need()}" if self._config else ""
         tail = process.last_lines(self._folder / _log(rank), 3)
         message = f"rank {rank} {how} (see {self._shown_as / _log(rank)})\n{tail}".strip()
         return RankFailed(message, "killed" if -code in _SENT_FROM_OUTSIDE else "error")

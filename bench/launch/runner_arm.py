@@ -256,5 +256,5 @@ class RunnerArm(PlannedArm):
             hosts=[stored.host, *stored.other_hosts][: spec.hosts],
             packages=dict(sorted(self.packages.items())),
             probes=experiment.probes.get(self.label, []),
-            notes=stored.notes,
+            notes=[*stored.notes, *experiment.plan.assets(job).notes],
         )

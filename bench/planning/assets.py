@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 
 from bench.cache import cache_dir
-from bench.errors import BenchError
+from bench.errors import BenchError, suggest
 from bench.job_keys import Job
 from bench.jobs.assets import Assets
 from bench.planning import models
@@ -41,7 +41,7 @@ def prepare(job: Job) -> Assets:
             f"max_length is {recipe.max_length}, but {recipe.model} has only {state.max_length} "
             f"positions. Set max_length={state.max_length} or less."
         )
-    _check_groups(job, state.parameters)
+    _check_groups(job, _trained_names(job, state.parameters))
     train, evaluation = task.prepare(job, state.folder)
     steps = recipe.max_steps
     if steps is None:
@@ -57,6 +57,20 @@ class Prepared(dict[str, Assets]):
         if (key := repr((job.recipe, job.task_settings))) not in self:
             self[key] = prepare(job)
         return self[key]
+
+
+def _trained_names(job: Job, names: list[str]) -> list[str]:
+    """Adds the names that LoRA's adapters may get, and refuses a target that the model lacks."""
+    if not job.recipe.lora_rank:
+        return names
+    layers = [name.removesuffix(".weight") for name in names if name.endswith(".weight")]
+    for target in job.recipe.lora_targets.split(","):
+        if target != "all-linear" and not any(layer.endswith(f".{target}") for layer in layers):
+            known = sorted({layer.rpartition(".")[2] for layer in layers})
+            raise BenchError(
+                f"lora_targets: the model has no layer {target!r}. {suggest(target, known)}"
+            )
+    return [*names, *(f"{layer}.lora_{side}.default.weight" for layer in layers for side in "AB")]
 
 
 def _check_groups(job: Job, names: list[str]) -> None:

@@ -22,11 +22,20 @@ _TOKENIZER_FILES += ["merges.txt", "*.model"]
 _FILES_WITHOUT_WEIGHTS = ["config.json", *_TOKENIZER_FILES]
 _SMALL_FILES = [*_FILES_WITHOUT_WEIGHTS, "*.index.json"]
 _WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
+_CHAT_TEMPLATE = "chat_template.*"
+"""A model's digest, which stored runs have, leaves it out. A task hashes the tokens it gives."""
+_ADAPTER = "adapter_config.json"
+_HAS_AN_ADAPTER = (
+    "it has a peft adapter, which bench would not train. Merge it with peft's merge_and_unload() "
+    "and save the result, or give the base model alone. To train a new adapter, set lora_rank."
+)
 _STATE_VERSION = 2
 
 
 def location(model: str) -> Path:
     if Path(model).is_absolute():
+        if Path(model, _ADAPTER).exists():
+            raise BenchError(f"model={model}: {_HAS_AN_ADAPTER}")
         if not Path(model, "config.json").is_file():
             raise BenchError(
                 f"model={model} is not a folder with a config.json. Give a Hugging Face model "
@@ -52,7 +61,7 @@ def missing(model: str, pretrained: bool = True) -> list[str]:
 
 
 def fetch(model: str, pretrained: bool = True) -> Path:
-    files = _SMALL_FILES if pretrained else _FILES_WITHOUT_WEIGHTS
+    files = [*(_SMALL_FILES if pretrained else _FILES_WITHOUT_WEIGHTS), _CHAT_TEMPLATE]
     return ensure(
         _source(model, pretrained), lambda partial: _download(model, partial, files, pretrained)
     )
@@ -87,7 +96,8 @@ def initial_state(model: str, head: Head, seed: int, pretrained: bool = True) ->
     digest = _digest(source, [*_SMALL_FILES, *_WEIGHTS] if pretrained else _FILES_WITHOUT_WEIGHTS)
     # A folder without weights has one digest either way, and must fail when weights are wanted.
     drawn = [] if pretrained else ["drawn"]
-    key = content_key(_STATE_VERSION, digest, head.model_class, head.settings, seed, *drawn)
+    chat = [_digest(source, [_CHAT_TEMPLATE])] * (head.model_class == "AutoModelForCausalLM")
+    key = content_key(_STATE_VERSION, digest, head.model_class, head.settings, seed, *drawn, *chat)
     folder = ensure(cache_dir() / "initial-states" / key, save)
     facts = json.loads((folder / "facts.json").read_text())
     tokenizer, names = tokenizer_files(model), facts["parameters"]
@@ -95,7 +105,7 @@ def initial_state(model: str, head: Head, seed: int, pretrained: bool = True) ->
 
 
 def tokenizer_files(model: str) -> list[Path]:
-    return sorted(_files(_source(model, pretrained=False), _TOKENIZER_FILES))
+    return sorted(_files(_source(model, pretrained=False), [*_TOKENIZER_FILES, _CHAT_TEMPLATE]))
 
 
 def _files(folder: Path, patterns: list[str]) -> set[Path]:
@@ -123,6 +133,8 @@ def _download(model: str, folder: Path, small_files: list[str], weights: bool) -
         # These are the requests of from_pretrained. Some mirrors lack those of snapshot_download.
         info = model_info(model)
         names = [each.rfilename for each in info.siblings or () if "/" not in each.rfilename]
+        if _ADAPTER in names:
+            raise FileNotFoundError(_HAS_AN_ADAPTER)
         if "config.json" not in names:
             raise FileNotFoundError("it has no config.json")
         shards = next(filter(None, (fnmatch.filter(names, pattern) for pattern in _WEIGHTS)), [])

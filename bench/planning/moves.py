@@ -11,8 +11,10 @@ from bench.errors import BenchError
 from bench.jobs.arms import JOB_PREFIX
 from bench.jobs.load import FULL_JOB, parse_assignments, read_job
 from bench.launch.runner_arm import RunnerArm
+from bench.planning.models import read_config
 from bench.store.schema import Host
 from bench.store.tuning import Changes, Trial
+from bench.wire.architectures import packing_obstacle
 
 _USUALLY_BEST = ["padding", "micro_batch", "threads", "scheduling", "sort_by_length"]
 _USUALLY_BEST += ["fused_optimizer", "attention", "gradient_checkpointing"]
@@ -104,6 +106,8 @@ def _choices(arm: RunnerArm, host: Host, allowed: Collection[str]) -> Iterator[t
         yield from of_job("precision", *["bf16"] * has_bf16, *["fp16"] * bool(host.gpus), "fp32")
         yield from of_job("tf32", *[True, False] * bool(host.gpus))
     yield from of_job("micro_batch", *sizes[:5])
+    if not packing_obstacle(read_config(arm.job.recipe.model), arm.job.recipe.max_length):
+        yield from of_job("padding", "packed")
     yield from of_job("prefetch", True, False)
     for key, (values, needs) in arm.tunable_options.items():
         yield from ((key, value) for value in values if not needs or needs in allowed)

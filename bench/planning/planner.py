@@ -17,11 +17,12 @@ from bench.launch.arm import Plan, PlannedArm
 from bench.launch.environment import Environment
 from bench.launch.kinds import kind_of
 from bench.launch.runner_arm import RunnerArm
-from bench.planning import assets, auto, cautions, micro_batch
+from bench.planning import assets, auto, cautions, micro_batch, models
 from bench.planning.request import Request
 from bench.planning.survey import Stack, Survey
 from bench.store.schema import Host, JobFile
 from bench.tasks.load import load_task
+from bench.wire.architectures import packing_obstacle
 
 NO_LOCKSTEP = "Lockstep cannot span hosts, so the repeats are sequential, in balanced order."
 _CPU_WORKERS = 2
@@ -124,6 +125,7 @@ def _plan_job(request: Request) -> Plan:
     arms = [dataclasses.replace(arm, job=job) for arm, job in zip(arms, jobs, strict=True)]
     for arm, survey in zip(arms, surveys, strict=True):
         _check_hardware(arm, survey, request.hosts)
+        _check_model(arm)
     warnings = list(cautions.stored_warnings(arms, host, request.hosts))
     arms = _with_micro_batches(arms, request, host, warnings.append)
     if not request.is_trial:  # there the rank asks, which saves seconds for each candidate
@@ -261,6 +263,8 @@ def _plan_arm(
             raise BenchError(f"{where}: the option {key} sets {variable}. Write {key}=N instead.")
     check_batch(where, job, workers)
     runner, versions = plugins.reference("stack", arm.stack), survey.versions | stack.versions
+    if job.recipe.lora_rank and "peft" in survey.packages:
+        versions["peft"] = survey.packages["peft"]
     return RunnerArm(
         label=arm.label,
         stack=arm.stack,
@@ -329,6 +333,25 @@ def _check_hardware(arm: RunnerArm, survey: Survey, hosts: int) -> None:
         )
     if arm.job.execution.precision == "bf16" and not all(gpu.bf16 for gpu in survey.gpus):
         raise BenchError(f"{where}: {survey.gpus[0].name} has no bf16. Set precision=fp16.")
+
+
+def _check_model(arm: RunnerArm) -> None:
+    where, recipe, execution = f"--stack {arm.label}", arm.job.recipe, arm.job.execution
+    if recipe.lora_rank and "peft" not in arm.packages:
+        raise BenchError(
+            f"{where}: LoRA needs peft. Run `{arm.environment.python} -m pip install peft`."
+        )
+    if execution.padding != "packed":
+        return
+    obstacle = packing_obstacle(models.read_config(recipe.model), recipe.max_length)
+    if arm.versions["transformers"].startswith("4."):
+        obstacle = "that needs transformers 5"
+    if obstacle:
+        raise BenchError(
+            f"{where}: {recipe.model} cannot be packed: {obstacle}. Set padding=longest."
+        )
+    if execution.attention != "default":
+        raise BenchError(f"{where}: padding=packed has its own attention. Set attention=default.")
 
 
 def _ask_runners(arms: Sequence[RunnerArm], surveys: Sequence[Survey]) -> None:

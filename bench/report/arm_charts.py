@@ -42,14 +42,14 @@ def headline(group: Group) -> Figure | None:
     reach = 100 * max((each.ratio.estimate for each in entries if each.ratio), default=1)
     for row, entry in enumerate(entries):
         facts = [STANDINGS[entry.standing]] * bool(group.comparisons and not group.imported)
-        if (ratio := entry.ratio) and (speed := group.arms[entry.label].speed):
+        if (ratio := entry.ratio) and (speed := (arm := group.arms[entry.label]).throughput):
             colour = _STANDING_COLOURS.get(entry.standing, "#c9ced6")
             axes.barh(row + 0.16, 100 * ratio.estimate, 0.42, color=colour, zorder=2)
             errors = style.whiskers(ratio, 100)
             look: Any = {"color": "black", "capsize": 3, "lw": 1, "zorder": 3}
             axes.errorbar(100 * ratio.estimate, row + 0.16, xerr=errors, **look)
             facts.append(f"{ratio.estimate - 1:+.1%}" if entry.comparison else "baseline")
-            facts += [f"{units.number(speed.estimate)} samples/s"] * (not style.is_narrow())
+            facts += [f"{units.number(speed.estimate)} {arm.unit}/s"] * (not style.is_narrow())
             reach = max(reach, 100 * min(ratio.high or 0, 1.5 * ratio.estimate))
         weight = "bold" if entry.standing == "pick" and not group.imported else "normal"
         text = ", ".join(facts) or "no figure"
@@ -67,7 +67,7 @@ def wall_clock(group: Group) -> Figure | None:
         return None
     note = f"The mean of completed launches, less lockstep pauses. {about_whiskers(group)}"
     measured = [run for run in group.runs if run.timing.phase_seconds]
-    unknown = [run for run in measured if run.efficiency.reduced_bytes_per_step is None]
+    unknown = [run for run in measured if run.efficiency.communication_seconds_per_step is None]
     if unsplit := dict.fromkeys(run.record.label for run in unknown):
         note += f" Communication is inside the other parts for {', '.join(unsplit)}."
     figure = style.new_figure("Where the wall clock went", 2.3 + 0.45 * len(arms), note)

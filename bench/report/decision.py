@@ -246,7 +246,10 @@ class _Words:
         return names if len(names.split()) <= _NAME_WORDS else f"{len(entries)} others"
 
     def _ending(self, label: str) -> str:
-        failed = any(run.status == "failed" for run in self._group.arms[label].runs)
+        runs = self._group.arms[label].runs
+        if any(run.failure == "out_of_memory" for run in runs):
+            return "did not fit in memory"
+        failed = any(run.status == "failed" for run in runs)
         return "failed" if failed else "did not finish"
 
 

@@ -48,7 +48,12 @@ def arms(group: Group, found: Pick, name_width: int | None = None) -> Table:
         "Result": lambda arm: STANDINGS[entries[arm.label].standing],
         "Speed (95% interval)": speed,
         "Completed": lambda arm: f"{len(arm.completed)} of {len(arm.runs)}",
-        "Samples/s (95% interval)": lambda arm: with_interval(arm.speed),
+        "Tokens/s (95% interval)": lambda arm: with_interval(
+            arm.throughput if arm.unit == "tokens" else None
+        ),
+        "Samples/s (95% interval)": lambda arm: with_interval(
+            arm.throughput if arm.unit == "samples" else None
+        ),
         "Training": _typical("timing.train_seconds", units.duration),
     }
     for kind in shown_memories([run for run in group.runs if run.completed]):
@@ -119,6 +124,7 @@ def efficiency(group: Group) -> Table:
         "Exposed communication, per step": duration("efficiency.communication_seconds_per_step"),
         "Imbalance between ranks, per step": duration("efficiency.imbalance_seconds_per_step"),
         "Reduced per rank and step": _typical("efficiency.reduced_bytes_per_step", units.size),
+        "Gathered per rank and step": _typical("efficiency.gathered_bytes_per_step", units.size),
         "Achieved FLOP/s": _typical("efficiency.flops_per_second", units.prefixed),
         "Share of the matrix-product peak": partial(_share_of_peak, group),
         "GPU energy per run (J)": _typical("resources.nvml_energy_joules", units.prefixed),

@@ -116,11 +116,13 @@ def remarks(group: Group) -> list[str]:
         if not (waited and sent and arm.speed and (batch := arm.completed[0].setup.global_batch)):
             continue
         if (seconds := waited.estimate) >= _DOMINANT * (step := batch / arm.speed.estimate):
+            gathered = arm.figure(lambda run: run.efficiency.gathered_bytes_per_step)
+            size = sent.estimate + (gathered.estimate if gathered else 0)
             lines.append(
                 f"{arm.label} loses most of its time to communication: {units.duration(seconds)} "
-                f"of a {units.duration(step)} step ({seconds / step:.0%}), to reduce "
-                f"{units.size(sent.estimate)} per rank, which is "
-                f"{units.prefixed(8 * sent.estimate / seconds)}bit/s. A faster link, compression "
+                f"of a {units.duration(step)} step ({seconds / step:.0%}), to "
+                f"{'gather and ' * bool(gathered)}reduce {units.size(size)} per rank, which is "
+                f"{units.prefixed(8 * size / seconds)}bit/s. A faster link, compression "
                 "or a larger batch would help."
             )
     return lines
@@ -186,7 +188,7 @@ def alone(arm: ArmRuns) -> str:
         return f"{arm.label} has no completed run."
     facts = []
     if arm.speed:
-        facts.append(f"trained {with_interval(arm.speed)} samples/s")
+        facts.append(f"trained {with_interval(arm.throughput)} {arm.unit}/s")
     elif seconds := arm.figure(lambda run: run.timing.train_seconds):
         facts.append(f"trained for {units.duration(seconds.estimate)}")
     names = list(score_names(arm.runs).items())[:2]

@@ -11,7 +11,8 @@ from bench.store.read import refuse_newer_format
 from bench.store.schema import RunRecord
 from bench.wire.rank_config import CHECKPOINT_FILES
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Format 2 has its tensors in several pieces. A checkpoint without pieces is still of format 1."""
 _KEPT = 2
 """Arms in lockstep need a checkpoint in common, even if they were killed between their writes."""
 
@@ -34,7 +35,8 @@ def new_draft(run: Path) -> Path:
 def seal(draft: Path, step: int, job: str) -> None:
     """Add the manifest of checksums to a draft checkpoint, and flush it to disk."""
     files = _checksums(draft)
-    manifest = {"format_version": FORMAT_VERSION, "step": step, "job": job, "crc32": files}
+    version = 1 if files.keys() == set(CHECKPOINT_FILES) else FORMAT_VERSION
+    manifest = {"format_version": version, "step": step, "job": job, "crc32": files}
     (draft / "manifest.json").write_text(json.dumps(manifest, indent=1))
     for path in (*draft.iterdir(), draft):
         _sync(path)
@@ -81,7 +83,8 @@ def discard(folder: Path) -> None:
 
 
 def _checksums(folder: Path) -> dict[str, int]:
-    return {name: file_crc32(folder / name) for name in CHECKPOINT_FILES}
+    files = [*sorted(folder.glob("*.safetensors")), folder / CHECKPOINT_FILES[-1]]
+    return {file.name: file_crc32(file) for file in files}
 
 
 def _sync(path: Path) -> None:

@@ -42,6 +42,7 @@ STEP = np.dtype(
         ("communication_seconds", "f8"),
         ("reduced_bytes", "f8"),
         ("flops", "f8"),
+        ("gathered_bytes", "f8"),
     ]
 )
 OPTIONAL_STEP_FIELDS = (
@@ -50,6 +51,7 @@ OPTIONAL_STEP_FIELDS = (
     "communication_seconds",
     "reduced_bytes",
     "flops",
+    "gathered_bytes",
 )
 """These columns are NaN where the event does not have them."""
 

@@ -17,6 +17,8 @@ class Split:
     digest: str
     """A hash of the content, which does not depend on the file's name."""
     samples: int
+    notes: tuple[str, ...] = ()
+    """Warnings about the data, which each run records."""
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 PROBE_STEPS = 4
@@ -50,6 +51,19 @@ class RankConfig:
     @property
     def ranks_per_host(self) -> int:
         return int(self.workers // self.meeting.get("hosts", 1))
+
+    def memory_need(self) -> str:
+        """Says how much memory the training state needs, for a rank that has run out of it."""
+        weights = sum(
+            file.stat().st_size for file in Path(self.initial_state).glob("*.safetensors")
+        )
+        # AdamW keeps two moments beside each gradient. LoRA trains next to nothing.
+        copies = 1 if self.job.get("lora_rank") else 4 if self.job["optimizer"] == "adamw" else 2
+        gib = weights * copies / 2**30
+        return (
+            f"Apart from activations, weights, gradients and optimizer state need {gib:.2f} GiB "
+            f"on each rank, or {gib / self.workers:.2f} GiB under fsdp or deepspeed:stage=3."
+        )
 
     def ranks_of(self, host: int) -> range:
         return range(host * self.ranks_per_host, (host + 1) * self.ranks_per_host)

@@ -1,26 +1,33 @@
 """A checkpoint's content: whole tensors as safetensors, and the rest as JSON. Nothing is pickled.
 
 The sample order, dropout and learning rate follow from the step's number, so they need no state.
+A stack that shards gathers one tensor at a time, and rank 0 writes them in pieces.
 """
 
 from __future__ import annotations
 
 import hashlib
 import json
-from collections import defaultdict
-from collections.abc import Iterable, Mapping
+import math
+import shutil
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
 
 from bench.wire.rank_config import CHECKPOINT_FILES
+from bench.worker import lora, tensor_files
 from bench.worker.digests import weights_digest
 from bench.worker.protocol import Runner
+from bench.worker.tensors import OnDemand
 
 WEIGHTS, OPTIMIZER, STATE = CHECKPOINT_FILES
+_PIECE_BYTES = 2**26
+_EXPORTED_PIECE_BYTES = 2**31
+Tensors = Iterable[tuple[str, torch.Tensor]]
 
 
 def save(
@@ -30,86 +37,114 @@ def save(
 
     `for_numpy` writes every tensor as fp32, since numpy has neither bf16 nor 8-bit floats.
     """
-    weights, first = runner.weights(), runner.place.rank == 0
-    try:
-        state = {f"{name}/{key}": value for name, key, value in runner.optimizer_state() if first}
-    except NotImplementedError as error:
-        return str(error)
-    if not first:
-        return None
-    if not state:
+    weights, numbers, digests = runner.weights(), {}, {}
+
+    def moments() -> Iterator[tuple[str, torch.Tensor]]:
+        for name, key, value in runner.optimizer_state():
+            if runner.place.rank == 0:
+                digests[f"{name}/{key}"] = _value_digest(value)
+            if torch.is_tensor(value):
+                yield f"{name}/{key}", value
+            else:
+                numbers[f"{name}/{key}"] = value
+
+    # What LoRA has frozen is still in the initial state.
+    frozen = {name for name, each in model.named_parameters() if not each.requires_grad}
+    trained = ((name, weights[name]) for name in weights if name not in frozen)
+    piece_bytes = _PIECE_BYTES if runner.shards_state and not for_numpy else math.inf
+    facts = {"step": step, "scaler": scaler.state_dict(), "weights_digest": weights_digest(weights)}
+    problems = []
+    for file, tensors in (OPTIMIZER, moments()), (WEIGHTS, _with_buffers(trained, weights, model)):
+        typed = ((name, each.float() if for_numpy else each) for name, each in tensors)
+        try:
+            _write(runner, folder / file, typed, piece_bytes)
+        except (OSError, NotImplementedError) as error:
+            problems.append(_reason(error))  # rank 0 must go on gathering, as the others do
+    if runner.place.rank or problems:
+        return next(iter(problems), None)
+    if not digests:
         return "the optimizer shows no state; the runner may have to define optimizer_state"
-    facts = {
-        "step": step,
-        "scaler": scaler.state_dict(),
-        "optimizer_numbers": {key: v for key, v in state.items() if not torch.is_tensor(v)},
-        "optimizer_digest": _digest(state.items()),
-        "weights_digest": weights_digest(weights),
-    }
+    facts |= {"optimizer_numbers": numbers, "optimizer_digest": _joined(digests)}
     try:
-        moments = {key: value for key, value in state.items() if torch.is_tensor(value)}
-        for name, tensors in ((WEIGHTS, model_tensors(weights, model)), (OPTIMIZER, moments)):
-            typed = {key: each.float() if for_numpy else each for key, each in tensors.items()}
-            write_tensors(folder / name, typed)
         (folder / STATE).write_text(json.dumps(facts, indent=1))
-    except (OSError, NotImplementedError) as error:
-        return reason(error)
+    except OSError as error:
+        return _reason(error)
     return None
 
 
-def reason(error: Exception) -> str:
-    return getattr(error, "strerror", None) or str(error)
+def export(folder: Path, runner: Runner, model: Any, initial_state: Path) -> str | None:
+    """Saves a model that `from_pretrained` loads. All ranks call this together."""
+    weights = runner.weights()
+    tensors = _with_buffers(lora.merged(weights, model), weights, model)
+    piece_bytes = _EXPORTED_PIECE_BYTES if runner.shards_state else math.inf
+    try:
+        if files := _write(runner, folder / WEIGHTS, tensors, piece_bytes):
+            shutil.copy(initial_state / "config.json", folder)
+        if len(set(files.values())) > 1:
+            index = json.dumps({"metadata": {}, "weight_map": files})
+            (folder / f"{WEIGHTS}.index.json").write_text(index)
+    except (OSError, NotImplementedError) as error:
+        return _reason(error)
+    return None
 
 
-def load_weights(folder: Path, model: torch.nn.Module) -> None:
+def load_weights(folder: Path, model: torch.nn.Module, leave_mapped: bool = False) -> None:
     """Call this before a stack wraps or shards the model."""
-    model.load_state_dict(load_file(folder / WEIGHTS), strict=False)  # tied weights are saved once
+    saved, parameters = tensor_files.read(folder / WEIGHTS), dict(model.named_parameters())
+    for name, target in model.state_dict().items():
+        if leave_mapped and name in saved and name in parameters:
+            parameters[name].data = saved[name]
+        elif name in saved:  # tied weights are saved once, and frozen ones not at all
+            target.copy_(saved[name])
 
 
 def load_state(folder: Path, runner: Runner, scaler: Any) -> None:
     """Loads the state and reads it back from the stack, since a run must never go on from less."""
     facts = json.loads((folder / STATE).read_text())
-    state: dict[str, dict[str, Any]] = defaultdict(dict)
-    for path, value in (load_file(folder / OPTIMIZER) | facts["optimizer_numbers"]).items():
+    tensors, numbers = tensor_files.read(folder / OPTIMIZER), facts["optimizer_numbers"]
+    paths: dict[str, dict[str, str]] = defaultdict(dict)
+    for path in chain(tensors, numbers):
         name, _, key = path.rpartition("/")
-        state[name][key] = value.clone() if torch.is_tensor(value) else value  # not left mapped
-    runner.load_optimizer_state(state)
+        paths[name][key] = path
+
+    def state_of(name: str) -> dict[str, Any]:
+        own = paths[name].items()
+        return {key: numbers[at] if at in numbers else tensors[at].clone() for key, at in own}
+
+    runner.load_optimizer_state(OnDemand(paths, state_of))
     if facts["scaler"]:
         scaler.load_state_dict(facts["scaler"])
-    state.clear()
-    loaded = ((f"{name}/{key}", value) for name, key, value in runner.optimizer_state())
-    if (_digest(loaded), weights_digest(runner.weights())) != (
-        facts["optimizer_digest"],
-        facts["weights_digest"],
-    ):
+    loaded = {f"{name}/{key}": _value_digest(each) for name, key, each in runner.optimizer_state()}
+    found = _joined(loaded), weights_digest(runner.weights())
+    if found != (facts["optimizer_digest"], facts["weights_digest"]):
         raise RuntimeError(f"after loading {folder} the stack holds other values than were saved")
 
 
-def model_tensors(weights: Mapping[str, torch.Tensor], model: Any) -> dict[str, torch.Tensor]:
-    """Returns the weights together with the buffers that Hugging Face's format keeps."""
-    if odd := weights.keys() ^ {name for name, _ in model.named_parameters()}:
+def _write(runner: Runner, path: Path, tensors: Tensors, piece_bytes: float) -> dict[str, str]:
+    if runner.place.rank == 0:
+        return tensor_files.write(path, tensors, piece_bytes)
+    deque(tensors, maxlen=0)  # takes part in each gather
+    return {}
+
+
+def _with_buffers(tensors: Tensors, weights: Mapping[str, Any], model: Any) -> Tensors:
+    """Adds the buffers that Hugging Face's format keeps."""
+    if odd := set(weights) ^ {name for name, _ in model.named_parameters()}:
         raise NotImplementedError(f"the runner's weights() has other names, such as {min(odd)}")
-    buffers = {
-        f"{prefix}.{name}".lstrip("."): buffer
-        for prefix, module in model.named_modules()
-        for name, buffer in module.named_buffers(recurse=False)
-        if name not in module._non_persistent_buffers_set
-    }
-    return {**buffers, **weights}
+    for prefix, module in model.named_modules():
+        for name, buffer in module.named_buffers(recurse=False):
+            if name not in module._non_persistent_buffers_set:
+                yield f"{prefix}.{name}".lstrip("."), buffer
+    yield from tensors
 
 
-def write_tensors(path: Path, tensors: Mapping[str, torch.Tensor]) -> None:
-    on_host = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
-    storages = [tensor.untyped_storage().data_ptr() for tensor in on_host.values()]
-    if len(set(storages)) < len(storages):  # views of a stack's flat buffer
-        on_host = {name: tensor.clone() for name, tensor in on_host.items()}
-    try:
-        save_file(on_host, path, {"format": "pt"})
-    except SafetensorError as error:
-        raise OSError(str(error)) from None
-    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors lets only its owner read
+def _reason(error: Exception) -> str:
+    return getattr(error, "strerror", None) or str(error)
 
 
-def _digest(state: Iterable[tuple[str, Any]]) -> str:
-    each = {key: weights_digest({key: torch.as_tensor(value)}) for key, value in state}
-    return hashlib.sha256(json.dumps(each, sort_keys=True).encode()).hexdigest()[:16]
+def _value_digest(value: Any) -> str:
+    return weights_digest({"": torch.as_tensor(value)})
+
+
+def _joined(digests: Mapping[str, str]) -> str:
+    return hashlib.sha256(json.dumps(digests, sort_keys=True).encode()).hexdigest()[:16]

@@ -18,7 +18,8 @@ def describe(error: Exception, config: RankConfig | None) -> Failed:
         return Failed(str(error), "task")
     message = f"{type(error).__name__}: {error}"
     if is_out_of_memory(error):
-        return Failed(f"{message.splitlines()[0]} {_less_memory(config)}", "out_of_memory")
+        need = f" {config.memory_need()}" if config else ""
+        return Failed(f"{message.splitlines()[0]} {_less_memory(config)}{need}", "out_of_memory")
     if is_disk_full(error):
         fix = "Free some room, then run `bench resume`"
         return Failed(f"the disk is full ({error}). {fix}", "disk_full")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import json
 from pathlib import Path
 from typing import Any
@@ -50,7 +51,8 @@ def save(
         if name in new and parameter.ndim > 1:
             parameter.data.copy_(torch.from_numpy(rng.normal(0, deviation, parameter.shape)))
     _reorder_classes(model, transformers.AutoConfig.from_pretrained(model_dir).id2label)
-    model.save_pretrained(output)
+    # A stack that shards frees each file's pages as soon as it has taken its part of them.
+    model.save_pretrained(output, max_shard_size="256MB")
     tokenizer.backend_tokenizer.save(str(Path(output, "tokenizer.json")))
     facts = {
         "pad_id": config.pad_token_id,
@@ -58,6 +60,13 @@ def save(
         "has_token_types": getattr(model.config, "type_vocab_size", 0) > 1,
         "max_length": _max_length(model),
     }
+    if model_class == "AutoModelForCausalLM":
+        special = tokenizer.special_tokens_map.items()
+        facts |= {
+            "chat_template": tokenizer.chat_template and tokenizer.get_chat_template(),
+            "special_tokens": {name: token for name, token in special if isinstance(token, str)},
+            "selects_logits": "logits_to_keep" in inspect.signature(model.forward).parameters,
+        }
     Path(output, "facts.json").write_text(json.dumps(facts))
 
 

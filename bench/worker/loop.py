@@ -33,7 +33,7 @@ def steps(
     if config.checkpoint:
         with requests.memory.excluding():
             checkpoint.load_state(Path(config.checkpoint), runner, scaler)
-    probe = Probe(runner, job["max_grad_norm"]) if config.probe else None
+    probe = Probe(runner, requests.model, job["max_grad_norm"]) if config.probe else None
     recorder.begin()
 
     for number, turn in _granted(config.steps_done, recorder, requests):

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import transformers
 
-from bench.worker import recipe
+from bench.worker import packing, recipe
 from bench.worker.faults import is_out_of_memory
 from bench.worker.peak_memory import PeakMemory
 from bench.worker.tensors import DTYPES
@@ -33,7 +33,9 @@ def peak_bytes(
             attn_implementation=recipe.attention(job),
         )
     recipe.apply_settings(model.float().train(), job | {"compile": False})
-    weights = sum(4 * parameter.numel() for parameter in model.parameters())
+    weights = sum(
+        4 * parameter.numel() for parameter in model.parameters() if parameter.requires_grad
+    )
     # Adam's two moments, the stack's copy of the gradients, and an unfused update's temporary.
     unallocated = weights * (3 if job["fused_optimizer"] else 4)
     peaks: list[int] = []
@@ -66,8 +68,12 @@ def _forward_and_backward(model: Any, job: dict[str, Any], size: int, device: to
     ids = torch.full((size, job["max_length"]), model.config.pad_token_id + 1, device=device)
     mask = torch.ones_like(ids)
     mask[0, -1] = 0  # attention takes other kernels when nothing is padded
+    inputs = {"input_ids": ids, "attention_mask": mask}
+    if job["padding"] == "packed":
+        packed = packing.inputs(mask.sum(1).cpu().numpy(), job["max_length"])
+        inputs |= {name: tensor.to(device) for name, tensor in packed.items()}
     low = job["precision"] != "fp32"
     with torch.autocast(device.type, DTYPES[job["precision"]] if low else None, low):
-        outputs = model(input_ids=ids, attention_mask=mask)
+        outputs = model(**inputs)
     logits = [each for each in outputs.values() if getattr(each, "requires_grad", False)]
     torch.stack([each.float().log_softmax(-1).mean() for each in logits]).sum().backward()

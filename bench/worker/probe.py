@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,9 @@ _TIMES_THE_LIMIT = 8
 _SUM_TOLERANCE = 1e-3
 
 
-def check_loss_is_a_sum(model: Any, workload: Workload, config: RankConfig) -> None:
+def check_loss_is_a_sum(
+    model: Any, forward: Callable[..., Any], workload: Workload, config: RankConfig
+) -> None:
     """Hold the task's loss for two samples against the sum of its losses for each alone.
 
     A loss that is a mean would weigh samples by the size of their micro-batch, on every stack
@@ -28,9 +31,9 @@ def check_loss_is_a_sum(model: Any, workload: Workload, config: RankConfig) -> N
     width = int(workload.lengths(indices).max())
 
     def loss(part: Any) -> float:
-        batch = stream.to_device(workload.collate(part, width), torch.device(config.device))
-        # Calling `forward` directly keeps a compiled model from compiling these shapes.
-        return float(workload.loss(model.forward(**batch.inputs), batch))
+        batch = stream.collate(workload, part, config, width=width)
+        batch = stream.to_device(batch, torch.device(config.device))
+        return float(workload.loss(forward(**batch.inputs), batch))
 
     model.eval()
     with torch.no_grad():
@@ -47,16 +50,24 @@ def check_loss_is_a_sum(model: Any, workload: Workload, config: RankConfig) -> N
 class Probe:
     """Measures each step's update and the gradient behind it. All ranks call it together."""
 
-    def __init__(self, runner: Runner, max_grad_norm: float) -> None:
+    def __init__(self, runner: Runner, model: Any, max_grad_norm: float) -> None:
         self._runner, self._limit = runner, min(max_grad_norm, PROBE_CLIP_LIMIT)
         self._norms: list[float] = []
         self._second_moments: dict[str, float] = {}
-        weights = runner.weights()
-        # Only rank 0 pays for the copy.
-        self._weights = {
-            name: weights[name].detach().to("cpu", torch.float32, copy=True)
-            for name in (weights if runner.place.rank == 0 else ())
-        }
+        frozen = {name for name, each in model.named_parameters() if not each.requires_grad}
+        # Only rank 0 pays for a copy, unless the stack shards: then the ranks share it out.
+        keepers, weights = runner.place.size if runner.shards_state else 1, runner.weights()
+        self._sizes: dict[str, int] = {}
+        self._weights: dict[str, torch.Tensor] = {}
+        for name in (name for name in weights if name not in frozen):
+            whole = weights[name].detach()
+            self._sizes[name] = whole.numel()
+            if runner.place.rank < keepers:
+                self._weights[name] = self._own(whole).to("cpu", torch.float32, copy=True)
+
+    def _own(self, whole: torch.Tensor) -> torch.Tensor:
+        place, flat = self._runner.place, whole.detach().flatten()
+        return flat.tensor_split(place.size)[place.rank] if self._runner.shards_state else flat
 
     def loss_factor(self, step: int) -> float:
         """The last step enlarges its loss until the gradient must be clipped."""
@@ -66,10 +77,10 @@ class Probe:
         return max(1.0, _TIMES_THE_LIMIT * self._limit / smallest)
 
     def update_norm(self) -> float | None:
-        """The length of the change in the weights since the last call."""
+        """The length of the change since the last call, in the weights that this rank copied."""
         weights, squares = self._runner.weights(), 0.0
         for name, before in self._weights.items():
-            after = weights[name].detach().cpu()
+            after = self._own(weights[name]).cpu()
             squares += float(before.sub_(after).square_().sum())
             before.copy_(after)
         return squares**0.5 if self._weights else None
@@ -97,9 +108,10 @@ class Probe:
     def _sum_second_moments(self) -> dict[str, float]:
         sums = {}
         for name, key, value in self._runner.optimizer_state():
-            if key in ("exp_avg_sq", "exp_avg_sq_row") and name in self._weights:
+            is_wanted = self._runner.place.rank == 0 and name in self._sizes
+            if is_wanted and key in ("exp_avg_sq", "exp_avg_sq_row"):
                 # Adafactor keeps only the mean of each row of a matrix.
-                columns = self._weights[name].numel() / value.numel()
+                columns = self._sizes[name] / value.numel()
                 parts = value.detach().flatten().split(2**22)
                 sums[name] = columns * sum(float(part.double().sum()) for part in parts)
         return sums

@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 
 from bench.worker.place import Place
-from bench.worker.tensors import dtype_names, sharded_like, whole
+from bench.worker.tensors import OnDemand, dtype_names, sharded_like, whole
 
 MakeOptimizer = Callable[[torch.nn.Module], torch.optim.Optimizer]
 
@@ -24,6 +24,8 @@ class Batch:
 
     inputs: dict[str, torch.Tensor]
     targets: dict[str, torch.Tensor]
+    scored_tokens: int | None = None
+    """How many tokens need a language model's logits, if not all do."""
 
     @classmethod
     def from_numpy(cls, *tables: Mapping[str, NDArray[Any]]) -> Batch:
@@ -37,6 +39,7 @@ class Batch:
         return Batch(
             {name: change(tensor) for name, tensor in self.inputs.items()},
             {name: change(tensor) for name, tensor in self.targets.items()},
+            self.scored_tokens,
         )
 
 
@@ -109,6 +112,10 @@ class Runner(ABC):
     """Set this if `weights` and `optimizer_state` are all that the runner carries between steps,
     and its first step may have any number. Otherwise it saves nothing and restarts from step 1."""
 
+    shards_state: ClassVar[bool] = False
+    """Set this if the ranks share out the state, and call torch.distributed all through a step.
+    bench then counts those calls, and has no rank hold more than a few whole tensors at a time."""
+
     model: torch.nn.Module
     """Set by `prepare`. Every rank calls it equally often in evaluation, so it may be sharded."""
 
@@ -132,6 +139,11 @@ class Runner(ABC):
         """Says, before launch, why the stack cannot run with these keys and options, if so."""
         return None
 
+    @property
+    def shards_weights(self) -> bool:
+        """If so, `prepare` gets weights that are still mapped from their files, on the host."""
+        return False
+
     @abstractmethod
     def prepare(
         self, model: torch.nn.Module, make_optimizer: MakeOptimizer, micro_batches: int
@@ -149,7 +161,9 @@ class Runner(ABC):
 
     def weights(self) -> Mapping[str, torch.Tensor]:
         """The whole parameters by their original names. All ranks call this together."""
-        return {name: whole(parameter) for name, parameter in self.model.named_parameters()}
+        parameters = dict(self.model.named_parameters())
+        weights = OnDemand(parameters, lambda name: whole(parameters[name]))
+        return weights if self.shards_state else dict(weights)
 
     def optimizer_state(self) -> Iterator[tuple[str, str, Any]]:
         """Yield each parameter's name with each key and whole value of its state, to be saved.

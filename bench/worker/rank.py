@@ -17,7 +17,7 @@ import torch
 from bench.wire.channel import Channel, Heartbeat
 from bench.wire.events import EventFile, Peaks, Start, Trained
 from bench.wire.rank_config import RankConfig
-from bench.worker import checkpoint, faults, loop, probe, recipe
+from bench.worker import checkpoint, collectives, faults, loop, probe, recipe
 from bench.worker.digests import weights_digest
 from bench.worker.peak_flops import matrix_product_peak
 from bench.worker.peak_memory import PeakMemory
@@ -74,15 +74,22 @@ def _run(config: RankConfig, rank: int, scratch: Path, channel: Channel, events:
     runner: Runner = runner_class(place, runner_class.Options(**config.options))
     vars(runner).setdefault("job", job)
 
-    model = recipe.load_model(config)
+    model = recipe.load_model(config, runner.shards_weights)
     if config.checkpoint:
-        checkpoint.load_weights(Path(config.checkpoint), model)
-    if config.probe and job["precision"] == "fp32" and rank == 0 and train_data is not None:
-        probe.check_loss_is_a_sum(model, train_data, config)
+        checkpoint.load_weights(Path(config.checkpoint), model, runner.shards_weights)
+    checked = train_data if config.probe and job["precision"] == "fp32" else None
+    if checked is not None and rank == 0 and not runner.shards_weights:
+        # Calling `forward` directly keeps a compiled model from compiling these shapes.
+        probe.check_loss_is_a_sum(model, model.forward, checked, config)
     recorder = Recorder(events, device, job["max_length"], job["precision"] == "fp16", heartbeat)
     recorder.watch(model)
     heartbeat.beat()
     runner.prepare(model, lambda model: recipe.make_optimizer(model, job), config.micro_batches)
+    if checked is not None and runner.shards_weights and not job["compile"]:
+        probe.check_loss_is_a_sum(model, runner.model, checked, config)
+        runner.after_evaluation()
+    if runner.shards_state:
+        collectives.watch(recorder, device)
     start = Start(
         rank=rank,
         host=place.host,
@@ -94,7 +101,7 @@ def _run(config: RankConfig, rank: int, scratch: Path, channel: Channel, events:
     )
     events.record(start)
     memory = PeakMemory(device)
-    memory.reset()  # a stack that shards has had the whole model so far
+    memory.reset()  # loading is no part of the peak
     # Each full collection would otherwise walk torch's million import-time objects mid-step.
     gc.freeze()
     gc.enable()

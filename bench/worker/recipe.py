@@ -12,12 +12,14 @@ import torch
 import transformers
 
 from bench.wire.rank_config import RankConfig
-from bench.worker.encoders import spare_mask_check
+from bench.worker import lora, packing
+from bench.worker.masks import spare_mask_check
 
 _DROPOUT_KEYS = ("dropout", "dropout_prob", "dropout_rate", "pdrop", "layerdrop")
 
 
-def load_model(config: RankConfig) -> torch.nn.Module:
+def load_model(config: RankConfig, leave_mapped: bool = False) -> torch.nn.Module:
+    """`leave_mapped` leaves the weights in their files, for a stack to take its part of each."""
     model_config = transformers.AutoConfig.from_pretrained(config.initial_state)
     model, report = getattr(transformers, config.model_class).from_pretrained(
         config.initial_state,
@@ -30,11 +32,13 @@ def load_model(config: RankConfig) -> torch.nn.Module:
             f"transformers {transformers.__version__} finds no saved value for "
             f"{sorted(report['missing_keys'])[:3]}, so this arm would start from other weights"
         )
-    for parameter in model.parameters():
-        # Some releases leave weights mapped from the file, at whatever alignment it has.
+    for parameter in () if leave_mapped else model.parameters():
+        # A mapped weight has whatever alignment its file gives it, which can slow a product down.
         parameter.data = parameter.data.to(config.device, torch.float32, copy=True)
+    for buffer in model.buffers():
+        buffer.data = buffer.data.to(config.device)
     apply_settings(model, config.job)
-    trainable: torch.nn.Module = model.to(config.device).train()
+    trainable: torch.nn.Module = model.train()
     return trainable
 
 
@@ -52,11 +56,15 @@ def attention(job: Mapping[str, Any]) -> str | None:
 
 
 def apply_settings(model: Any, job: Mapping[str, Any]) -> None:
+    if job["lora_rank"]:
+        lora.add_adapters(model, job)
+    if job["padding"] == "packed":
+        packing.enable(model, job["max_length"], job["compile"])
     spare_mask_check(model)
     if job["gradient_checkpointing"]:
         # The re-entrant kind runs a backward pass of its own, which DDP takes for a second one.
         model.gradient_checkpointing_enable({"use_reentrant": False})
-    if job["compile"]:
+    if job["compile"] and job["padding"] != "packed":
         model.compile(dynamic=job["padding"] == "longest")
 
 

@@ -13,9 +13,10 @@ import torch
 
 from bench.wire.channel import Heartbeat
 from bench.wire.events import EventFile
+from bench.worker import packing
+from bench.worker.arithmetic import Arithmetic, arithmetic
 from bench.worker.clock import Clock, CudaClock, HostClock
 from bench.worker.digests import SampleHasher, sample_digest
-from bench.worker.encoders import Arithmetic, arithmetic
 from bench.worker.protocol import Batch
 
 PARTS = ("data", "forward_backward", "optimizer", "other")
@@ -31,6 +32,7 @@ class _Record:
     rows: list[torch.Tensor] = field(default_factory=list)
     losses: list[torch.Tensor] = field(default_factory=list)
     gradient_norm: torch.Tensor | None = None
+    scored_tokens: int | None = None
     fields: dict[str, Any] = field(default_factory=lambda: {"padded_tokens": 0})
 
 
@@ -53,20 +55,22 @@ class Recorder:
         self._pending: deque[tuple[_Record, torch.Tensor, torch.Tensor]] = deque()
         self._arithmetic: Arithmetic | None = None
         self._gradient_values = 0
-        self._backward_ended = False
+        self._backward_ended = self._is_running = False
+        self.part = "forward_backward"
+        """The part of the step that is under way."""
 
     def watch(self, model: torch.nn.Module) -> None:
         """Call this before a stack wraps or shards the model."""
         trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self._arithmetic = arithmetic(model)
         self._gradient_values = sum(parameter.numel() for parameter in trained)
-        # The first parameter, the token embedding, is the last to get its gradient.
+        # The first parameter, usually the token embedding, is the last to get its gradient.
         trained[0].register_post_accumulate_grad_hook(self._last_gradient)
 
     def begin(self) -> None:
         """Starts the training clock. Everything before this call counts as start-up."""
         self._clock.drain()
-        self._current = _Record([(_PAUSE, self._clock.stamp())])
+        self._current, self._is_running = _Record([(_PAUSE, self._clock.stamp())]), True
 
     def _last_gradient(self, _: torch.Tensor) -> None:
         self.mark("forward_backward")
@@ -78,8 +82,19 @@ class Recorder:
                 self.mark("forward_backward")  # a lone rank waits for no one
             self.mark(_COMMUNICATION)
             self._backward_ended = False
-        earlier = self._current.fields.get("reduced_bytes", 0)
-        self.note(reduced_bytes=earlier + value_bytes * self._gradient_values)
+        self.count("reduced_bytes", value_bytes * self._gradient_values)
+
+    def count(self, name: str, amount: int) -> None:
+        if self._is_running:
+            self._current.fields[name] = self._current.fields.get(name, 0) + amount
+
+    @contextmanager
+    def communicating(self) -> Iterator[None]:
+        if self._is_running:
+            self.mark(self.part)
+        yield
+        if self._is_running:
+            self.mark(_COMMUNICATION)
 
     def mark(self, part: str) -> None:
         self.heartbeat.beat()
@@ -89,7 +104,10 @@ class Recorder:
         self.heartbeat.beat()
         self._current.rows.append(self._hasher.rows(batch.inputs))
         self._current.losses.append(loss.detach())
-        self._current.fields["padded_tokens"] += batch.inputs["input_ids"].numel()
+        computed = batch.inputs.get(packing.SOURCES, batch.inputs["input_ids"])
+        self._current.fields["padded_tokens"] += computed.numel()
+        if batch.scored_tokens is not None:
+            self._current.scored_tokens = (self._current.scored_tokens or 0) + batch.scored_tokens
 
     def updated(self, gradient_norm: torch.Tensor, learning_rate: float) -> None:
         self._current.gradient_norm = gradient_norm
@@ -111,7 +129,7 @@ class Recorder:
                 f"the runner ended step {number} without calling step.loss and step.update"
             )
         self.note(step=number, turn=turn)
-        self._backward_ended = False
+        self._backward_ended, self.part = False, "forward_backward"
         if self._device.type == "cuda":
             self.note(gpu_reserved_bytes=torch.cuda.memory_reserved(self._device))
         loss = torch.stack(record.losses).sum()
@@ -132,7 +150,9 @@ class Recorder:
         """Stop the clock. The device is idle on entry, so no work hides in the pause."""
         self.drain()
         self.mark("other")
+        self._is_running = False
         yield
+        self._is_running = True
         self.mark(_PAUSE)
 
     def _flush(self) -> None:
@@ -147,8 +167,9 @@ class Recorder:
         seconds["forward_backward"] += seconds.get(_COMMUNICATION, 0.0)
         hashes, lengths = rows.numpy()
         if cost := self._arithmetic:
-            pairs = int(lengths @ lengths)
-            record.fields["flops"] = cost.per_token * int(lengths.sum()) + cost.per_pair * pairs
+            tokens, pairs = int(lengths.sum()), int(lengths @ lengths)
+            output = cost.per_scored_token * (record.scored_tokens or tokens)
+            record.fields["flops"] = cost.per_token * tokens + cost.per_pair * pairs + output
         loss, gradient_norm = numbers.tolist()
         # The loss here is unscaled, so no smaller scale would mend it.
         skipped = self._scales_loss and math.isfinite(loss) and not math.isfinite(gradient_norm)

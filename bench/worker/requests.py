@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -46,7 +45,8 @@ class RequestHandler:
                         problem = self._save(folder, step)
                 case ExportModel(folder):
                     with self.memory.excluding():
-                        problem = self._export(folder)
+                        state = Path(self.config.initial_state)
+                        problem = checkpoint.export(Path(folder), self.runner, self.model, state)
                 case _:
                     return 0
 
@@ -65,15 +65,3 @@ class RequestHandler:
             Path(folder), step, self.runner, self.model, self.scaler, for_numpy=self.config.probe
         )
         return unsaved or problem
-
-    def _export(self, folder: str) -> str | None:
-        weights = self.runner.weights()
-        if self.runner.place.rank:
-            return None
-        try:
-            tensors = checkpoint.model_tensors(weights, self.model)
-            checkpoint.write_tensors(Path(folder, "model.safetensors"), tensors)
-            shutil.copy(Path(self.config.initial_state, "config.json"), folder)
-        except (OSError, NotImplementedError) as error:
-            return checkpoint.reason(error)
-        return None

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import heapq
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -11,6 +13,20 @@ Indices = NDArray[np.int64]
 def in_order(samples: int, ranks: int, micro_batches: int) -> list[list[Indices]]:
     """Returns each rank's micro-batches, as positions among the step's samples."""
     return [np.array_split(own, micro_batches) for own in np.split(np.arange(samples), ranks)]
+
+
+def by_total_length(lengths: Indices, ranks: int, micro_batches: int) -> list[list[Indices]]:
+    """Makes micro-batches with as many samples as `in_order`'s, and nearly equal token counts."""
+    room = [len(part) for own in in_order(len(lengths), ranks, micro_batches) for part in own]
+    parts: list[list[int]] = [[] for _ in room]
+    lightest = [(0, number) for number in range(len(room))]
+    for sample in np.argsort(-lengths, kind="stable").tolist():
+        total, number = heapq.heappop(lightest)
+        parts[number].append(sample)
+        if len(parts[number]) < room[number]:
+            heapq.heappush(lightest, (total + int(lengths[sample]), number))
+    arrays = [np.array(part) for part in parts]
+    return [arrays[rank * micro_batches : (rank + 1) * micro_batches] for rank in range(ranks)]
 
 
 def by_length(lengths: Indices, ranks: int, micro_batches: int) -> list[list[Indices]]:

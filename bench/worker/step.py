@@ -82,7 +82,7 @@ class TrainingStep:
 
     def begin_update(self) -> None:
         self._recorder.mark("forward_backward")
-        self._updating = True
+        self._updating, self._recorder.part = True, "optimizer"
 
     def record_update(self, gradient_norm: torch.Tensor, learning_rate: float) -> None:
         if self._updating:

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 import torch
 
 from bench.wire.rank_config import RankConfig
-from bench.worker import sharing
+from bench.worker import packing, sharing
 from bench.worker.place import Place
 from bench.worker.protocol import Batch, Workload
 from bench.worker.sharing import Indices
+
+_SURVEYED_STEPS = 1000
+_SIZE_QUANTILES = (0.06, 0.17, 0.3, 0.43, 0.56, 0.68, 0.79, 0.88, 0.95, 0.99, 1)
 
 
 class SampleStream:
@@ -45,6 +49,8 @@ class Feed:
         self._workload, self._config, self._place = workload, config, place
         self._samples = SampleStream(len(workload), config.job["global_batch"], config.job["seed"])
         self._thread = ThreadPoolExecutor(1) if config.job["prefetch"] else None
+        rounds = config.job["padding"] == "packed" and config.job["compile"]
+        self._sizes = self._packed_sizes() if rounds else []
         self._next: Future[tuple[list[Batch], float]] | None = None
 
     def take(self, number: int) -> tuple[list[Batch], float]:
@@ -61,20 +67,41 @@ class Feed:
             self._next.result()
 
     def _build(self, number: int) -> tuple[list[Batch], float]:
-        config, place, indices = self._config, self._place, self._samples.step(number)
-        if config.job["sort_by_length"] and config.job["padding"] == "longest":
-            lengths = self._workload.lengths(indices)
-            shares = sharing.by_length(lengths, place.size, config.micro_batches)
-        else:
-            shares = sharing.in_order(len(indices), place.size, config.micro_batches)
-        batches = [collate(self._workload, indices[part], config) for part in shares[place.rank]]
-        return batches, self._workload.weight(indices)
+        workload, indices = self._workload, self._samples.step(number)
+        own = self._shares(indices)[self._place.rank]
+        batches = [collate(workload, indices[part], self._config, self._sizes) for part in own]
+        return batches, workload.weight(indices)
+
+    def _shares(self, indices: Indices) -> list[list[Indices]]:
+        job, counts = self._config.job, (self._place.size, self._config.micro_batches)
+        if not job["sort_by_length"] or job["padding"] == "max_length":
+            return sharing.in_order(len(indices), *counts)
+        share = sharing.by_total_length if job["padding"] == "packed" else sharing.by_length
+        return share(self._workload.lengths(indices), *counts)
+
+    def _packed_sizes(self) -> list[int]:
+        """Chooses the few lengths to round to, from those that the first steps have."""
+        job, lengths = self._config.job, self._workload.lengths
+        steps = map(self._samples.step, range(1, _SURVEYED_STEPS + 1))
+        totals = [lengths(s[part]).sum() for s in steps for own in self._shares(s) for part in own]
+        usual = np.quantile(totals, _SIZE_QUANTILES)
+        rounded = {int(-(-size // 8) * 8) for size in usual}  # tensor cores work in eights
+        return sorted({*rounded, job["micro_batch"] * job["max_length"]})
 
 
-def collate(workload: Workload, indices: Indices, config: RankConfig) -> Batch:
-    fixed = config.job["padding"] == "max_length"
-    width = config.job["max_length"] if fixed else int(workload.lengths(indices).max())
-    return workload.collate(indices, width)
+def collate(
+    workload: Workload,
+    indices: Indices,
+    config: RankConfig,
+    packed_sizes: Sequence[int] = (),
+    width: int | None = None,
+) -> Batch:
+    padding, lengths = config.job["padding"], workload.lengths(indices)
+    width = width or (config.job["max_length"] if padding == "max_length" else int(lengths.max()))
+    batch = workload.collate(indices, width)
+    if padding == "packed":
+        batch.inputs.update(packing.inputs(lengths, width, packed_sizes))
+    return batch
 
 
 def to_device(batch: Batch, device: torch.device) -> Batch:

@@ -13,7 +13,8 @@ from bench.planning import assets
 from bench.tasks.squad import sources
 from bench.tasks.squad.training import SquadWorkload
 from bench.wire.rank_config import RankConfig
-from bench.worker import encoders, recipe
+from bench.worker import recipe
+from bench.worker.arithmetic import arithmetic
 from bench.worker.place import Place
 from bench.worker.stream import Feed
 
@@ -99,7 +100,7 @@ def test_no_micro_batch_makes_the_host_wait(fast):
 
 def test_flops_are_what_torch_counts(fast):
     model, _, _ = parts(changed(fast, **PLAIN))
-    ids, cost = torch.ones(3, 200, dtype=torch.long), encoders.arithmetic(model)
+    ids, cost = torch.ones(3, 200, dtype=torch.long), arithmetic(model)
     with FlopCounterMode(display=False) as counter:
         model(ids, attention_mask=ids).start_logits.sum().backward()
     assert counter.get_total_flops() == 3 * (200 * cost.per_token + 200**2 * cost.per_pair)

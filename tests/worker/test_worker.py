@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from bench.wire.events import EventFile
 from bench.wire.rank_config import RankConfig
 from bench.worker import checkpoint, faults, initial_state, recipe, recorder, sharing
+from bench.worker.arithmetic import Arithmetic
 from bench.worker.digests import SampleHasher, sample_digest
-from bench.worker.encoders import Arithmetic
 from bench.worker.peak_memory import PeakMemory
 from bench.worker.place import Place
 from bench.worker.protocol import Batch

@@ -1,6 +1,7 @@
 """Resolves `data.train` and `data.eval`: an official file, synthetic questions, or a path."""
 
 import functools
+from collections.abc import Iterable
 from pathlib import Path
 
 from bench.cache import cache_dir
@@ -30,6 +31,10 @@ def cached_path(source: str) -> Path:
 
 def is_missing(source: str) -> bool:
     return source in OFFICIAL and not cached_path(source).exists()
+
+
+def missing(sources: Iterable[str]) -> list[str]:
+    return [f"the data {each} ({cached_path(each)})" for each in sources if is_missing(each)]
 
 
 def fetch(source: str) -> None:

@@ -37,11 +37,7 @@ class Squad(Task):
         return any(source in sources.SYNTHETIC for source, _ in used_data(job).values())
 
     def missing(self, job: Job) -> list[str]:
-        return [
-            f"the data {source} ({sources.cached_path(source)})"
-            for source, _ in used_data(job).values()
-            if sources.is_missing(source)
-        ]
+        return sources.missing(source for source, _ in used_data(job).values())
 
     def check(self, job: Job) -> None:
         for role, (source, _) in used_data(job).items():

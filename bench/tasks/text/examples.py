@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from array import array
 from collections.abc import Iterable
 from pathlib import Path
@@ -66,6 +67,13 @@ class Examples:
 
     def __len__(self) -> int:
         return len(self._starts) - 1
+
+    def digest(self) -> str:
+        """Hashes the tokens and labels, which are the same however their file was saved."""
+        digest = hashlib.sha256()
+        for name in sorted(self._arrays):
+            digest.update(self._arrays[name].data)
+        return digest.hexdigest()[:16]
 
     def lengths(self, indices: Integers) -> Integers:
         return np.asarray(self._starts[indices + 1] - self._starts[indices])

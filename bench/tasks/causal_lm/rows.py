@@ -1,0 +1,121 @@
+"""Reads a language model's data: conversations, prompts with completions, text, or SQuAD."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from bench.errors import BenchError
+from bench.tasks.squad import sources as squad
+from bench.textfile import as_text, open_bytes, parquet_rows, parse_json
+
+NO_ANSWER = "The passage does not say."
+_FORMS = "Give each row `messages`, or `prompt` and `completion`, or `text`."
+_ROLES = ("system", "developer", "user", "assistant", "tool")
+Message = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Row:
+    """Has either messages or text."""
+
+    place: str
+    messages: list[Message]
+    text: str = ""
+    context_messages: int = 0
+    """The number of leading messages that are only a prompt, even if the assistant wrote them."""
+    tools: Any = None
+
+
+def read(source: str) -> Iterator[Row]:
+    if source in squad.OFFICIAL or source in squad.SYNTHETIC or _is_squad(Path(source)):
+        for question in squad.read(source):
+            answer = question.answers[0].text if question.answers else NO_ANSWER
+            prompt = f"{question.context}\n\nQuestion: {question.text}"
+            yield _row({"prompt": prompt, "completion": answer}, f"{source}, {question.id}")
+        return
+    for place, value in _values(Path(source)):
+        try:
+            yield _row(value, place)
+        except ValueError as error:
+            raise BenchError(f"{place}: {error}. {_FORMS}") from None
+
+
+def _is_squad(path: Path) -> bool:
+    with open_bytes(path) as file:
+        start = "" if file.peek(4).startswith(b"PAR1") else as_text(file).read(2000)
+    return start.lstrip().startswith("{") and '"data"' in start and '"paragraphs"' in start
+
+
+def _values(path: Path) -> Iterator[tuple[str, Any]]:
+    """Yields each row with its place in the file."""
+    suffixes = {suffix.lower() for suffix in path.suffixes}
+    if suffixes & {".csv", ".tsv"}:
+        raise BenchError(f"{path} is a table. Save it as JSON Lines or Parquet. {_FORMS}")
+    with open_bytes(path) as file:
+        if file.peek(4).startswith(b"PAR1"):
+            rows = enumerate(parquet_rows(file.read(), path), 1)
+            yield from ((f"{path}, row {number}", row) for number, row in rows)
+            return
+        text = as_text(file)
+        lines = ((f"{path}, line {n}", line) for n, line in enumerate(text, 1) if line.strip())
+        if not (first := next(lines, None)):
+            return
+        opening, named_json = first[1].lstrip(), suffixes & {".json", ".jsonl", ".ndjson"}
+        if opening.startswith("[") and named_json:
+            rows = enumerate(parse_json(opening + text.read(), path), 1)
+            yield from ((f"{path}, row {number}", row) for number, row in rows)
+            return
+        is_json = named_json or opening.startswith('{"')
+        for place, line in chain([first], lines):
+            yield place, parse_json(line, f"{place},") if is_json else {"text": line.rstrip("\n")}
+
+
+def _row(value: Any, place: str) -> Row:
+    if not isinstance(value, dict):
+        raise ValueError(f"it is {value!r:.40}, not an object")
+    # Parquet has every column in every row.
+    given = {key: each for key, each in value.items() if each is not None}
+    if "messages" in given:
+        messages, context = _messages(given["messages"], "messages", ""), 0
+    elif "prompt" in given and "completion" in given:
+        prompt = _messages(given["prompt"], "prompt", "user")
+        messages, context = (
+            prompt + _messages(given["completion"], "completion", "assistant"),
+            len(prompt),
+        )
+    elif "text" in given:
+        if not _text(given["text"], "text").strip():
+            raise ValueError("its text is empty")
+        return Row(place, [], given["text"])
+    else:
+        raise ValueError(f"it has only {', '.join(given)[:80] or 'empty values'}")
+    answers = [each for each in messages[context:] if each["role"] == "assistant"]
+    if not any(each["content"].strip() or each.get("tool_calls") for each in answers):
+        raise ValueError("it has no answer from the assistant")
+    if messages[0]["role"] == "assistant":
+        raise ValueError("it starts with the assistant, who has nothing to answer")
+    return Row(place, messages, context_messages=context, tools=given.get("tools"))
+
+
+def _messages(value: Any, key: str, role_of_text: str) -> list[Message]:
+    if role_of_text and isinstance(value, str):
+        return [{"role": role_of_text, "content": _text(value, key)}]
+    if not isinstance(value, list) or not value:
+        raise ValueError(f"its {key} is {value!r:.40}, not a list of messages")
+    found = []
+    for number, message in enumerate(value, 1):
+        if not isinstance(message, dict) or message.get("role") not in _ROLES:
+            raise ValueError(f"message {number} needs a role, one of {', '.join(_ROLES)}")
+        given = {name: each for name, each in message.items() if each is not None}
+        content = given.get("content", "" if "tool_calls" in given else None)
+        found.append(given | {"content": _text(content, f"content in message {number}")})
+    return found
+
+
+def _text(value: Any, name: str) -> str:
+    if not isinstance(value, str):
+        raise ValueError(f"its {name} is {value!r:.40}, not text")
+    value.encode()  # refuses lone surrogates here, not deep inside the tokenizer
+    return value
