@@ -2,6 +2,7 @@
 
 import difflib
 import errno
+import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
@@ -28,7 +29,18 @@ def explain_os_errors(failure: str, fix: str) -> Iterator[None]:
 
 
 def is_disk_full(error: BaseException) -> bool:
-    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+    """A limit on the size of files counts too. Libraries written in Rust give only the text."""
+    codes = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+    said = any(os.strerror(code) in str(error) for code in codes)
+    return said or (isinstance(error, OSError) and error.errno in codes)
+
+
+def require_utf8(text: str) -> None:
+    """Results are JSON, which cannot hold the stray bytes that a file's name may have."""
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise BenchError(f"{text!a} is not UTF-8. Rename it, or choose another.") from None
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

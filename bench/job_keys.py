@@ -35,7 +35,7 @@ def _inline_toml(value: object) -> object:
     """Parse a list of tables from the command line, where it is written as in a job file."""
     try:
         return tomllib.loads(f"value = {value}")["value"] if isinstance(value, str) else value
-    except tomllib.TOMLDecodeError:
+    except (tomllib.TOMLDecodeError, RecursionError):
         raise ValueError('Write it like [{pattern="embeddings", learning_rate=1e-5}]') from None
 
 

@@ -3,6 +3,7 @@
 import gzip
 import io
 import json
+import os
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,10 +16,10 @@ MAX_BYTES = 4 * 2**30
 
 
 class _Limited(io.RawIOBase):
-    """Stops reading at MAX_BYTES, because a small gzip file can unpack to any size."""
+    """Stops reading at a limit, because a small gzip file can unpack to any size."""
 
-    def __init__(self, file: Any, path: Path) -> None:
-        self._file, self._path, self._count = file, path, 0
+    def __init__(self, file: Any, path: Path, limit: int) -> None:
+        self._file, self._path, self._limit, self._count = file, path, limit, 0
 
     def readable(self) -> bool:
         return True
@@ -26,20 +27,23 @@ class _Limited(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         count: int = self._file.readinto1(buffer)
         self._count += count
-        if self._count > MAX_BYTES:
-            raise _too_large(self._path)
+        if self._count > self._limit:
+            raise _too_large(self._path, self._limit)
         return count
 
 
 @contextmanager
-def open_bytes(path: Path) -> Iterator[io.BufferedReader]:
+def open_bytes(path: Path, limit: int | None = None) -> Iterator[io.BufferedReader]:
     """Open a file, unpacking it if it is gzipped. Any failure to read it becomes a BenchError."""
+    limit = limit or MAX_BYTES
     try:
         with path.open("rb") as file:
-            if path.stat().st_size > MAX_BYTES:
-                raise _too_large(path)
+            if path.stat().st_size > limit:
+                raise _too_large(path, limit)
             packed = file.peek(2).startswith(b"\x1f\x8b")
-            yield io.BufferedReader(_Limited(gzip.GzipFile(fileobj=file) if packed else file, path))
+            yield io.BufferedReader(
+                _Limited(gzip.GzipFile(fileobj=file) if packed else file, path, limit)
+            )
     except FileNotFoundError:
         raise BenchError(f"{path} does not exist. Check the path.") from None
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
@@ -56,9 +60,14 @@ def as_text(file: io.BufferedReader, errors: str = "strict") -> IO[str]:
     return io.TextIOWrapper(file, json.detect_encoding(file.peek(4)[:4]), errors)
 
 
-def read_text(path: Path) -> str:
-    with open_bytes(path) as file:
+def read_text(path: Path, limit_mib: int = 256) -> str:
+    with open_bytes(path, min(MAX_BYTES, limit_mib * 2**20)) as file:
         return as_text(file).read()
+
+
+def expanded(path: str) -> Path:
+    """Expand `~`. Unlike Path.expanduser, this leaves the name of an unknown user as it is."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
 def parse_json(text: str, where: object) -> Any:
@@ -87,5 +96,6 @@ def parquet_rows(data: bytes, path: Path) -> Iterator[Any]:
         raise BenchError(f"{path} is a damaged Parquet file ({error}). Copy it again.") from None
 
 
-def _too_large(path: Path) -> BenchError:
-    return BenchError(f"{path} holds more than {MAX_BYTES >> 30} GiB. Give a smaller file.")
+def _too_large(path: Path, limit: int) -> BenchError:
+    size = f"{limit >> 30} GiB" if limit >= 2**30 else f"{limit >> 20} MiB"
+    return BenchError(f"{path} holds more than {size}. Give a smaller file.")

@@ -1,6 +1,7 @@
 """Kill a rank or bench at random moments, resume each time, and check that nothing was lost."""
 
 import random
+import shlex
 import subprocess
 import sys
 import tempfile
@@ -17,7 +18,8 @@ from bench.analysis.results import load_results
 from bench.checksums import file_sha256
 
 BENCH = [sys.executable, "-m", "bench"]
-STACKS = ("ddp", "horovod", "fsdp", "deepspeed", "accelerate", "trainer")
+STACKS = ("ddp", "horovod", "fsdp", "deepspeed", "accelerate", "trainer", "script")
+SCRIPT = shlex.join([sys.executable, str(Path(__file__).with_name("timed_script.py"))])
 MOMENTS = ("start-up", "training", "checkpoint")
 
 
@@ -60,7 +62,9 @@ class Trial:
                 self.finished.setdefault(folder, _checksums(folder))
 
     def unfinished(self) -> bool:
-        return any(not result.completed for result in load_results([self.results]))
+        """A script has no checkpoints, so it starts again as a further attempt."""
+        latest = {(r.experiment, r.record.repeat): r for r in load_results([self.results])}
+        return any(not result.completed for result in latest.values())
 
     def _await(self, process: psutil.Popen, moment: str, began: float) -> bool:
         wanted = "startup" if moment == "start-up" else moment
@@ -89,7 +93,8 @@ class Trial:
 
     def _is_rank(self, process: psutil.Process) -> bool:
         with suppress(psutil.Error):
-            return "bench.worker.rank" in " ".join(process.cmdline())
+            words = " ".join(process.cmdline())
+            return "bench.worker.rank" in words or words == SCRIPT
         return False
 
 
@@ -107,23 +112,28 @@ def main(kills: int, seed: int) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         trial = Trial(Path(scratch), rng)
         for number, stack in enumerate(STACKS, 1):
-            run = [*BENCH, "run", *options, f"--stack={stack}", f"--out={scratch}"]
+            own = ["--script", SCRIPT, "--set=max_steps=48", "--repeat=1"]
+            arm = own if stack == "script" else [*options, f"--stack={stack}"]
+            run, weights = [*BENCH, "run", *arm, f"--out={scratch}"], (1, 2, 2 * (arm != own))
             subprocess.run(run, check=True, capture_output=True)
             trial.check_finished()
             resume = [*BENCH, "resume", scratch]
             while met.total() < kills * number // len(STACKS):
                 command = resume if trial.unfinished() else [*resume, "--add-repeats=1"]
                 victim = rng.choice(("rank", "bench"))
-                if found := trial.kill(command, rng.choices(MOMENTS, (1, 2, 2))[0], victim):
+                if found := trial.kill(command, rng.choices(MOMENTS, weights)[0], victim):
                     met[found] += 1
                     click.echo(f"{met.total()}: {stack}, {found}")
             subprocess.run(resume, check=True, capture_output=True)
             trial.check_finished()
         runs, steps = bench.load(scratch), bench.load(scratch, table="steps")
-        for stack, own in runs.groupby("stack"):
-            losses = {tuple(steps[steps["id"] == each]["loss"]) for each in own["id"]}
-            answers = {Path(path, "null_odds.json").read_text() for path in own["path"]}
-            if (len(losses), len(answers), set(own["status"])) != (1, 1, {"completed"}):
+        runs = runs.drop_duplicates(["experiment", "repeat"], keep="last")
+        for stack, its in runs.groupby("stack"):
+            losses = {tuple(steps[steps["id"] == each]["loss"]) for each in its["id"]}
+            answers = {
+                x.read_text() for path in its["path"] for x in Path(path).glob("null_odds.json")
+            }
+            if (len(losses), len(answers) or 1, set(its["status"])) != (1, 1, {"completed"}):
                 raise click.ClickException(f"the runs of {stack} differ")
     click.echo(", ".join(f"{count} of {where}" for where, count in met.most_common()))
     click.echo(

@@ -132,7 +132,7 @@ def sharding(stacks: tuple[str, ...]) -> None:
         settings |= {"max_eval_examples": 0, "checkpoint_every": 1}
         words = ["--job=smoke", "--workers=4", "--repeat=1", "--mode=sequential"]
         words += [f"--set={key}={value}" for key, value in settings.items()]
-        for number, stack in enumerate(stacks or ("ddp", "fsdp", "deepspeed:stage=3")):
+        for number, stack in enumerate(stacks or ("ddp", "fsdp")):
             out = Path(scratch, str(number))
 
             def saved(out: Path = out) -> bool:

@@ -13,6 +13,8 @@ settings.load_profile("seeded")
 
 # The lanes of `make test` share the cores, and threads that wait for each other would spin.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# Tests of several hosts choose their interface.
+os.environ.pop("GLOO_SOCKET_IFNAME", None)
 
 PLUGINS = Path(__file__).parent / "plugins"
 

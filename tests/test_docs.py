@@ -160,7 +160,7 @@ def check_run(words):
     for key, typed in settings.items():
         assert [is_shown_as(typed, cell) for cell in rows[key]] == [True] * len(labels), key
     if "--nnodes" in words:
-        assert f" on {value_of('--nnodes', words)} hosts, sequential" in printed
+        assert f" on {value_of('--nnodes', words)} hosts, lockstep" in printed
 
 
 def check_scripts(words):
@@ -239,16 +239,18 @@ def check_export(words):
             assert set(pd.read_parquet(out / f"{table}.parquet")["id"]) == ids
     else:
         series = json.loads(out.read_text())
-        if kind == "bencher":
-            (horovod,) = (each for name, each in series.items() if name.endswith("/ horovod"))
-            found = {name: each["value"] for name, each in horovod.items()}
+        if kind == "bencher-v1":
+            ((horovod,),) = (each for name, each in series.items() if name.endswith("/ horovod"))
+            found = {name: each["value"] for name, each in horovod["measures"].items()}
         else:
             horovod = (each for each in series if "/ horovod " in each["name"])
             found = {each["name"].split()[-1]: each["value"] for each in horovod}
         higher = {"throughput": 80, "speed-ratio": 0.8, "exact": 77, "f1": 80}
         lower = {"peak-memory": 2**30}
         expected = lower if value_of("--direction", words) == "lower" else higher
-        assert found == pytest.approx(higher | lower if kind == "bencher" else expected, rel=1e-3)
+        assert found == pytest.approx(
+            higher | lower if kind == "bencher-v1" else expected, rel=1e-3
+        )
 
 
 CHECKS = {

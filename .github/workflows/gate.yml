@@ -44,7 +44,14 @@ on:
         description: The runner's label
         type: string
         default: ubuntu-latest
+      python-version:
+        description: The Python of bench and both environments
+        type: string
+        default: "3.12"
     secrets:
+      hf-token:
+        description: Needed only for a gated or private model
+        required: false
       bench-token:
         description: Needed only if bench's repository is private
         required: false
@@ -58,19 +65,19 @@ jobs:
     timeout-minutes: 180
     concurrency: bench-gate-${{ inputs.name }}
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v6
         with:
           persist-credentials: false
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v6
         with:
           repository: ${{ inputs.bench-repository }}
           ref: ${{ inputs.bench-ref }}
           token: ${{ secrets.bench-token || github.token }}
           path: .bench
           persist-credentials: false
-      - uses: actions/setup-python@v5
+      - uses: actions/setup-python@v6
         with:
-          python-version: "3.11"
+          python-version: ${{ inputs.python-version }}
       - name: Install bench
         # bench only prepares the job here, so its own torch needs no CUDA.
         run: |
@@ -78,7 +85,7 @@ jobs:
           .bench/.venv/bin/pip install --constraint .bench/requirements/pinned.txt \
             --extra-index-url https://download.pytorch.org/whl/cpu ./.bench
       - name: Restore earlier nights
-        uses: actions/cache/restore@v4
+        uses: actions/cache/restore@v5
         with:
           path: nightly/state
           key: gate/${{ inputs.name }}/${{ github.run_id }}-${{ github.run_attempt }}
@@ -91,19 +98,23 @@ jobs:
           EXTRA: ${{ inputs.extra }}
           RUN_ARGS: ${{ inputs.run-args }}
           COMPARE_ARGS: ${{ inputs.compare-args }}
+          HF_TOKEN: ${{ secrets.hf-token }}
           PIP_NO_CACHE_DIR: "1"
+          # Outside the workspace, which the checkout cleans.
+          ENVS: ${{ runner.tool_cache }}/bench-gate/${{ github.repository }}/${{ inputs.name }}
         run: |
           .bench/.venv/bin/python .bench/.ci/nightly.py --lock "$LOCK" --candidate "$CANDIDATE" \
+            --envs "$ENVS" \
             --stack "$STACK" --extra "$EXTRA" --run-args "$RUN_ARGS" --compare-args "$COMPARE_ARGS"
       - name: Keep tonight for later nights
         if: ${{ !cancelled() }}
-        uses: actions/cache/save@v4
+        uses: actions/cache/save@v5
         with:
           path: nightly/state
           key: gate/${{ inputs.name }}/${{ github.run_id }}-${{ github.run_attempt }}
       - name: Keep the results and the report
         if: ${{ !cancelled() }}
-        uses: actions/upload-artifact@v4
+        uses: actions/upload-artifact@v6
         with:
           name: ${{ inputs.name }}-${{ github.run_attempt }}
           path: |

@@ -20,6 +20,8 @@ class ArmRuns:
     label: str
     runs: tuple[Result, ...]
     """The latest attempt at each repeat, and each failed one, since a retry undoes no failure."""
+    missing_repeats: tuple[int, ...] = ()
+    """The repeats of its experiment in which it should have a run, and has none."""
 
     @property
     def completed(self) -> list[Result]:
@@ -128,4 +130,10 @@ def _arm(label: str, runs: list[Result]) -> ArmRuns:
         return ArmRuns(label, tuple([run for run in own if run.completed] or own[-1:]))
     latest = {run.record.repeat: run for run in own}
     kept = [r for r in own if r is latest[r.record.repeat] or r.status == "failed"]
-    return ArmRuns(label, tuple(kept))
+    # Runs that were picked out of an experiment by their paths have no gaps worth a word.
+    last = max(run.record.repeat for run in runs) if len(own) and len(runs) > 2 else 0
+    settled = min(
+        (run.record.repeat for run in runs if label in run.record.stopped), default=last + 1
+    )
+    gaps = (repeat for repeat in range(1, min(last + 1, settled)) if repeat not in latest)
+    return ArmRuns(label, tuple(kept), tuple(gaps))

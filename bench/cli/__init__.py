@@ -22,14 +22,15 @@ from bench.cli import (
     setup,
     tune,
 )
-from bench.errors import BenchError
-from bench.exits import exit_on_error
+from bench.errors import BenchError, require_utf8
+from bench.exits import exit_on_error, outlive_closed_pipes
 
 
 class _Bench(click.Group):
     def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:
         """No command has a use for an empty value, and many would take it for their default."""
         for before, word in itertools.pairwise(args):
+            require_utf8(word)
             if not word.strip() or re.fullmatch(r"--[\w-]+=\s*", word):
                 flag = word.strip("= ") or (before if re.fullmatch(r"--[\w-]+", before) else "")
                 raise BenchError(
@@ -39,6 +40,7 @@ class _Bench(click.Group):
         return super().resolve_command(ctx, args)
 
     def invoke(self, ctx: click.Context) -> Any:
+        outlive_closed_pipes()
         with exit_on_error():
             return super().invoke(ctx)
 

@@ -1,5 +1,6 @@
 """`bench import`."""
 
+import shlex
 from pathlib import Path
 
 import click
@@ -71,4 +72,4 @@ def import_logs(
     output.table(*tables.runs(results))
     for line in tables.run_warnings(results):
         output.say(f"Note: {line}")
-    output.say(f"{message} For charts: bench report {out}")
+    output.say(f"{message} For charts: bench report {shlex.quote(str(out))}")

@@ -56,7 +56,9 @@ def report(paths: tuple[Path, ...], baseline: str | None, out: Path, price: floa
 @click.option(
     "--format",
     "format_name",
-    type=click.Choice(["github-action-benchmark", "bencher", "tensorboard", "parquet"]),
+    type=click.Choice(
+        ["github-action-benchmark", "bencher", "bencher-v1", "tensorboard", "parquet"]
+    ),
     required=True,
     help="The tool that will read it.",
 )
@@ -94,6 +96,8 @@ def export(
     found = groups(output.load(paths), baseline)
     if format_name == "bencher":
         text = plain.to_json(exports.bencher(found))
+    elif format_name == "bencher-v1":
+        text = plain.to_json(exports.bencher_v1(found))
     else:
         text = plain.to_json(exports.github_action_benchmark(found, direction))
     if out:

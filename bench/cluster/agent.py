@@ -6,7 +6,6 @@ which arm is next, and how far it goes.
 
 import base64
 import select
-import tempfile
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -25,6 +24,7 @@ from bench.launch import fork_server, interrupts
 from bench.launch.arm import Plan
 from bench.launch.local_ranks import LocalRanks, RankFailed
 from bench.launch.runner_arm import PROBE_SETTINGS, RunnerArm
+from bench.launch.scratch import ScratchFolder
 from bench.store.replay import pids_by_gpu
 from bench.wire.events import EventFile
 from bench.wire.messages import Failed, Idle, Message, RankRequest
@@ -36,7 +36,7 @@ _CHUNK_BYTES = 2**18
 
 def serve(node: Node, make_plan: Callable[[], Plan], say: Callable[[str], None]) -> int:
     """Serves the coordinator until it exits, and returns its exit code."""
-    connection = node.connect()
+    connection = node.connect(say)
     try:
         try:
             plan, interface = make_plan(), node.interface_of(connection)
@@ -74,17 +74,41 @@ class _Agent:
         self.coordinator, self.plan, self.host, self.interface = coordinator, plan, host, nic
         self.say, self.nvml = say, Nvml.open() if plan.host.gpus else None
         self._relayed = False
+        self.launches: dict[str, _HostLaunch] = {}
 
     def serve(self) -> messages.Exit:
-        while True:
-            message = self.next(_TICK_SECONDS)
-            if isinstance(message, messages.Close):  # the launch ended before it began here
-                self.coordinator.send(message)
-            if isinstance(message, messages.StartRanks):
-                with tempfile.TemporaryDirectory(prefix="bench-") as folder:
-                    message = _HostLaunch(self, Path(folder), message).serve()
-            if isinstance(message, messages.Exit):
-                return message
+        launches = self.launches
+        try:
+            while True:
+                while message := self.next(0):
+                    if isinstance(message, messages.Exit):
+                        return message
+                    if isinstance(message, messages.ForLaunch):
+                        self._deliver(message.launch, message.message)
+                sockets = [each for launch in launches.values() for each in launch.sockets]
+                ready = select.select([self.coordinator.socket, *sockets], [], [], _TICK_SECONDS)[0]
+                for launch in launches.values():
+                    launch.attempt(launch.watch, ready)
+        finally:
+            for launch in launches.values():
+                launch.close()
+
+    def _deliver(self, name: str, message: Message) -> None:
+        launches = self.launches
+
+        def send(answer: Message) -> None:
+            self.coordinator.send(messages.ForLaunch.of(name, answer))
+
+        if isinstance(message, messages.StartRanks):
+            launch = launches[name] = _HostLaunch(self, send, message)
+            launch.attempt(launch.start)
+        elif isinstance(message, messages.Close):
+            if name in launches:  # else it ended before it began here
+                launches[name].send_last_files()
+                launches.pop(name).close()
+            send(message)
+        elif name in launches:
+            launches[name].attempt(launches[name].handle, message)
 
     def next(self, seconds: float) -> Message | None:
         if interrupts.pending() and not self._relayed:
@@ -96,39 +120,34 @@ class _Agent:
 class _HostLaunch:
     """This host's part of one launch."""
 
-    def __init__(self, agent: _Agent, folder: Path, start: messages.StartRanks) -> None:
-        self._agent, self._folder, self._start_message = agent, folder, start
-        self._send = agent.coordinator.send
-        self._ranks = LocalRanks(folder, Path(start.folder))
+    def __init__(
+        self, agent: _Agent, send: Callable[[Message], None], start: messages.StartRanks
+    ) -> None:
+        self._agent, self._send, self._start_message = agent, send, start
+        self._scratch = ScratchFolder()
+        self._folder = Path(self._scratch.name)
+        self._ranks = LocalRanks(self._folder, Path(start.folder))
         self._began = self._ticked = time.monotonic()
         self._phase, self._failed = "startup", False
-        self._sampler: Sampler | None = None
+        self._paused_at: float | None = None
+        self.sampler: Sampler | None = None
         self._sent: dict[str, int] = {}
 
-    def serve(self) -> Message:
-        """Returns the message that ended the launch."""
-        try:
-            self._attempt(self._start)
-            while True:
-                while message := self._agent.next(0):
-                    if isinstance(message, messages.Close):
-                        self._ranks.kill()
-                        self._send_files()
-                        self._send(message)
-                    if isinstance(message, messages.Close | messages.Exit):
-                        return message
-                    self._attempt(self._handle, message)
-                sockets = [
-                    self._agent.coordinator.socket,
-                    *self._ranks.sockets * (not self._failed),
-                ]
-                self._attempt(self._watch, select.select(sockets, [], [], _TICK_SECONDS)[0])
-        finally:
-            self._ranks.close()
-            if self._sampler:
-                self._sampler.close()
+    @property
+    def sockets(self) -> list[Any]:
+        return [] if self._failed else self._ranks.sockets
 
-    def _start(self) -> None:
+    def send_last_files(self) -> None:
+        self._ranks.kill()
+        self._send_files()
+
+    def close(self) -> None:
+        self._ranks.close()
+        if self.sampler:
+            self.sampler.close()
+        self._scratch.cleanup()
+
+    def start(self) -> None:
         agent, start = self._agent, self._start_message
         theirs = RankConfig(**start.config)
         (arm,) = (each for each in RunnerArm.among(agent.plan) if each.label == start.label)
@@ -140,7 +159,8 @@ class _HostLaunch:
                 "path on all hosts.",
                 "host_lost",
             )
-        spec = arm.timed_spec(agent.plan, "", None)
+        plan = replace(agent.plan, mode="lockstep" if start.lockstep else "sequential")
+        spec = arm.timed_spec(plan, "", None)
         # The coordinator has resolved `auto`, and a probe has settings of its own.
         settings = [*arm.job.execution.names(), *PROBE_SETTINGS]
         config = replace(
@@ -160,15 +180,17 @@ class _HostLaunch:
         meeting_dir = shared if shared.is_dir() else None
         self._ranks.start(replace(spec, config=config), host=agent.host, meeting_dir=meeting_dir)
         samples = EventFile(self._folder / f"events/host-{agent.host}.jsonl")
-        self._sampler = Sampler(samples, self._ranks.pids, agent.nvml, shares_devices=False)
+        self.sampler = Sampler(samples, self._ranks.pids, agent.nvml, start.lockstep)
 
-    def _handle(self, message: Message) -> None:
+    def handle(self, message: Message) -> None:
         match message:
             case messages.EnterPhase(name):
-                if self._phase == "startup" and self._sampler:
-                    self._sampler.watch_gpus(pids_by_gpu(self._folder, self._own_ranks))
+                if self._phase == "startup" and self.sampler:
+                    self.sampler.watch_gpus(pids_by_gpu(self._folder, self._own_ranks))
                 self._phase = name
                 self._sample()
+            case messages.Pause(paused):
+                self._pause(paused)
             case messages.Stacks(wanted):
                 texts = self._ranks.stacks([int(rank) for rank in wanted])
                 self._send(messages.Stacks({str(rank): text for rank, text in texts.items()}))
@@ -178,7 +200,18 @@ class _HostLaunch:
             case request if isinstance(request, RankRequest):
                 self._ranks.send(request)
 
-    def _watch(self, ready: list[Any]) -> None:
+    def _pause(self, paused: bool) -> None:
+        """The launch's clock and its count of energy stand still with its ranks."""
+        if paused:
+            self._ranks.stop()
+        else:
+            self._ranks.resume()
+            self._began += time.monotonic() - (self._paused_at or time.monotonic())
+        self._paused_at = time.monotonic() if paused else None
+        if self.sampler:
+            self.sampler.count_energy() if paused else self.sampler.begin_turn()
+
+    def watch(self, ready: list[Any]) -> None:
         was_busy = self._ranks.busy
         try:
             self._ranks.receive(ready)
@@ -189,15 +222,17 @@ class _HostLaunch:
             raise
         if was_busy and not self._ranks.busy:
             self._report_idle()
-        if time.monotonic() - self._ticked >= _TICK_SECONDS:
+        if not self._paused_at and time.monotonic() - self._ticked >= _TICK_SECONDS:
             self._ticked = time.monotonic()
             self._sample()
             self._send_files()
             self._send(messages.Progress(self._ranks.states()))
 
     def _sample(self) -> None:
-        if self._sampler and self._ranks.pids:
-            self._sampler.sample(time.monotonic() - self._began, self._phase, [])
+        if self.sampler and self._ranks.pids:
+            others = (each.sampler for each in self._agent.launches.values() if each is not self)
+            seconds = time.monotonic() - self._began
+            self.sampler.sample(seconds, self._phase, list(filter(None, others)))
 
     def _report_idle(self) -> None:
         self._send_files()
@@ -207,7 +242,7 @@ class _HostLaunch:
                 path.unlink()
         self._send(Idle(self._ranks.problem))
 
-    def _attempt(self, action: Callable[..., None], *arguments: Any) -> None:
+    def attempt(self, action: Callable[..., None], *arguments: Any) -> None:
         if self._failed:
             return
         try:

@@ -16,6 +16,7 @@ SILENCE_SECONDS = 45
 FROZEN_SECONDS = 300.0
 """A frozen bench's kernel still answers, so each bench also beats. The limit is long because
 loading a library from a slow file system holds up every thread."""
+MESSAGE_BYTES = 2**23
 _BEAT_SECONDS = 5.0
 
 
@@ -24,7 +25,7 @@ class ConnectionLost(Exception):
 
 
 class Connection:
-    def __init__(self, connection: socket.socket, name: str) -> None:
+    def __init__(self, connection: socket.socket, name: str, limit: int = MESSAGE_BYTES) -> None:
         connection.settimeout(None)
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         for option, value in (
@@ -34,7 +35,7 @@ class Connection:
             (socket.TCP_USER_TIMEOUT, 1000 * SILENCE_SECONDS),
         ):
             connection.setsockopt(socket.IPPROTO_TCP, option, value)
-        self.socket, self.name = connection, name
+        self.socket, self.name, self.limit = connection, name, limit
         self.lost: str | None = None
         """The reason why the connection was lost, once it has been."""
         self._partial = b""
@@ -93,8 +94,10 @@ class Connection:
         try:
             data = self.socket.recv(2**20)
             *lines, self._partial = (self._partial + data).split(b"\n")
+            if max(map(len, [*lines, self._partial])) > self.limit:
+                raise ValueError(f"it sent a message of more than {units.size(self.limit)}")
             messages = [decode(line) for line in lines if line]
-        except (OSError, ValueError) as error:
+        except (OSError, ValueError, RecursionError) as error:
             self.give_up(getattr(error, "strerror", None) or str(error))
             return
         self._messages += messages

@@ -2,6 +2,7 @@
 
 import socket
 import sys
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -28,6 +29,7 @@ class Coordinator:
 
     def __init__(self, agents: Sequence[Connection] = (), interface: str = "lo") -> None:
         self._agents, self._interface = agents, interface
+        self._inboxes = {each: dict[str, deque[Message]]() for each in agents}
         self.all_completed = True
         """Decides the exit code of the agents."""
 
@@ -62,7 +64,8 @@ class Coordinator:
         return replace(spec, config=replace(spec.config, meeting=meeting))
 
     def ranks(self, spec: LaunchSpec, folder: Path, scratch: Path) -> list[RemoteRanks]:
-        return [RemoteRanks(each, folder, scratch) for each in self._agents[: spec.hosts - 1]]
+        used = self._agents[: spec.hosts - 1]
+        return [RemoteRanks(each, self._inboxes[each], folder, scratch) for each in used]
 
     def _next(self, connection: Connection, seconds: float | None) -> Message | None:
         try:
@@ -86,7 +89,7 @@ def coordinating(
     if node.nodes == 1:
         yield Coordinator()
         return
-    agents, last = node.accept_agents(), Exit(1, "Host 0 has failed. Its output says why.")
+    agents, last = node.accept_agents(say), Exit(1, "Host 0 has failed. Its output says why.")
     try:
         yield (coordinator := Coordinator(agents, node.interface_of(agents[0])))
         done = Exit(0, "Done. Host 0 has the results.")

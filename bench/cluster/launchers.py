@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from bench import units
@@ -38,23 +38,26 @@ class ClusterOptions:
     def submits(self) -> bool:
         return self.launcher == "slurm"
 
-    def node(self, dry_run: bool = False) -> Node:
-        """Returns this process's place among the hosts.
+    def node(self, folder: Path, dry_run: bool = False) -> Node:
+        """Returns this process's place among the hosts. `folder` is where the results go.
 
         Where a launcher has to start bench first, this calls it, and exits with its exit code.
         """
         seconds = units.parse_duration(self.join_timeout)
         if self.launcher == "local":
             return Node()
+        folder = folder.absolute()
         if found := torchrun.node(self.interface, seconds):
-            return found
-        if self.launcher or self.nnodes or self.master_addr or self.node_rank is not None:
-            wanted = self._wanted(seconds)
+            return replace(found, folder=folder)
+        leaves_it_to_slurm = slurm.in_allocation() and (self.nnodes or 0) > 1
+        meets = self.launcher or self.master_addr or self.node_rank is not None
+        if meets or (self.nnodes and not leaves_it_to_slurm):
+            wanted = replace(self._wanted(seconds), folder=folder)
             return wanted if dry_run else sys.exit(torchrun.run(wanted, self.command))
-        if not slurm.in_allocation():
-            return Node()
-        found = slurm.node(self.master_port, self.interface, seconds)
-        return found or sys.exit(slurm.run(self.command))
+        place = self.master_port, self.interface, seconds
+        if found := slurm.node(*place) or (None if slurm.in_allocation() else torchrun.pod(*place)):
+            return replace(found, folder=folder)
+        return sys.exit(slurm.run(self.command, self.nnodes)) if slurm.can_launch() else Node()
 
     def submit(self, name: str, out: Path, dry_run: bool = False) -> tuple[str, int]:
         """Submits a batch job, or in a dry run only shows it. Returns a text and an exit code."""

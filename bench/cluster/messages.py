@@ -3,7 +3,14 @@
 from dataclasses import dataclass
 from typing import Any
 
-from bench.wire.messages import Message
+from bench.wire.messages import Message, decode
+
+
+@dataclass(frozen=True)
+class Challenge(Message):
+    """The coordinator's first message: random text, for the agent to sign with the secret."""
+
+    text: str
 
 
 @dataclass(frozen=True)
@@ -11,6 +18,37 @@ class Hello(Message):
     node: int
     nodes: int
     name: str
+    challenge: str
+    proof: str
+
+
+@dataclass(frozen=True)
+class Welcome(Message):
+    proof: str
+    """The coordinator's answer to the agent's challenge. It is empty if they share no secret."""
+
+
+@dataclass(frozen=True)
+class ForLaunch(Message):
+    """Carries a message to or from one of the launches, of which lockstep keeps several alive."""
+
+    launch: str
+    line: str
+
+    @classmethod
+    def of(cls, launch: str, message: Message) -> "ForLaunch":
+        return cls(launch, message.encode().decode())
+
+    @property
+    def message(self) -> Message:
+        return decode(self.line.encode())
+
+
+@dataclass(frozen=True)
+class Pause(Message):
+    """Has the agent stop its ranks for another arm's turn, or let them go on."""
+
+    paused: bool
 
 
 @dataclass(frozen=True)
@@ -40,6 +78,7 @@ class StartRanks(Message):
     label: str
     folder: str
     config: dict[str, Any]
+    lockstep: bool
 
 
 @dataclass(frozen=True)

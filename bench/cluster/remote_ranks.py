@@ -2,6 +2,8 @@
 
 import base64
 import re
+import time
+from collections import deque
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
@@ -23,32 +25,40 @@ _ANSWER_SECONDS = 15.0
 
 
 class RemoteRanks:
-    def __init__(self, agent: Connection, folder: Path, scratch: Path) -> None:
+    def __init__(
+        self, agent: Connection, inboxes: dict[str, deque[Message]], folder: Path, scratch: Path
+    ) -> None:
+        """`inboxes` has the unread messages of each launch that shares the connection."""
         self._agent, self._folder, self._scratch = agent, folder, scratch
+        self._inboxes, self._launch = inboxes, scratch.name
+        inboxes[self._launch] = deque()
         self.sockets, self.busy = [agent.socket], True
         self.problem: str | None = None
         self._states: list[RankState] = []
 
     def start(self, spec: LaunchSpec) -> None:
-        self.send(
-            messages.StartRanks(spec.title, spec.label, str(self._folder), asdict(spec.config))
-        )
+        config, lockstep = asdict(spec.config), bool(spec.controls.cores)
+        self.send(messages.StartRanks(spec.title, spec.label, str(self._folder), config, lockstep))
 
     def enter(self, phase: str) -> None:
         with self._reachable():
-            self._agent.send(messages.EnterPhase(phase))
+            self._send(messages.EnterPhase(phase))
+
+    def pause(self, paused: bool) -> None:
+        with self._reachable():
+            self._send(messages.Pause(paused))
 
     def send(self, request: Message) -> None:
         self.busy, self.problem = True, None
         with self._reachable():
-            self._agent.send(request)
+            self._send(request)
 
     def leave(self) -> None:
         self.send(messages.Leave())
 
     def receive(self, ready: Collection[Any]) -> None:
         with self._reachable():
-            while message := self._agent.next():
+            while message := self._next(0):
                 self._take(message)
 
     def states(self) -> list[RankState]:
@@ -61,12 +71,25 @@ class RemoteRanks:
 
     def close(self) -> None:
         self._ask(messages.Close())
+        del self._inboxes[self._launch]
+
+    def _send(self, message: Message) -> None:
+        self._agent.send(messages.ForLaunch.of(self._launch, message))
+
+    def _next(self, seconds: float) -> Message | None:
+        inbox, deadline = self._inboxes[self._launch], time.monotonic() + seconds
+        while not inbox:
+            message = self._agent.next(max(0, deadline - time.monotonic()))
+            if not isinstance(message, messages.ForLaunch):
+                return message
+            self._inboxes.get(message.launch, deque()).append(message.message)
+        return inbox.popleft()
 
     def _ask(self, question: Message) -> Message | None:
         """The launch is ending, so nothing that goes wrong here is raised."""
         with suppress(ConnectionLost):
-            self._agent.send(question)
-            while message := self._agent.next(_ANSWER_SECONDS):
+            self._send(question)
+            while message := self._next(_ANSWER_SECONDS):
                 if type(message) is type(question):
                     return message
                 with suppress(RankFailed, OSError):

@@ -2,6 +2,7 @@
 
 import os
 import re
+import secrets
 import shlex
 import shutil
 import signal
@@ -11,7 +12,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from bench.cache import cache_dir
+from bench.cluster import secret
 from bench.cluster.node import Node
+from bench.collect.limits import slurm_allocation
 from bench.errors import BenchError
 from bench.launch import interrupts, process
 
@@ -19,15 +22,26 @@ _PYTHON = [sys.executable, "-P", "-m"]
 _WARNING_SECONDS = 120
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0
 """salloc's shell and the batch script have step numbers from here on. Neither is bench's step."""
-_PER_TASK = ("SLURM_GPUS_PER_TASK", "SLURM_TRES_PER_TASK", "SLURM_NTASKS_PER_GPU")
-_BINDINGS = ("SLURM_GPU_BIND", "SLURM_TRES_BIND")
+_OF_ONE_TASK = re.compile(
+    r"SLURM_(GPUS(_PER_\w+)?|TRES_PER_TASK|NTASKS_PER_GPU|(GPU|TRES|CPU|MEM)_BIND\w*|PTY_PORT)"
+)
+"""What the job or an enclosing step asked for each task must not hold for bench's own step."""
 _IN_A_SHELL = "SLURM_PTY_PORT"
 """`srun --pty` sets this variable. The other tasks of such a step are idle shells."""
 
 
 def in_allocation() -> bool:
+    return "SLURM_JOB_ID" in os.environ
+
+
+def can_launch() -> bool:
     """A container inherits the variables without the programs."""
-    return "SLURM_JOB_ID" in os.environ and bool(shutil.which("srun"))
+    if in_allocation() and not shutil.which("srun") and _allocated_nodes() > 1:
+        raise BenchError(
+            f"This Slurm job has {_allocated_nodes()} nodes, but there is no srun here. Have srun "
+            "start one container with bench on each node, or add --launcher local."
+        )
+    return in_allocation() and bool(shutil.which("srun"))
 
 
 def node(port: int | None, interface: str | None, join_seconds: float) -> Node | None:
@@ -46,23 +60,31 @@ def node(port: int | None, interface: str | None, join_seconds: float) -> Node |
     if nodes == 1:
         alone = _allocated_nodes() == 1
         return Node() if alone else None
-    first = _scontrol("hostnames", env["SLURM_STEP_NODELIST"]).split()[0]
-    address = re.search(r"NodeAddr=(\S+)", _scontrol("node", first))
+    first = re.sub(r"\[(\w+)[^\]]*\]", r"\1", env["SLURM_STEP_NODELIST"]).split(",")[0]
+    address = shutil.which("scontrol") and re.search(r"NodeAddr=(\S+)", _scontrol("node", first))
     port = port or 20000 + (10 * int(env["SLURM_JOB_ID"]) + step) % 10000
     rank = int(env["SLURM_NODEID"])
     return Node(rank, nodes, address[1] if address else first, port, interface, join_seconds)
 
 
-def run(words: Sequence[str]) -> int:
-    nodes = _allocated_nodes()
+def run(words: Sequence[str], wanted_nodes: int | None) -> int:
+    nodes, given = wanted_nodes or _allocated_nodes(), slurm_allocation()
+    if nodes > _allocated_nodes():
+        raise BenchError(f"--nnodes is {nodes}, but this job has {_allocated_nodes()}. Lower it.")
     command = ["srun", f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1"]
-    if cpus := re.findall(r"(?:^|,)(\d+)", os.environ.get("SLURM_JOB_CPUS_PER_NODE", "")):
-        command.append(f"--cpus-per-task={min(map(int, cpus))}")
+    # That one task needs all of the node's CPUs and GPUs, whatever the job asked for each task.
+    command += [
+        "--cpu-bind=none",
+        *([f"--cpus-per-task={given.cpus}"] if given and given.cpus else []),
+    ]
+    command += [f"--gpus-per-node={given.gpus}"] if given and given.gpus else []
     # The benches end each other, after the checkpoint or the last event.
     command += ["--overlap", "--kill-on-bad-exit=0", "--wait=0", "--export=ALL", "--input=none"]
-    # That one task needs all of the node's GPUs.
-    for name in (*_PER_TASK, *_BINDINGS, _IN_A_SHELL):
-        os.environ.pop(name, None)
+    for name in [name for name in os.environ if _OF_ONE_TASK.fullmatch(name)]:
+        del os.environ[name]
+    if {"SLURM_MEM_PER_CPU", "SLURM_MEM_PER_GPU"} & os.environ.keys():
+        os.environ.pop("SLURM_MEM_PER_NODE", None)  # srun refuses both, and the job has its limit
+    os.environ[secret.VARIABLE] = os.environ.get(secret.VARIABLE) or secrets.token_hex(32)
     child = process.start_launcher([*command, *_PYTHON, *words])
     pressed = False
 
@@ -84,17 +106,23 @@ def script(words: Sequence[str], name: str, log_folder: Path, arguments: Sequenc
             raise BenchError(
                 f"--sbatch-arg {argument!r} is no option. Write --sbatch-arg=--partition=NAME."
             )
+    if not str(log_folder).isprintable():
+        raise BenchError(f"--out {str(log_folder)!r} has a line break or the like. Choose another.")
     directives = [
         f"--job-name={name}",
         f"--output={shlex.quote(str(log_folder).replace('%', '%%') + '/slurm-%j.log')}",
         f"--signal=USR1@{_WARNING_SECONDS}",
         "--no-requeue",  # it would start a new experiment
-        *arguments,
+        *(re.sub(r"^(--[\w-]+=)(?!['\"])(.+)", _quoted, each) for each in arguments),
     ]
     lines = ["#!/bin/sh", *(f"#SBATCH {directive}" for directive in directives)]
     lines.append(f"cd {shlex.quote(str(Path.cwd()))} || exit 2")
     lines.append(f"export BENCH_CACHE={shlex.quote(str(cache_dir()))}")
     return "\n".join([*lines, f"exec {shlex.join([*_PYTHON, *words])}", ""])
+
+
+def _quoted(option: re.Match[str]) -> str:
+    return option[1] + shlex.quote(option[2])
 
 
 def submit(text: str) -> tuple[str, int]:

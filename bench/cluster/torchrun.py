@@ -6,15 +6,16 @@ import runpy
 import signal
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
+from dataclasses import replace
 from pathlib import Path
 
 from bench.cluster.node import Node
 from bench.errors import BenchError, ExperimentError
 from bench.launch import interrupts, process
+from bench.launch.scratch import ScratchFolder
 
 DEFAULT_PORT = 29500
 
@@ -32,9 +33,29 @@ def node(interface: str | None, join_seconds: float) -> Node | None:
     return found
 
 
+def pod(port: int | None, interface: str | None, join_seconds: float) -> Node | None:
+    """Finds this host's place in the variables that a Kubernetes operator sets for torchrun."""
+    env = os.environ
+    nodes = env.get("PET_NNODES") or env.get("WORLD_SIZE", "")
+    rank = env.get("PET_NODE_RANK") or env.get("NODE_RANK") or env.get("RANK", "")
+    if not (nodes.isdecimal() and rank.isdecimal() and int(nodes) > 1):
+        return None
+    address = env.get("PET_MASTER_ADDR") or env.get("MASTER_ADDR")
+    given = env.get("PET_MASTER_PORT") or env.get("MASTER_PORT") or str(DEFAULT_PORT)
+    if not address or not given.isdecimal() or env.get("LOCAL_WORLD_SIZE", "1") != "1":
+        raise BenchError(
+            f"The environment makes this host {rank} of {nodes}. That needs MASTER_ADDR, a number "
+            "in MASTER_PORT, and one bench on each host. To stay here, add --launcher local."
+        )
+    return Node(int(rank), int(nodes), address, port or int(given), interface, join_seconds)
+
+
 def run(wanted: Node, words: Sequence[str]) -> int:
     """Runs a module with its arguments under torchrun, and returns its exit code."""
-    with tempfile.TemporaryDirectory(prefix="bench-") as scratch:
+    # Host 0 listens only after torchrun has joined all hosts, and so it then finds their secrets.
+    inner_node = replace(wanted, port=wanted.port + 1)
+    offering = inner_node.offering_a_secret() if wanted.rank else nullcontext("")
+    with ScratchFolder() as scratch, offering:
         note = Path(scratch, "note")
         command = [sys.executable, "-P", "-m", "torch.distributed.run", "--nproc-per-node=1"]
         command += [f"--nnodes={wanted.nodes}", f"--node-rank={wanted.rank}"]

@@ -14,7 +14,7 @@ from bench.cluster.coordinator import Coordinator
 from bench.collect.progress import Display
 from bench.errors import BenchError
 from bench.experiment.repeats import Experiment
-from bench.launch import interrupts
+from bench.launch import interrupts, process
 from bench.launch.arm import Plan
 from bench.planning.planner import make_plan
 from bench.planning.request import RunOptions
@@ -55,8 +55,10 @@ def probe_arms(
 @contextmanager
 def _scratch_folder() -> Iterator[Path]:
     folder = Path(tempfile.mkdtemp(prefix="bench-check-"))
+    process.delete_with_bench(folder)
     try:
         yield folder
     finally:
+        process.delete_with_bench(folder, False)
         if not (folder / _KEEP).exists():
             shutil.rmtree(folder, ignore_errors=True)

@@ -1,5 +1,6 @@
 """One process at a time works on an experiment."""
 
+import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -24,7 +25,8 @@ def exclusive(folder: Path) -> Iterator[None]:
         if not is_disk_full(error):
             raise
         raise ExperimentError(
-            f"The disk is full ({error.strerror}). Free some room, then: bench resume {folder}"
+            f"The disk is full ({error.strerror}). Free some room, then: "
+            f"bench resume {shlex.quote(str(folder))}"
         ) from None
     finally:
         lock.release()

@@ -7,6 +7,8 @@ import datetime
 import itertools
 import json
 import os
+import platform
+import re
 import shlex
 import subprocess
 import sys
@@ -17,6 +19,7 @@ from bench import units
 from bench.checksums import file_sha256
 from bench.errors import BenchError
 from bench.jobs.arms import parse_arm, resupply_name
+from bench.textfile import read_text
 
 BENCH = [sys.executable, "-P", "-m", "bench"]
 INCONCLUSIVE_NIGHTS = 3
@@ -51,12 +54,32 @@ def call(command: list[Any], accept: tuple[int, ...] = (0,), capture: bool = Fal
     return done.stdout
 
 
+def indexes_for(requirements: Path) -> list[str]:
+    """`pip freeze` writes versions such as torch==2.6.0+cpu, which only PyTorch's index has."""
+    builds = re.findall(r"(?m)^torch\w*==\S+\+(cpu|cu\d+|rocm[\d.]+)", read_text(requirements, 1))
+    return [
+        f"--extra-index-url=https://download.pytorch.org/whl/{each}" for each in sorted({*builds})
+    ]
+
+
 def build(folder: Path, requirements: Path, stack: str, locked: bool) -> Path:
     """A locked environment is kept until its file changes; the other is always made anew."""
     python, stamp, digest = folder / "bin/python", folder / "built-from", file_sha256(requirements)
+    digest += f" {platform.python_version()}"
     if not (locked and python.exists() and stamp.exists() and stamp.read_text() == digest):
         call([sys.executable, "-m", "venv", "--clear", folder])
-        call([python, "-m", "pip", "install", "--quiet", "--requirement", requirements])
+        call(
+            [
+                python,
+                "-m",
+                "pip",
+                "install",
+                "--quiet",
+                "--requirement",
+                requirements,
+                *indexes_for(requirements),
+            ]
+        )
         stamp.write_text(digest)
     if stack.partition(":")[0] == "horovod":
         call([*BENCH, "setup", "horovod", "--python", python])
@@ -86,7 +109,7 @@ def publish(results: Path, experiment: Path, out: Path) -> None:
     """History only annotates, so a failure here never changes the verdict."""
     commands = [["report", results, "--out", out / "report"]] + [
         ["export", experiment, "--format", name, "--out", out / f"{name}.json"]
-        for name in ("github-action-benchmark", "bencher")
+        for name in ("github-action-benchmark", "bencher", "bencher-v1")
     ]
     for command in commands:
         call([*BENCH, *command, "--baseline", "baseline"], accept=(0, 1, 2))

@@ -11,6 +11,7 @@ from pathlib import Path
 from bench.cluster.coordinator import Coordinator
 from bench.collect.nvml import Nvml
 from bench.collect.progress import Display
+from bench.errors import BenchError, ExperimentError
 from bench.launch import interrupts
 from bench.launch.arm import BASELINE_FOLDER, Plan, PlannedArm
 from bench.launch.live_run import LiveRun
@@ -36,6 +37,18 @@ def interruptible(folder: Path) -> Iterator[None]:
         command = f"bench resume {shlex.quote(str(folder))}"
         hint = f"The experiment was interrupted. To finish it: {command}"
         raise KeyboardInterrupt(hint) from None
+    except (OSError, BenchError):
+        _require_in_place(folder)
+        raise
+    _require_in_place(folder)
+
+
+def _require_in_place(folder: Path) -> None:
+    if not any(folder.glob("*.json")):
+        raise ExperimentError(
+            f"{folder} was moved or deleted during the experiment. If it was moved, run `bench "
+            "resume` on its new place."
+        ) from None
 
 
 class Experiment:
@@ -89,7 +102,7 @@ class Experiment:
         probes = [probes[-1] for probes in self.probes.values() if probes]
         if self.plan.mode != "lockstep" or len(probes) < 2:
             return
-        if lacking := memory.shortfall(probes, self.plan.host):
+        if lacking := memory.shortfall(probes, self.plan.host, self.plan.hosts):
             note = (
                 f"{lacking}, so repeats are sequential, not in lockstep. Expect wider intervals, "
                 "and add repeats to narrow them."
@@ -121,6 +134,7 @@ class Experiment:
 
     def before_launch(self) -> None:
         interrupts.raise_if_requested()  # a signal may have come as the launch before was ending
+        _require_in_place(self.folder)
         self.hosts.require_all()
 
     def _run_together(

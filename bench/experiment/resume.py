@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from bench import units
@@ -16,15 +16,16 @@ from bench.experiment.run import Outcome
 from bench.experiment.scheduling import Schedule, unsettled
 from bench.experiment.unfinished import unfinished_work
 from bench.job_keys import Recipe
-from bench.jobs.arms import REDACTED, Arm, resupply_name
+from bench.jobs.arms import Arm, resupply_name
 from bench.jobs.load import JobDraft, read_job
 from bench.launch.arm import Plan
 from bench.launch.kinds import kind_of
 from bench.launch.runner_arm import RunnerArm
 from bench.planning.planner import job_file, make_plan
 from bench.planning.request import Request
+from bench.redaction import REDACTED
 from bench.store.read import NewerFormat, Run, read_experiments, read_record, read_run
-from bench.store.schema import EXPERIMENT_FILE, RUN_FILE, ExperimentRecord, StoredArm, StoredCommand
+from bench.store.schema import EXPERIMENT_FILE, RUN_FILE, ExperimentRecord
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,8 @@ def resume(
 ) -> bool:
     """Passes each experiment to `show` as it ends. Returns whether every run has completed."""
     say = Display().say
-    folders, node = find_experiments(path), cluster.node()
+    folders = find_experiments(path)
+    node = cluster.node(folders[-1].parent)
     latest = folders[-1]
     with coordinating(node, lambda: _replan(latest, options, node.nodes), say) as hosts:
         completed, refused = list[bool](), False
@@ -132,7 +134,7 @@ def _replan(folder: Path, options: ResumeOptions, nodes: int) -> Plan:
     if record.arms:
         job = JobDraft(record.job, "", {}).updated(record.arms[0].job, EXPERIMENT_FILE)
     arms = [
-        kind_of(each.stack).as_typed(each, resupplied(number, each), keep_seed=not record.seeds)
+        resupplied(number, kind_of(each.stack).as_typed(each, each.env, not record.seeds))
         for number, each in enumerate(record.all_arms, 1)
     ]
     plan = make_plan(
@@ -168,14 +170,19 @@ def changed_since(changes: list[str]) -> BenchError:
     )
 
 
-def resupplied(number: int, arm: StoredArm | StoredCommand | Arm) -> dict[str, str]:
-    """Returns the arm's variables, with the values that were too secret to store."""
-    env = dict(arm.env)
-    for name in (name for name, value in arm.env.items() if value.startswith(REDACTED)):
+def resupplied(number: int, arm: Arm) -> Arm:
+    """Returns the arm with the values that were too secret to store."""
+
+    def given(name: str, what: str) -> str:
         if (source := resupply_name(number, name)) not in os.environ:
             raise BenchError(
-                f"The value of env.{name} of {arm.label} was not stored, in case it is a secret. "
-                f"Set {source} to it in the environment of `bench resume`."
+                f"The {what} of {arm.label} was not stored whole, in case it is a secret. Set "
+                f"{source} to it in the environment of `bench resume`."
             )
-        env[name] = os.environ[source]
-    return env
+        return os.environ[source]
+
+    hidden = (name for name, value in arm.env.items() if value.startswith(REDACTED))
+    env, settings = {name: given(name, f"value of env.{name}") for name in hidden}, {}
+    if REDACTED in str(arm.settings.get("run")):
+        settings["run"] = given("RUN", "command line")
+    return replace(arm, env={**arm.env, **env}, settings={**arm.settings, **settings})

@@ -50,7 +50,7 @@ def run(
 ) -> Outcome:
     """`on_created` is given the experiment's folder as soon as it exists."""
     request = options.request()
-    node = cluster.node()
+    node = cluster.node(options.out)
     request = replace(request, hosts=node.nodes)
     with coordinating(node, lambda: make_plan(request), Display().say) as hosts:
         outcome = Outcome.read(run_plan(make_plan(request), options, hosts, on_created))
@@ -82,7 +82,7 @@ def run_plan(
 def preview(options: RunOptions, cluster: ClusterOptions) -> tuple[Plan, list[str]] | None:
     """Returns the plan and what it would download, or None on a host that need not show them."""
     request = options.request()
-    node = cluster.node(dry_run=True)
+    node = cluster.node(options.out, dry_run=True)
     if node.rank and not cluster.nnodes:
         return None
     plan = make_plan(replace(request, hosts=node.nodes))

@@ -1,6 +1,5 @@
 """`bench stacks --check`: hold a runner against plain PyTorch in one process."""
 
-import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,6 +15,7 @@ from bench.jobs.load import SMOKE_JOB, read_job
 from bench.launch.arm import Plan
 from bench.launch.rank_run import RankRun
 from bench.launch.runner_arm import RunnerArm
+from bench.launch.scratch import ScratchFolder
 from bench.planning.planner import make_plan
 from bench.planning.request import Request
 from bench.report.sentences import sentence
@@ -43,7 +43,7 @@ def check(arms: Sequence[Arm]) -> Iterator[Finding]:
     for noun in (arm.noun for arm in plan.arms if not arm.trains_the_job):
         raise BenchError(f"A {noun} is no runner, so it cannot be checked. Name a stack.")
     references: dict[str, tuple[Probe, Path]] = {}
-    with tempfile.TemporaryDirectory(prefix="bench-") as scratch:
+    with ScratchFolder() as scratch:
         for number, arm in enumerate(RunnerArm.among(plan)):
             if (recipe := arm.job.recipe.model_dump_json()) not in references:
                 folder = Path(scratch, f"reference-{number}")

@@ -69,7 +69,7 @@ def resume(folder: Path) -> Path:
         raise changed_since([f"the folder {record.cwd}"])
     texts = [search.arm for search in record.searches]
     arms = [
-        replace(arm, label=search.label, env=resupplied(number, arm))
+        resupplied(number, replace(arm, label=search.label))
         for number, (arm, search) in enumerate(
             zip(parse_arms(texts), record.searches, strict=True), 1
         )

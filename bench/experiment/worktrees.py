@@ -3,12 +3,12 @@ branches and bisection are never touched."""
 
 import os
 import subprocess
-import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
 from bench.errors import BenchError
+from bench.launch.scratch import ScratchFolder
 
 _REDIRECTIONS = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")
 """A git hook that calls bench sets these, and they would point git back at the user's checkout."""
@@ -52,7 +52,7 @@ class Repository:
 
     @contextmanager
     def worktree(self, commit: str, *options: str) -> Iterator[Path]:
-        with tempfile.TemporaryDirectory(prefix="bench-", ignore_cleanup_errors=True) as scratch:
+        with ScratchFolder() as scratch:
             folder = Path(scratch, self.root.name)
             try:
                 git(self.root, "worktree", "add", "--detach", *options, str(folder), commit)

@@ -16,6 +16,7 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 from bench.cache import cache_dir
 from bench.errors import BenchError
 from bench.launch import process
+from bench.launch.scratch import ScratchFolder
 
 PLAIN_LINE_SECONDS = 20.0
 
@@ -25,7 +26,7 @@ def say(message: str) -> None:
 
 
 def scratch_folder() -> tempfile.TemporaryDirectory[str]:
-    return tempfile.TemporaryDirectory(prefix="bench-horovod-")
+    return ScratchFolder("bench-horovod-")
 
 
 def pip(python: str, *arguments: str | Path) -> list[str]:

@@ -6,10 +6,9 @@ import tarfile
 from collections.abc import Sequence
 from pathlib import Path
 
-import psutil
-
 from bench.cache import cache_dir
 from bench.checksums import content_key
+from bench.collect.machine import available_memory_bytes, physical_cores
 from bench.install.cuda import cuda_environment
 from bench.install.patches import PATCHES, apply_patches
 from bench.install.source import SHA256, VERSION
@@ -79,5 +78,5 @@ def _processor_flags() -> str:
 
 def _compiler_count() -> int:
     # Horovod's own -j8 runs a small machine out of memory.
-    room = psutil.virtual_memory().available // BYTES_PER_COMPILER
-    return max(1, min(len(os.sched_getaffinity(0)), room, 16))
+    room = available_memory_bytes() // BYTES_PER_COMPILER
+    return max(1, min(sum(map(len, physical_cores())), room, 16))

@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from bench.errors import BenchError
+from bench.redaction import REDACTED, hide
 
-REDACTED = "<redacted>"
 JOB_PREFIX = "job."
 """Before a key on an arm, it means the job's key even if the runner has an option of that name."""
 
@@ -72,7 +72,7 @@ def resupply_name(arm_number: int, variable: str) -> str:
 
 
 def without_secrets(word: str) -> str:
-    """Hides the secret variables in one word of a command line, so that it can be shown."""
+    """Hides the secrets in one word of a command line, so that it can be shown."""
 
     def shown(option: re.Match[str]) -> str:
         value = option[2] or option[3] or option[4] or ""
@@ -80,7 +80,7 @@ def without_secrets(word: str) -> str:
         return f"{option[1]}={REDACTED}{',' * option[0].endswith(',')}" if secret else option[0]
 
     stack, colon, rest = word.partition(":")
-    return stack + colon + _OPTION.sub(shown, rest) if word.startswith("--stack=") else word
+    return hide(stack + colon + _OPTION.sub(shown, rest) if word.startswith("--stack=") else word)
 
 
 def per_host(workers: int, hosts: int) -> int:
@@ -160,7 +160,7 @@ def parse_arm(text: str) -> Arm:
         rest = rest[match.end() :]
         shown += f"{key}={REDACTED}{',' if rest else ''}" if secret else match[0]
     refuse_if_empty(stack, options, "python")
-    label = options.pop("label", shown.replace("\n", " "))  # a command may have several lines
+    label = options.pop("label", hide(shown).replace("\n", " "))
     if not label.strip() or not label.isprintable():
         raise BenchError(f"--stack {stack}: the label must be printable text. Set label=NAME.")
     python = options.pop("python", None)

@@ -13,7 +13,7 @@ from bench.errors import BenchError, suggest
 from bench.job_keys import Execution, Job, Keys, Measurement, Monitoring, Recipe
 from bench.tasks.load import load_task
 from bench.tasks.own import task_file
-from bench.textfile import read_text
+from bench.textfile import expanded, read_text
 
 FULL_JOB = "squad2-roberta-large"
 SMOKE_JOB = "smoke"
@@ -87,7 +87,7 @@ class JobDraft:
                 reason = f"At {problem['loc'][-1]}: {reason}"
             given = self.settings[key]
             raise BenchError(
-                f"{given.origin}: {key} cannot be {given.value!r}. {reason}."
+                f"{given.origin}: {key} cannot be {given.value!r:.200}. {reason}."
             ) from None
 
 
@@ -129,7 +129,7 @@ def parse_assignments(
 
 def _read(name: str, folder: Path, children: tuple[Path, ...]) -> JobDraft:
     builtin = builtin_jobs()
-    path = builtin.get(name) or (folder / Path(name).expanduser()).absolute()
+    path = builtin.get(name) or (folder / expanded(name)).absolute()
     if not path.exists():
         raise BenchError(
             f"{name!r} is neither a job file nor a built-in job. {suggest(name, builtin)}"
@@ -137,7 +137,7 @@ def _read(name: str, folder: Path, children: tuple[Path, ...]) -> JobDraft:
     if path.resolve() in children:
         raise BenchError(f"{path} is its own base. Make `base` end at a built-in job.")
     try:
-        values = flatten(tomllib.loads(read_text(path)))
+        values = flatten(tomllib.loads(read_text(path, limit_mib=1)))
     except (ValueError, RecursionError) as error:
         raise BenchError(f"{path} is not valid TOML: {error}. Correct that line.") from None
     if not values:

@@ -3,7 +3,6 @@
 import json
 import shutil
 import sys
-import tempfile
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +10,8 @@ from typing import Any
 
 from bench.errors import BenchError
 from bench.launch import process
+from bench.launch.scratch import ScratchFolder
+from bench.textfile import expanded
 
 # Everything is downloaded before a child starts, so none of them may touch the network.
 OFFLINE_ENV = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
@@ -23,7 +24,7 @@ class Environment:
 
     @classmethod
     def of(cls, python: str | None, variables: Mapping[str, str]) -> "Environment":
-        found = shutil.which(Path(python).expanduser()) if python else sys.executable
+        found = shutil.which(expanded(python)) if python else sys.executable
         if not found:
             raise BenchError(
                 f"python={python} is not a program. Give an interpreter, such as "
@@ -34,7 +35,7 @@ class Environment:
 
     def ask(self, function: str, arguments: Sequence[Any], plugins: Iterable[str] = ()) -> Any:
         """Call `module:function` in this environment. Arguments and result travel as JSON."""
-        with tempfile.TemporaryDirectory(prefix="bench-") as scratch:
+        with ScratchFolder() as scratch:
             output, log = Path(scratch, "reply.json"), Path(scratch, "log")
             command = process.Call(
                 self.python,

@@ -5,13 +5,16 @@ from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from bench import units
+from bench import redaction, units
+from bench.collect import limits
 from bench.collect.progress import Follower, RunProgress
 from bench.collect.sampler import Sampler
 from bench.launch.rank_group import Tick
 from bench.store.replay import pack
 from bench.wire.events import End, EventFile, Status
 from bench.wire.messages import Cause
+
+_THROTTLED_SHARE = 0.1
 
 
 class LiveRun(ABC):
@@ -33,6 +36,7 @@ class LiveRun(ABC):
         self.on_end = ExitStack()
         self.end_is_stored = False
         self.follower = Follower([], 0, 0)
+        self._periods = limits.throttled_periods()
 
     @property
     @abstractmethod
@@ -77,11 +81,13 @@ class LiveRun(ABC):
     def end(self, status: Status, error: str | None = None, cause: Cause | None = None) -> None:
         if self.status != "running":
             return
+        error = error and redaction.hide(error)
         self.status, self.error, self.cause, t = status, error, cause, round(self.seconds, 4)
         with self.on_end:
             self.kill()  # this comes first, so that the other hosts' last events are here
             with suppress(OSError):  # without an end, the run counts as interrupted
                 (self.folder / ".reserve").unlink(missing_ok=True)
+                self._record_throttling()
                 self.events.record(End(status, t, error, cause))
                 self.events.sync()
                 self.end_is_stored = True
@@ -89,6 +95,21 @@ class LiveRun(ABC):
             if self.sampler:
                 self.sampler.close()
         pack(self.folder)
+        for log in self.folder.glob("logs/*.log"):
+            with suppress(OSError):
+                redaction.scrub(log)
+
+    def _record_throttling(self) -> None:
+        now, then = limits.throttled_periods(), self._periods
+        throttled, periods = now[0] - then[0], now[1] - then[1]
+        if throttled > 0:
+            self.events.write("quota", throttled_periods=throttled, periods=periods)
+        if throttled > _THROTTLED_SHARE * periods > 0:
+            text = (
+                "The CPU quota paused the training in more than a tenth of its periods, so it was "
+                "slower than these cores can be. Use fewer threads or workers, or raise the quota."
+            )
+            self.events.write("note", text=text)
 
     def outcome(self) -> str:
         if self.error:

@@ -8,7 +8,6 @@ import select
 import signal
 import socket
 import sys
-import tempfile
 import time
 from collections.abc import Collection, Sequence
 from pathlib import Path
@@ -17,6 +16,7 @@ from typing import Any, NamedTuple
 import psutil
 
 from bench.launch import fork_server, process
+from bench.launch.scratch import ScratchFolder
 from bench.launch.spec import LaunchSpec
 from bench.wire.messages import Cause, Failed, Idle, Message, Proceed, RankRequest, decode
 from bench.wire.rank_config import RankConfig
@@ -45,7 +45,7 @@ class LocalRanks:
     def __init__(self, folder: Path, shown_as: Path | None = None) -> None:
         """`shown_as` is where the logs end up, if that is on another host."""
         self._folder, self._shown_as = folder, shown_as or folder
-        self._temporary = tempfile.TemporaryDirectory(prefix="bench-", ignore_cleanup_errors=True)
+        self._temporary = ScratchFolder()
         self.scratch = Path(self._temporary.name)
         self.problem: str | None = None
         """Why a rank could not meet the last request, if one could not."""

@@ -102,8 +102,10 @@ class PacedRun(LiveRun):
         try:
             with self._failing():
                 self._local.resume()
+                self._pause_other_hosts(False)
                 yield
                 if self._lockstep:
+                    self._pause_other_hosts(True)
                     self._local.stop()
         finally:
             self._paused_at = time.monotonic()
@@ -116,6 +118,10 @@ class PacedRun(LiveRun):
             self._seconds += self._paused_at - began
             self._turn_began = None
 
+    def _pause_other_hosts(self, paused: bool) -> None:
+        for host in self._remote if self._lockstep and self.status == "running" else ():
+            host.pause(paused)
+
     @contextmanager
     def _failing(self) -> Iterator[None]:
         try:
@@ -126,4 +132,4 @@ class PacedRun(LiveRun):
             if not is_disk_full(error):
                 raise
             fix = "Free some room, then run `bench resume`."
-            self.end("failed", f"the disk is full ({error.strerror}). {fix}", "disk_full")
+            self.end("failed", f"the disk is full ({error.strerror or error}). {fix}", "disk_full")

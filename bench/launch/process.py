@@ -17,6 +17,7 @@ from typing import IO, Any, Protocol
 import psutil
 
 from bench.errors import BenchError
+from bench.redaction import hide
 
 _WORKER = Path(__file__).parent.parent / "worker"
 EXIT_CODE_UNKNOWN = 256
@@ -121,6 +122,11 @@ def end_with_bench(group: int) -> None:
     tell_reaper(f"+{group}")
 
 
+def delete_with_bench(path: Path | str, wanted: bool = True) -> None:
+    """Has a file or folder deleted when bench ends, however it ends, or takes that back."""
+    tell_reaper(f"{'+' if wanted else '-'}{json.dumps(str(Path(path).absolute()))}")
+
+
 def send_signal(process: Child, number: signal.Signals) -> None:
     """Signals the group that the process leads, or else the process alone."""
     try:
@@ -153,7 +159,7 @@ def kill(process: Child) -> None:
 def last_lines(log: Path, count: int = 15) -> str:
     with log.open("rb") as file:
         file.seek(max(0, log.stat().st_size - 16_000))
-        return "\n".join(file.read().decode(errors="replace").strip().splitlines()[-count:])
+        return hide("\n".join(file.read().decode(errors="replace").strip().splitlines()[-count:]))
 
 
 def tell_reaper(line: str) -> None:

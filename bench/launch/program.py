@@ -13,9 +13,11 @@ from pathlib import Path
 
 import psutil
 
+from bench import redaction
 from bench.errors import BenchError, suggest
 from bench.jobs.arms import Arm, refuse_if_empty
 from bench.launch import process
+from bench.textfile import expanded
 from bench.worker.reaper import marked
 
 _NO_SHELL = "There is no shell: for pipes or variables, start the command with bash -c '...'."
@@ -46,7 +48,8 @@ class Program:
             raise BenchError(
                 f"""{where}: say what to run, as in '{arm.stack}:run="python train.py"'."""
             )
-        folder = Path(settings.get("cwd", ".")).expanduser().absolute()
+        redaction.remember(shlex.join(words), arm.env)
+        folder = expanded(settings.get("cwd", ".")).absolute()
         if not folder.is_dir():
             raise BenchError(f"{where}: cwd={folder} is not a folder. Check the path.")
         program = folder / words[0] if os.sep in words[0] else words[0]
@@ -58,10 +61,10 @@ class Program:
 
     @property
     def settings(self) -> dict[str, object]:
-        return {"run": shlex.join(self.words), "cwd": str(self.folder)}
+        return {"run": redaction.hide(shlex.join(self.words)), "cwd": str(self.folder)}
 
     def __str__(self) -> str:
-        return f"{shlex.join(self.words)} (in {self.folder})"
+        return f"{self.settings['run']} (in {self.folder})"
 
 
 class ProcessTree:

@@ -155,9 +155,8 @@ class RunnerArm(PlannedArm):
         # The stack waits longer than bench does, so that bench is the one to name a hang.
         timeout = max(3600, int(2 * job.measurement.hang_seconds))
         if plan.mode == "lockstep":  # a stopped arm must outlast the others' turns
-            controls = controls.in_lockstep(
-                threads, self.workers, max(a.workers for a in self.among(plan))
-            )
+            most = max(per_host(arm.workers, plan.hosts) for arm in self.among(plan))
+            controls = controls.in_lockstep(threads, per_host(self.workers, plan.hosts), most)
             timeout = 7 * 86400
         config = RankConfig(
             runner=self.runner,

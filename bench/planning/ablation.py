@@ -6,9 +6,10 @@ from functools import partial
 from typing import Any
 
 from bench.errors import BenchError
-from bench.jobs.arms import REDACTED, is_safe_to_store
+from bench.jobs.arms import is_safe_to_store
 from bench.launch.runner_arm import RunnerArm
 from bench.planning.planner import check_batch
+from bench.redaction import REDACTED
 
 
 @dataclass(frozen=True)

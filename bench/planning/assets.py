@@ -23,6 +23,8 @@ def missing(jobs: Iterable[Job]) -> list[str]:
 
 
 def require_cached(jobs: Iterable[Job], why: str = "--offline") -> None:
+    for job in (jobs := list(jobs)):
+        models.take_from_hub_cache(job.recipe.model, job.recipe.pretrained)
     if absent := missing(jobs):
         raise BenchError(
             f"{why}, but the cache at {cache_dir()} lacks:\n"

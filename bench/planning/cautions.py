@@ -2,7 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 
+from bench import units
 from bench.analysis.cautions import same_packages, slowing_switches
+from bench.collect import limits
+from bench.collect.machine import other_benches
 from bench.jobs.arms import per_host
 from bench.launch.runner_arm import RunnerArm
 from bench.launch.spec import inherited_variables
@@ -14,10 +17,10 @@ def stored_warnings(arms: Sequence[RunnerArm], host: Host, hosts: int) -> Iterat
     """These are kept with every run, so that the verdict and the report repeat them."""
     for arm in arms:
         threads = per_host(arm.workers, hosts) * (arm.job.execution.threads or 1)
-        if threads > host.cores:
+        if threads > host.usable_cores:
             yield (
-                f"{arm.label} has more threads ({threads}) than there are cores ({host.cores}), "
-                "which slows it down. Lower its threads or workers."
+                f"{arm.label} has more threads ({threads}) than there are cores "
+                f"({host.usable_cores}), which slows it down. Lower its threads or workers."
             )
         for key in sorted(arm.options.keys() & arm.job.values().keys()):
             yield (
@@ -25,6 +28,32 @@ def stored_warnings(arms: Sequence[RunnerArm], host: Host, hosts: int) -> Iterat
                 f"arm {arm.label} the option is {arm.options[key]} and the job key is "
                 f"{arm.job.values()[key]}. Write {key}= for the option, and job.{key}= for the key."
             )
+
+
+def allocation_warnings(host: Host) -> Iterator[str]:
+    """Holds what bench can use against what Slurm has allocated."""
+    if not (given := limits.slurm_allocation()):
+        return
+    for name, has, sees in ("CPU", given.cpus, host.cores), ("GPU", given.gpus, len(host.gpus)):
+        if sees < has:
+            yield (
+                f"Slurm allocated {units.count(has, name)} on this node, but bench can use {sees}. "
+                "Check the step's binding, CUDA_VISIBLE_DEVICES and torch's build, or start bench "
+                "without srun."
+            )
+    if given.gpus_differ:
+        yield (
+            f"The nodes have different numbers of GPUs, and bench uses {given.gpus} on each. Ask "
+            "Slurm for --gpus-per-node."
+        )
+
+
+def neighbour_warnings() -> Iterator[str]:
+    if others := other_benches():
+        yield (
+            f"Another bench (process {others[0]}) uses the same cores, so each disturbs the "
+            "other's timing. Wait for it, or give each its own cores with taskset."
+        )
 
 
 def early_warnings(arms: Sequence[RunnerArm], host: Host) -> Iterator[str]:

@@ -11,9 +11,9 @@ LOCKSTEP_MARGIN = 1.25
 """The probe sees only a few batches, and has no dropout masks to keep."""
 
 
-def shortfall(probes: Sequence[Probe], host: Host) -> str | None:
+def shortfall(probes: Sequence[Probe], host: Host, hosts: int = 1) -> str | None:
     """Takes one probe for each arm, and says in words which memory is lacking, if any is."""
-    needs = {"host": (sum(p.host_memory_bytes for p in probes), available_memory_bytes())}
+    needs = {"host": (sum(p.host_memory_bytes for p in probes) // hosts, available_memory_bytes())}
     if host.gpus:
         needs["GPU"] = (
             sum((probe.gpu_memory_bytes or 0) + GPU_CONTEXT_BYTES for probe in probes),

@@ -81,7 +81,7 @@ def _measured(
 def _estimated_on_a_cpu(demand: Demand, host: Host) -> int:
     wide = _width(read_config(demand.job.recipe.model)) >= 512
     largest = _LARGEST_FOR_A_WIDE_MODEL_ON_A_CPU if wide else _LARGEST_ON_A_CPU
-    return min(largest, _estimated(demand.job, host.memory_bytes // demand.ranks_per_host))
+    return min(largest, _estimated(demand.job, host.usable_memory_bytes // demand.ranks_per_host))
 
 
 def _estimated(job: Job, memory_bytes: int) -> int:

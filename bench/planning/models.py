@@ -1,9 +1,11 @@
 """Get a model from the hub or a folder, and make the initial state that all arms load."""
 
+import errno
 import fnmatch
 import functools
 import json
 import re
+import shutil
 import sys
 from pathlib import Path
 from typing import Any
@@ -11,7 +13,7 @@ from typing import Any
 from bench.cache import cache_dir, ensure
 from bench.checksums import content_key, file_sha256
 from bench.download import with_retries
-from bench.errors import BenchError
+from bench.errors import BenchError, is_disk_full
 from bench.jobs.assets import InitialState
 from bench.launch.environment import Environment
 from bench.tasks.protocol import Head
@@ -30,6 +32,10 @@ _HAS_AN_ADAPTER = (
     "and save the result, or give the base model alone. To train a new adapter, set lora_rank."
 )
 _STATE_VERSION = 2
+
+
+class _Unreachable(BenchError):
+    """A model could not be downloaded."""
 
 
 def location(model: str) -> Path:
@@ -62,18 +68,53 @@ def missing(model: str, pretrained: bool = True) -> list[str]:
 
 def fetch(model: str, pretrained: bool = True) -> Path:
     files = [*(_SMALL_FILES if pretrained else _FILES_WITHOUT_WEIGHTS), _CHAT_TEMPLATE]
-    return ensure(
-        _source(model, pretrained), lambda partial: _download(model, partial, files, pretrained)
-    )
+    return _downloaded(_source(model, pretrained), model, files, pretrained)
+
+
+def _downloaded(entry: Path, model: str, files: list[str], weights: bool) -> Path:
+    try:
+        return ensure(entry, lambda partial: _download(model, partial, files, weights))
+    except _Unreachable:
+        take_from_hub_cache(model, weights)
+        if missing(model, weights):
+            raise
+        return _source(model, weights)
+
+
+def take_from_hub_cache(model: str, pretrained: bool) -> None:
+    """Copies a model that transformers has already downloaded, without asking the network."""
+    from huggingface_hub import try_to_load_from_cache
+
+    if not missing(model, pretrained):
+        return
+    if not isinstance(config := try_to_load_from_cache(model, "config.json"), str):
+        return
+    snapshot = Path(config).parent
+    files = _files(snapshot, [*_FILES_WITHOUT_WEIGHTS, _CHAT_TEMPLATE])
+    weights = next(filter(None, (_files(snapshot, [each]) for each in _WEIGHTS)), set[Path]())
+    shards = {int(n) for file in weights for n in re.findall(r"-of-(\d+)", file.name)} or {1}
+    has_tokenizer = _files(snapshot, ["tokenizer.json", "vocab.*", "*.model"])
+    if (
+        not has_tokenizer
+        or (pretrained and shards != {len(weights)})
+        or (snapshot / _ADAPTER).exists()
+    ):
+        return
+
+    def copy(folder: Path) -> None:
+        folder.mkdir()
+        for file in files | (weights | _files(snapshot, ["*.index.json"]) if pretrained else set()):
+            shutil.copyfile(file, folder / file.name)
+
+    ensure(_source(model, pretrained), copy)
 
 
 def read_config(model: str) -> dict[str, Any]:
     """Planning needs the model's shape, and a dry run should not download its weights."""
     folder = _source(model, pretrained=False)
     if not folder.exists():
-        folder = cache_dir() / "configs" / folder.name
-        ensure(folder, lambda partial: _download(model, partial, ["config.json"], weights=False))
-    config = parse_json(read_text(folder / "config.json"), folder / "config.json")
+        folder = _downloaded(cache_dir() / "configs" / folder.name, model, ["config.json"], False)
+    config = parse_json(read_text(folder / "config.json", limit_mib=16), folder / "config.json")
     if not isinstance(config, dict):
         raise BenchError(f"{folder / 'config.json'} is not a model's configuration.")
     return config
@@ -87,6 +128,16 @@ def initial_state(model: str, head: Head, seed: int, pretrained: bool = True) ->
         try:
             Environment().ask("bench.worker.initial_state:save", arguments)
         except BenchError as error:
+            if is_disk_full(error):
+                raise OSError(errno.ENOSPC, str(error)[:200]) from None
+            lacks_fast_tokenizer = not (source / "tokenizer.json").exists()
+            if lacks_fast_tokenizer and re.search(
+                r"(?i)tiktoken|sentencepiece|protobuf", str(error)
+            ):
+                raise BenchError(
+                    f"The model {model} has only a SentencePiece tokenizer, which has to be "
+                    "converted. Run `pip install sentencepiece protobuf`."
+                ) from None
             raise BenchError(
                 f"The model {model} cannot be loaded for this task: {str(error)[:600]}\n"
                 "Give a Hugging Face model that suits the task, with a fast tokenizer. It needs "
@@ -149,7 +200,15 @@ def _download(model: str, folder: Path, small_files: list[str], weights: bool) -
         with_retries(attempt)
     except Exception as error:  # the hub client raises those of whichever HTTP library it uses
         reason = (str(error).strip() or type(error).__name__).splitlines()[0]
-        raise BenchError(
-            f"Cannot download the model {model}: {reason}\nCheck the name, or run `bench fetch` "
-            "where there is a network and copy the cache, or set model to a local folder."
-        ) from None
+        if is_disk_full(error):
+            raise OSError(errno.ENOSPC, reason) from None
+        fix = (
+            "Check the name, or run `bench fetch` where there is a network and copy the cache, or "
+            "set model to a local folder."
+        )
+        if getattr(getattr(error, "response", None), "status_code", None) in (401, 403):
+            fix = (
+                f"If the name is right, the model is gated or private: accept its terms at https://"
+                f"huggingface.co/{model}, then run `hf auth login` or set HF_TOKEN. {fix}"
+            )
+        raise _Unreachable(f"Cannot download the model {model}: {reason}\n{fix}") from None

@@ -1,15 +1,18 @@
 """Resolves a request into a plan. Whatever can be refused is refused here."""
 
 import dataclasses
+import os
+import resource
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from bench import plugins
+from bench import plugins, redaction, units
 from bench.analysis.judging import checked_rules
 from bench.collect.machine import describe_host, physical_cores
-from bench.errors import BenchError, suggest
+from bench.errors import BenchError, require_utf8, suggest
 from bench.job_keys import Execution, Job, Measurement, Monitoring
 from bench.jobs.arms import JOB_PREFIX, Arm, per_host
 from bench.jobs.load import FULL_JOB, SMOKE_JOB, JobDraft, read_job
@@ -24,13 +27,18 @@ from bench.store.schema import Host, JobFile
 from bench.tasks.load import load_task
 from bench.wire.architectures import packing_obstacle
 
-NO_LOCKSTEP = "Lockstep cannot span hosts, so the repeats are sequential, in balanced order."
+_SMALLEST_FILE_LIMIT = 2**20
 _CPU_WORKERS = 2
 _OWN_JOB_REPEATS = 3
 
 
 def make_plan(request: Request) -> Plan:
+    _check_surroundings(request)
     plan = dataclasses.replace(_plan(request), is_trial=request.is_trial)
+    if not request.is_trial:
+        stored = list(cautions.allocation_warnings(plan.host))
+        notes = [*plan.notes, *stored, *cautions.neighbour_warnings()]
+        plan = dataclasses.replace(plan, notes=notes, warnings=[*plan.warnings, *stored])
     if not (rule := request.auto):
         return plan
     jobs = [arm.job for arm in RunnerArm.among(plan)]
@@ -43,6 +51,14 @@ def make_plan(request: Request) -> Plan:
     scores = {name for job in jobs for name in load_task(job.recipe.task).scores}
     checked_rules(rule.thresholds, rule.allowed, keys, scores, len(jobs) < len(plan.arms))
     return dataclasses.replace(plan, auto=rule, repeats=None if plan.budget_seconds else 1)
+
+
+def _check_surroundings(request: Request) -> None:
+    require_utf8(str(Path.cwd()))
+    if 0 <= (limit := resource.getrlimit(resource.RLIMIT_FSIZE)[0]) < _SMALLEST_FILE_LIMIT:
+        raise BenchError(f"Files may have only {units.size(limit)} here. Raise `ulimit -f`.")
+    for variables in (os.environ, *(arm.env for arm in request.arms)):
+        redaction.remember("", variables)
 
 
 def _plan(request: Request) -> Plan:
@@ -141,9 +157,6 @@ def _plan_job(request: Request) -> Plan:
     if not repeats and not request.budget_seconds:
         repeats = measurement.repeat if trains else 1
     mode = request.mode or (measurement.cpu_mode if trains and not host.gpus else "sequential")
-    if mode == "lockstep" and request.hosts > 1:
-        mode = "sequential"
-        warnings.append(NO_LOCKSTEP)
     notes = list(dict.fromkeys([*warnings, *cautions.early_warnings(arms, host)]))
     if not request.job and not host.gpus:
         notes.insert(
@@ -180,7 +193,7 @@ def _with_micro_batches(
     }
     if not demands:
         return arms
-    at_once = len(arms) if request.mode == "lockstep" and request.hosts == 1 else 1
+    at_once = len(arms) if request.mode == "lockstep" else 1
     sizes = micro_batch.choose(list(demands.values()), host, at_once, warn)
     chosen = dict(zip(demands, sizes, strict=True))
     return [

@@ -47,6 +47,11 @@ def bencher(groups: Sequence[Group]) -> dict[str, dict[str, dict[str, float]]]:
     return benchmarks
 
 
+def bencher_v1(groups: Sequence[Group]) -> dict[str, list[dict[str, Any]]]:
+    """Version 1 of Bencher's format has a list of variants for each benchmark."""
+    return {name: [{"measures": measures}] for name, measures in bencher(groups).items()}
+
+
 def _figures(groups: Sequence[Group]) -> list[Figure]:
     """Keeps the latest figures under each name. The latest group comes first."""
     latest: dict[str, list[Figure]] = {}
@@ -71,7 +76,8 @@ def _arm_figures(name: str, group: Group, label: str) -> Iterator[Figure]:
         *((score, "points", way, arm.score(score)) for score, way in scores.items()),
     ):
         if interval:
-            yield Figure(name, measure, unit, direction, interval, wording.setting(group))
+            context = wording.setting(group) + ", shortened" * group.example.training.shortened
+            yield Figure(name, measure, unit, direction, interval, context)
 
 
 def _memory(group: Group, arm: ArmRuns) -> tuple[str, str, str, Interval | None]:

@@ -2,11 +2,13 @@
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import is_dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, get_type_hints
 
 import numpy as np
 import pandas as pd
+from pandas.api.types import is_string_dtype
 
 from bench.analysis import measured
 from bench.analysis.arms import experiments
@@ -16,6 +18,7 @@ from bench.analysis.summary import Result
 from bench.errors import BenchError
 from bench.report.plain import flat
 from bench.store.read import Run, read_runs
+from bench.store.schema import RunRecord
 from bench.store.write import slug
 
 TABLES = ("runs", "steps", "scores")
@@ -40,10 +43,29 @@ def write_parquet(paths: list[Path], out: Path, skip: Skip) -> None:
     found = _frames(paths, TABLES, skip)
     out.mkdir(parents=True, exist_ok=True)
     for table, rows in found.items():
-        # A key such as max_grad_norm is a number in one run and a word in another.
-        mixed = [name for name in rows if rows[name].dropna().map(type).nunique() > 1]
-        rows[mixed] = rows[mixed].astype("string")
+        known = {"runs": _run_types(), "steps": {"step": "Int64"}}.get(table, {})
+        # A key such as max_grad_norm is a number in one run and a word in another, and so is text.
+        kinds = {name: set(rows[name].dropna().map(type)) for name in rows if name not in known}
+        known |= {name: "boolean" for name, kind in kinds.items() if kind == {bool}}
+        # A column that is empty in these runs must have the type that it has in others.
+        rows = rows.astype(
+            {
+                n: known.get(n, "string")
+                for n in rows
+                if n in known or is_string_dtype(rows[n].dtype)
+            }
+        )
         rows.to_parquet(out / f"{table}.parquet", index=False)
+
+
+def _run_types() -> dict[str, str]:
+    """Gives the Parquet type of each numeric or boolean figure, by its annotation."""
+    types = {bool: "boolean", int: "Int64", float: "float64"}
+    parts = (RunRecord, *filter(is_dataclass, get_type_hints(Result).values()))
+    hints = {name: hint for part in parts for name, hint in get_type_hints(part).items()}
+    return {
+        n: types[kind] for n, hint in hints.items() for kind in types if hint in (kind, kind | None)
+    }
 
 
 def write_tensorboard(paths: list[Path], out: Path, skip: Skip) -> None:

@@ -211,6 +211,11 @@ def runs(results: Sequence[Result]) -> Table:
 def warnings(group: Group) -> list[str]:
     arms = group.arms.items()
     lines = _labelled_warnings([(label, run) for label, arm in arms for run in arm.runs])
+    for arm in (arm for arm in group.arms.values() if arm.missing_repeats):
+        numbers = ", ".join(map(str, arm.missing_repeats[:10]))
+        lines.append(
+            f"{arm.label} has no run in repeat {numbers}. `bench resume` runs what is missing."
+        )
     for old, new in (each.examples for each in group.comparisons):
         lines += map(sentence, unchanged_environments(old, new) if old and new else ())
     lines += [f"{c.candidate}: {sentence(c.left_out)}" for c in group.comparisons if c.left_out]

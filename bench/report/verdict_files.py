@@ -100,6 +100,9 @@ def as_junit(comparisons: Sequence[Comparison]) -> str:
     for element in (root, *root):
         for attribute, tag in counts.items():
             element.set(attribute, str(len(element.findall(f".//{tag}"))))
+    del root.attrib["skipped"]  # Jenkins' schema does not allow it there
+    for element in (root, *root, *root.iter("testcase")):
+        element.set("time", "0")  # some readers need it
     ElementTree.indent(root)
     return ElementTree.tostring(root, "unicode", xml_declaration=True) + "\n"
 

@@ -47,20 +47,20 @@ def title(group: Group) -> str:
 def job_title(run: Result, *others: Result) -> str:
     """Names the job of `run`, with its model and any other model that the `others` trained."""
     models = dict.fromkeys(_model_name(each) for each in (run, *others) if each.setup.model)
-    return _title(run, " and ".join(models))
+    return _title(run, " and ".join(models), run.training.shortened)
 
 
 def series_title(example: Result, run: Result) -> str:
     """Names a dashboard's series, which ends if its name changes. A built-in job's name implies its
     model, so the model of `run` is named only if it is another."""
     promised = run.setup.model == _builtin_model(run.setup.job) and run.setup.pretrained
-    return _title(example, _model_name(run) if run.setup.model and not promised else "")
+    return _title(example, _model_name(run) if run.setup.model and not promised else "", False)
 
 
-def _title(run: Result, models: str) -> str:
+def _title(run: Result, models: str, shortened: bool) -> str:
     recipe = run.record.recipe
     marks = ["synthetic data"] if run.record.synthetic else []
-    if run.training.shortened:
+    if shortened:
         marks.append("shortened")
     if recipe.get("max_steps") is not None:
         marks.append(f"max_steps={recipe['max_steps']}")

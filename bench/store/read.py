@@ -106,7 +106,7 @@ def read_run(folder: Path) -> Run:
 
 
 def read_record(path: Path, kind: type[S]) -> S:
-    document = parse_json(read_text(path), path)
+    document = parse_json(read_text(path, limit_mib=64), path)
     version = document.get("format_version") if isinstance(document, dict) else None
     if type(version) is not int:
         raise BenchError(f"{path} has no format_version, so bench did not write it.")
@@ -139,9 +139,12 @@ def _run_folders(path: Path) -> Iterator[Path]:
     seen = set()
     for folder, children, files in os.walk(path, followlinks=True):
         real = os.path.realpath(folder)
-        if RUN_FILE in files or real in seen:
+        # Another tool's run.json may lie above the runs, and must not hide them.
+        is_run = RUN_FILE in files and not any(Path(folder).glob(f"*/*/{RUN_FILE}"))
+        is_run &= EXPERIMENT_FILE not in files
+        if is_run or real in seen:
             children.clear()
-        if RUN_FILE in files:
+        if is_run:
             yield Path(folder)
         seen.add(real)
         children[:] = sorted(set(children) - {TRIALS_FOLDER})

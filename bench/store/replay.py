@@ -1,6 +1,7 @@
 """Read a run's event files back. A damaged line or file is named, and costs only itself."""
 
 import contextlib
+import errno
 import functools
 from collections.abc import Iterable
 from pathlib import Path
@@ -15,6 +16,7 @@ from bench.wire import events as wire
 
 LARGE_BYTES = 2**18
 """Below this, reading line by line is quick enough."""
+_MOST_BYTES = 2**30
 _adapter = functools.cache(TypeAdapter)
 
 
@@ -53,13 +55,15 @@ def pack(folder: Path) -> None:
     """Saves an ended run's events in parsed form. That only saves time, so errors are ignored."""
     with contextlib.suppress(OSError):
         for path in (folder / "events").glob("*.jsonl"):
-            if path.stat().st_size >= LARGE_BYTES:
+            if LARGE_BYTES <= path.stat().st_size <= _MOST_BYTES:
                 data = path.read_bytes()
                 packed.save(path, data, _parse(data, path))
 
 
 def _replay(path: Path, events: ev.Events, rank: ev.RankEvents) -> Parsed:
     try:
+        if path.stat().st_size > _MOST_BYTES:
+            raise OSError(errno.EFBIG, "it is larger than 1 GiB")
         parsed = packed.load(path) or _parse(path.read_bytes(), path)
     except FileNotFoundError:
         return Parsed()

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 from bench.wire.observed import Observation
 
@@ -13,6 +13,8 @@ TRIALS_FOLDER = ".trials"
 """It holds the launches of a search. They were cut short by their results, so they are no runs."""
 
 Mode = Literal["sequential", "lockstep"]
+_MOST_WORKERS = 2**16
+_MOST_REPEATS = 10**5
 
 
 class Stored(BaseModel):
@@ -35,6 +37,18 @@ class Host(Stored):
     memory_bytes: int
     gpus: list[Gpu] = []
     gpu_driver: str | None = None
+    cpu_quota: float | None = None
+    """The CPUs' worth of time that a container allows."""
+    memory_limit_bytes: int | None = None
+    """What a cgroup or Slurm allows."""
+
+    @property
+    def usable_cores(self) -> int:
+        return max(1, min(self.cores, int(self.cpu_quota or self.cores)))
+
+    @property
+    def usable_memory_bytes(self) -> int:
+        return min(self.memory_bytes, self.memory_limit_bytes or self.memory_bytes)
 
     @property
     def hardware(self) -> str:
@@ -117,14 +131,14 @@ class RunRecord(Stored):
     arms: list[str] = []
     """The labels of all the experiment's arms, so that a missing arm can be noticed."""
     mode: Mode | None = None
-    repeat: int = 1
+    repeat: int = Field(default=1, le=_MOST_REPEATS)
     attempt: int = 1
     auto_repeat: bool = False
     """Whether the results decide the number of repeats, so that intervals must allow for that."""
     stopped: list[str] = []
     """The arms that were settled before this repeat, and so take no part in it."""
 
-    workers: int | None = None
+    workers: int | None = Field(default=None, le=_MOST_WORKERS)
     device: str | None = None
     recipe: dict[str, Any] = {}
     contents: dict[str, str | None] = {}
@@ -163,7 +177,7 @@ class StoredArm(Stored):
     stack: str
     python: str | None
     env: dict[str, str]
-    workers: int
+    workers: int = Field(le=_MOST_WORKERS)
     options: dict[str, Any]
     job: dict[str, Any]
     versions: dict[str, str]

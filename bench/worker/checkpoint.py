@@ -52,8 +52,7 @@ def save(
     frozen = {name for name, each in model.named_parameters() if not each.requires_grad}
     trained = ((name, weights[name]) for name in weights if name not in frozen)
     piece_bytes = _PIECE_BYTES if runner.shards_state and not for_numpy else math.inf
-    facts = {"step": step, "scaler": scaler.state_dict(), "weights_digest": weights_digest(weights)}
-    problems = []
+    facts, problems = dict[str, Any](step=step, weights_digest=weights_digest(weights)), []
     for file, tensors in (OPTIMIZER, moments()), (WEIGHTS, _with_buffers(trained, weights, model)):
         typed = ((name, each.float() if for_numpy else each) for name, each in tensors)
         try:
@@ -64,7 +63,11 @@ def save(
         return next(iter(problems), None)
     if not digests:
         return "the optimizer shows no state; the runner may have to define optimizer_state"
-    facts |= {"optimizer_numbers": numbers, "optimizer_digest": _joined(digests)}
+    facts |= {
+        "scaler": scaler.state_dict(),
+        "optimizer_numbers": numbers,
+        "optimizer_digest": _joined(digests),
+    }
     try:
         (folder / STATE).write_text(json.dumps(facts, indent=1))
     except OSError as error:

@@ -128,10 +128,9 @@ def _run(config: RankConfig, rank: int, scratch: Path, channel: Channel, events:
 
 def _configure(config: RankConfig, local_rank: int) -> torch.device:
     """Stacks and launchers differ in these defaults, so they are always set."""
-    if "SLURM_JOB_ID" in os.environ:
-        # Slurm warns every process of a job that is to end, and a checkpoint needs the ranks.
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
-            signal.signal(number, signal.SIG_IGN)
+    # Slurm and systemd signal all processes of a job at once, and a checkpoint needs the ranks.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
+        signal.signal(number, signal.SIG_IGN)
     if config.job["scheduling"] == "batch":
         # Threads that start from here on inherit it. Where training fills every core, a waking
         # network thread would otherwise evict the very thread that it has to wait for.

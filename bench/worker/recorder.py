@@ -55,7 +55,7 @@ class Recorder:
         self._pending: deque[tuple[_Record, torch.Tensor, torch.Tensor]] = deque()
         self._arithmetic: Arithmetic | None = None
         self._gradient_values = 0
-        self._backward_ended = self._is_running = False
+        self._backward_ended, self._is_running = False, True
         self.part = "forward_backward"
         """The part of the step that is under way."""
 
@@ -70,7 +70,7 @@ class Recorder:
     def begin(self) -> None:
         """Starts the training clock. Everything before this call counts as start-up."""
         self._clock.drain()
-        self._current, self._is_running = _Record([(_PAUSE, self._clock.stamp())]), True
+        self._current = _Record([(_PAUSE, self._clock.stamp())])
 
     def _last_gradient(self, _: torch.Tensor) -> None:
         self.mark("forward_backward")

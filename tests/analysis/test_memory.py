@@ -30,8 +30,12 @@ def memory_verdict(results):
 
 
 def memory_columns(table):
-    columns = zip(table.header, zip(*sorted(table.rows, reverse=True), strict=True), strict=True)
-    return {name: cells[:2] for name, cells in columns if "memory" in name}
+    columns = zip(
+        table.header,
+        zip(*sorted(table.rows, key=lambda row: "ddp" not in row), strict=True),
+        strict=True,
+    )
+    return {name: (cells[0], cells[-1]) for name, cells in columns if "memory" in name}
 
 
 def test_a_commands_host_memory_does_not_stand_in_for_its_gpu_memory(tmp_path):

@@ -22,15 +22,18 @@ SlurmdSpoolDir={folder}/spool-%n
 SlurmctldPidFile={folder}/slurmctld.pid
 SlurmdPidFile={folder}/slurmd-%n.pid
 ProctrackType=proctrack/linuxproc
-TaskPlugin=task/none
+TaskPlugin=task/affinity
+SelectType=select/cons_tres
+SelectTypeParameters=CR_CPU
+GresTypes=gpu
 MpiDefault=none
 MailProg=/bin/true
 ReturnToService=2
 KillWait=60
 SlurmdParameters=config_overrides
 SchedulerParameters=batch_sched_delay=0,sched_min_interval=0
-NodeName=first NodeAddr={addresses[0]} NodeHostname=first CPUs=2
-NodeName=second NodeAddr={addresses[1]} NodeHostname=second CPUs=2
+NodeName=first NodeAddr={addresses[0]} NodeHostname=first CPUs=2 Gres=gpu:2
+NodeName=second NodeAddr={addresses[1]} NodeHostname=second CPUs=2 Gres=gpu:2
 PartitionName=main Nodes=ALL Default=YES State=UP
 """
 
@@ -114,6 +117,7 @@ def slurm(hosts, folder):
         "hostname": os.uname().nodename.split(".")[0],
     }
     (folder / "slurm.conf").write_text(CONFIGURATION.format(**facts))
+    (folder / "gres.conf").write_text("Name=gpu File=/dev/null\nName=gpu File=/dev/zero\n")
     env = {"SLURM_CONF": str(folder / "slurm.conf")}
     munged = ["munged", "--foreground", "--force", f"--key-file={folder}/key"]
     munged += [f"--socket={folder}/munge.socket", f"--pid-file={folder}/munge.pid"]

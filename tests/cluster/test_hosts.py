@@ -115,9 +115,8 @@ def test_killing_a_rank_on_one_host_fails_the_run_on_both(over_a_slow_link):
 def test_two_hosts_give_the_losses_of_one_in_one_run_folder(over_a_slow_link, alone):
     assert over_a_slow_link["second folder"] == []
     for run in show(over_a_slow_link["results"]):
-        assert (run["status"], run["host_count"], run["mode"]) == ("completed", 2, "sequential")
+        assert (run["status"], run["host_count"], run["mode"]) == ("completed", 2, "lockstep")
         assert (losses(run), answers(run)) == (losses(alone), answers(alone))
-        assert "Lockstep cannot span hosts" in " ".join(run["warnings"])
         assert events(run["path"], "rank-1", "start")[0]["host"] == 1
         assert events(run["path"], "host-1", "sample")[-1]["rank_memory_bytes"][0] > 10**8
     assert (
@@ -188,21 +187,43 @@ def assert_alike_but_for_the_victim(results, alone, host_count):
 
 def test_inside_an_allocation_of_two_nodes(hosts, slurm, alone, tmp_path):
     before = [host.processes() for host in hosts]
-    salloc = [*hosts[0].enter, "salloc", "--nodes=2", BENCH]
-    arguments = ["run", *JOB, *BOTH, "--stack", f"{SLOW},checkpoint_every=3", "--out", tmp_path]
+    slurm = slurm | {"SLURM_CPU_BIND": "mask_cpu:0x1"}  # as a shell under `srun --pty` has it
+    salloc = [
+        *hosts[0].enter,
+        "salloc",
+        "--nodes=2",
+        "--ntasks-per-node=2",
+        "--gpus-per-task=1",
+        BENCH,
+    ]
+    arguments = [
+        "run",
+        "--nnodes=2",
+        *JOB,
+        *BOTH,
+        "--stack",
+        f"{SLOW},checkpoint_every=3",
+        "--out",
+        tmp_path,
+    ]
     with running(*arguments, log=tmp_path / "log", env=slurm, program=salloc) as process:
         rank = rank_after_checkpoint(tmp_path, "3-victim-r1", 1)
         assert rank.pid in hosts[1].processes()
         assert rank.environ()["SLURM_STEP_ID"] == "0"
+        assert rank.environ()["CUDA_VISIBLE_DEVICES"] == "0,1"
+        assert len(rank.parent().cpu_affinity()) == 2
         rank.kill()
         assert codes([process], tmp_path) == [1]
     assert_alike_but_for_the_victim(tmp_path, alone, host_count=2)
+    # The stand-in GPUs are none that torch can use.
+    assert "allocated 2 GPUs on this node, but bench can use 0" in (tmp_path / "log").read_text()
     assert no_process_but(hosts, before)
 
 
 def test_submitted_to_one_node_then_cancelled_and_resumed(hosts, slurm, alone, tmp_path):
     before = [host.processes() for host in hosts]
     submit = ["--launcher", "slurm", "--sbatch-arg=--partition=main", "--sbatch-arg=--time=20"]
+    submit += ["--sbatch-arg=--comment=two words", "--sbatch-arg=--exclusive"]
     where = {"program": [*hosts[0].enter, BENCH], "env": slurm}
 
     def call(command):

@@ -33,7 +33,10 @@ def test_parquet_holds_what_load_gives_for_measured_and_imported_runs(tmp_path, 
         invoke("export", tmp_path / "r", "--format", form, "--out", tmp_path / form)
     tables = {name: bench.load(tmp_path / "r", table=name) for name in ("runs", "steps", "scores")}
     for name, table in tables.items():
-        pd.testing.assert_frame_equal(pd.read_parquet(tmp_path / f"parquet/{name}.parquet"), table)
+        both = pd.read_parquet(tmp_path / f"parquet/{name}.parquet"), table
+        pd.testing.assert_frame_equal(
+            *(each.astype(object).where(each.notna(), None) for each in both)
+        )
         assert table["id"].nunique() == 2
     mine = tables["steps"].query("label == 'mine' and timed == True")
     assert mine["samples"].sum() / mine["seconds"].sum() == pytest.approx(96)

@@ -226,7 +226,7 @@ def test_an_arm_that_failed_its_probe_does_not_make_its_rivals_run_again(tmp_pat
 
 
 @pytest.mark.parametrize(
-    ("change", "words"), [({"format_version": 2}, "Upgrade bench"), ({"job": "x"}, "another job")]
+    ("change", "words"), [({"format_version": 3}, "Upgrade bench"), ({"job": "x"}, "another job")]
 )
 def test_a_newer_or_foreign_checkpoint_is_refused(tmp_path, change, words):
     save(run := write_run(tmp_path, "a", status=None), 4)

@@ -1,0 +1,202 @@
+"""Secrets, caches that others use, and input that must be refused without a traceback."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+from pathlib import Path
+from types import SimpleNamespace
+from xml.etree import ElementTree
+
+import huggingface_hub
+import pyarrow.parquet
+import pytest
+
+from bench import cache, redaction
+from bench.errors import BenchError
+from bench.jobs.load import read_job
+from bench.planning import assets, models
+from bench.store import checkpoints
+from tests.commands import BENCH, ROOT, bench, invoke, running, show, training_ranks, wait_for
+
+STORED = ROOT / "tests/fixtures/results-v1"
+SECRET = "s3cr3t-value"
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        "train.py --hub_token {} --lr 1",
+        "train.py --wandb-api-key={}",
+        "env HF_TOKEN={} python",
+        "bash -c 'x --password \"{}\"'",
+        "--data https://me:{}@example.org/a",
+        "'https://example.org/a?token={}&b=1'",
+        "logger.api_key={}",
+    ],
+)
+def test_what_looks_like_a_secret_is_hidden_once(form):
+    hidden = form.format(redaction.REDACTED)
+    assert redaction.hide(form.format("0ther-value")) == redaction.hide(hidden) == hidden
+
+
+def test_ordinary_arguments_are_no_secrets():
+    text = (
+        "x --max_tokens 512 --tokenizer gpt2 --pad_token PAD --use_auth_token true --token --lr 1"
+    )
+    assert redaction.hide(text) == text
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["command", "script"])
+def test_a_secret_that_a_failing_program_prints_is_nowhere(tmp_path, kind):
+    (tmp_path / "fail.sh").write_text('echo "got $2 and $MY_API_KEY"; exit 1')
+    command, env = f"sh fail.sh --hub_token {SECRET}", {"MY_API_KEY": f"{SECRET[::-1]}"}
+    done = bench(
+        "run", f"--stack={kind}:run={command}", "--repeat=1", cwd=tmp_path, env=env, code=1
+    )
+    invoke("report", tmp_path / "results", "--out", tmp_path / "report")
+    files = [file.read_bytes() for file in tmp_path.rglob("*") if file.is_file()]
+    everything = b"".join([*files, done.stdout.encode(), done.stderr.encode()])
+    assert b"got <redacted> and <redacted>" in everything
+    assert SECRET.encode() not in everything and SECRET[::-1].encode() not in everything
+    again = ["resume", tmp_path / "results", "--add-repeats=1"]
+    assert "Set BENCH_ARM1_RUN" in bench(*again, code=2).stderr
+    bench(*again, env={"BENCH_ARM1_RUN": command}, code=1)
+
+
+def test_a_cache_entry_is_as_readable_as_its_folder_and_a_cut_off_file_is_named(tmp_path):
+    def make(folder):
+        folder.mkdir()
+        (folder / "weights").write_text("12345")
+        (folder / "weights").chmod(0o600)
+
+    tmp_path.chmod(0o755)
+    entry = cache.ensure(tmp_path / "entry", make)
+    assert (entry / "weights").stat().st_mode & 0o777 == 0o644
+    (entry / "weights").write_text("123")
+    with pytest.raises(BenchError, match=r"entry/weights has 3 bytes, not 5\. Delete"):
+        cache.ensure(entry, make)
+
+
+def test_offline_a_model_is_taken_from_the_users_hub_cache(tmp_path, monkeypatch):
+    repository, revision = tmp_path / "hub/models--me--mine", "a" * 40
+    (snapshot := repository / "snapshots" / revision).mkdir(parents=True)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(revision)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setenv("BENCH_CACHE", str(tmp_path / "cache"))
+    job = read_job("smoke").updated({"model": "me/mine"}, "").checked()
+    for name in "config.json", "tokenizer.json", "model.safetensors":
+        with pytest.raises(BenchError, match="lacks"):
+            assets.require_cached([job])
+        (snapshot / name).write_text("{}")
+    assets.require_cached([job])
+    assert (models.fetch("me/mine") / "model.safetensors").read_text() == "{}"
+
+
+@pytest.mark.parametrize(
+    ("status", "text", "words"),
+    [
+        (401, "401 Client Error", "accept its terms"),
+        (404, "No space left on device", "Set BENCH_CACHE"),
+    ],
+)
+def test_a_failed_download_says_what_to_do(tmp_path, monkeypatch, status, text, words):
+    def refuse(*_):
+        error = RuntimeError(text)
+        error.response = SimpleNamespace(status_code=status)
+        raise error
+
+    monkeypatch.setattr(huggingface_hub, "model_info", refuse)
+    monkeypatch.setenv("BENCH_CACHE", str(tmp_path))
+    with pytest.raises(BenchError, match=words):
+        models.fetch("me/gated")
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["--job=~nosuchuser/job.toml"], "neither a job file"),
+        (["--stack=ddp:python=~nosuchuser/python"], "is not a program"),
+        (["--stack=command:run=true,cwd=~nosuchuser"], "is not a folder"),
+        (["--out", os.fsdecode(b"caf\xe9")], "is not UTF-8"),
+        (["--job=smoke", "--set=parameter_groups=" + "[" * 9000], "parameter_groups cannot be"),
+        (["--job=huge.toml"], "more than 1 MiB"),
+    ],
+)
+def test_bad_input_is_refused_before_anything_starts(tmp_path, monkeypatch, words, message):
+    monkeypatch.chdir(tmp_path)
+    with Path("huge.toml").open("wb") as file:
+        file.truncate(1500 * 2**20)
+    assert message in invoke("run", "--stack=ddp", *words, code=2).stderr
+
+
+def test_damaged_and_foreign_files_cost_only_themselves(tmp_path):
+    results = shutil.copytree(STORED, tmp_path / "results")
+    before = len(show(results))
+    (results / "run.json").write_text('{"of": "another tool"}')
+    assert len(show(results)) == before
+    record, other = (
+        next(results.glob(f"*/{name}/run.json")) for name in ("1-ddp-r2", "2-horovod-r1")
+    )
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"workers": 10**9}))
+    os.truncate(other, 3 * 2**30)
+    os.truncate(next(results.glob("*/2-horovod-r2/events/rank-0.jsonl")), 3 * 2**30)
+    done = invoke("report", results, "--out", tmp_path / "report")
+    assert "damaged at workers" in done.stderr and "more than 64" in done.stderr
+    report = (tmp_path / "report/report.md").read_text()
+    assert "larger than 1 GiB" in report and "ddp has no run in repeat 2" in report
+
+
+def test_exports_keep_their_schema_and_follow_their_readers(tmp_path):
+    invoke("export", STORED, "--format=parquet", "--out", tmp_path / "measured")
+    invoke("import", ROOT / "tests/fixtures/logs/cases/megatron.log", "--out", tmp_path / "logs")
+    invoke("export", tmp_path / "logs", "--format=parquet", "--out", tmp_path / "imported")
+    for table in "runs", "steps", "scores":
+        one, other = (
+            {each.name: str(each.type) for each in pyarrow.parquet.read_schema(file)}
+            for file in tmp_path.glob(f"*/{table}.parquet")
+        )
+        assert "null" not in {*one.values(), *other.values()}
+        assert {name for name in one.keys() & other.keys() if one[name] != other[name]} == set()
+    old, new = (
+        json.loads(invoke("export", STORED, f"--format={x}").stdout)
+        for x in ("bencher", "bencher-v1")
+    )
+    assert new == {name: [{"measures": measures}] for name, measures in old.items()}
+    invoke("compare", STORED, "--baseline=ddp", "--junit", tmp_path / "junit.xml", code=1)
+    root = ElementTree.parse(tmp_path / "junit.xml").getroot()
+    assert "skipped" not in root.attrib and all("time" in x.attrib for x in (root, *root, *root[0]))
+
+
+@pytest.mark.slow
+def test_a_closed_pipe_a_file_size_limit_and_a_renamed_folder(tmp_path):
+    def shell(line):
+        command = ["bash", "-o", "pipefail", "-c", line, BENCH]
+        return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+
+    assert shell("$0 run --stack command:run=true 2>&1 | head -1").returncode == 0
+    assert show(tmp_path / "results")[0]["status"] == "completed"
+    assert "Raise `ulimit -f`" in shell("ulimit -f 1; $0 run --stack command:run=true").stderr
+    moved = shell("$0 run --stack 'command:run=mv results moved' --repeat 2")
+    assert moved.returncode == 1 and "was moved or deleted" in moved.stderr
+
+
+@pytest.mark.slow
+def test_a_signal_to_all_processes_saves_a_checkpoint_and_a_kill_leaves_no_folder(tmp_path):
+    (scratch := tmp_path / "tmp").mkdir()
+    words = ["run", "--job=smoke", "--stack=ddp", "--repeat=1", "--set=max_steps=5000"]
+    where = {"log": tmp_path / "log", "env": {"TMPDIR": str(scratch)}, "program": [BENCH]}
+    with running(*words, "--out", tmp_path, **where) as process:
+        training_ranks(tmp_path, "1-ddp-r1")
+        for each in process, *process.children(recursive=True):
+            each.send_signal(signal.SIGTERM)
+        assert process.wait(120) == 130
+    (run,) = show(tmp_path)
+    assert checkpoints.steps(Path(run["path"])) == [run["steps"]]
+    with running("resume", tmp_path, **where) as process:
+        wait_for(lambda: list(scratch.glob("bench-*")))
+        process.kill()
+    assert wait_for(lambda: not list(scratch.glob("bench-*")), 30)
