@@ -34,7 +34,7 @@ def analyse(run: Run) -> Result:
     rate, checks = _checked(rate, totals, workers)
     setup = Setup(record.stack, record.job, machine=machine(record), workers=workers)
     setup = replace(setup, global_batch=totals.global_batch)
-    restarts = max(record.attempt - 1, totals.resumed)
+    restarts = max(record.attempt - 1, int(totals.resumed))
     command_seconds = events.end.t if events.end else None
     used, held = resources(events), totals.peak_gpu_allocated_bytes
     unit = totals.logged_rate_unit if totals.logged_rate else None
@@ -116,7 +116,7 @@ def _warnings(run: Run, totals: Totals, rate: float | None, has_batch: bool) -> 
         found.append(Note.of("log_cut_off"))
     if record.attempt > 1 and imported:
         found.append(Note.of("abandoned_launches", count=record.attempt - 1))
-    if (step := totals.timed_from_step) and seconds:
+    if (step := totals.timed_from_step) and seconds and (has_batch or not rate):
         found.append(Note.of("partly_timed", resumed=totals.resumed, seconds=seconds, step=step))
     if totals.timed_to_step and seconds:
         found.append(Note.of("end_untimed", step=totals.timed_to_step))
@@ -126,6 +126,8 @@ def _warnings(run: Run, totals: Totals, rate: float | None, has_batch: bool) -> 
     if not has_batch and not rate and totals.steps and seconds:
         missing = "workers" if totals.samples_per_rank_step else "global_batch"
         found.append(Note.of("no_batch", key=missing, imported=imported))
+    if totals.steps and not (seconds or rate or run.events.series.get("seconds")):
+        found.append(Note.of("no_time"))
     if totals.peak_gpu_allocated_bytes:
         found.append(Note.of("tensor_memory"))
     for key, value in record.origin.given.items():

@@ -72,6 +72,9 @@ class Layout:
         self.vague_clock = next((unitless[n] for n in _VAGUE_TIMES if n in unitless), None)
         """A time column whose name does not say which kind of time it holds."""
         self.names_a_clock = bool(given.keys() & CLOCKS)
+        is_a_batch = _alphanumeric(roles.get("samples", "")) == "batchsize" and "workers" in roles
+        self.may_count_one_rank = "samples" not in given and (is_a_batch or "rank" in names)
+        self.may_count_one_rank &= "global" not in roles.get("samples", "")
         self.counts_log_calls = roles.get("step") == "_step" and "step" not in given
 
     @property

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from itertools import pairwise
 from math import gcd
 from typing import NamedTuple
 
@@ -32,6 +33,7 @@ class StepRows(Importer):
         self._buffered: list[Row] = []
         self._mark, self._from_zero, self._stamps = "", False, cells.Stamps()
         self._launches: dict[tuple[str, ...], TableLaunch] = {}
+        self._rank: str | None = None
         self._arm: tuple[str, ...] = ()
         self._arm_cells: dict[int, Mapping[str, str]] = {}
         """The cells that tell each run's arm from the others, by the run's `id`."""
@@ -80,6 +82,11 @@ class StepRows(Importer):
             pairs = ((self._cell(r, roles.get("step")), self._cell(r, name, read)) for r in rows)
             return [(step, y) for step, y in pairs if step is not None and y is not None]
 
+        steps = [step for step, _ in by_step(roles.get("step"))]
+        if len(steps) > 2 and all(earlier > later for earlier, later in pairwise(steps)):
+            raise BenchError("Its steps run backwards. Sort it with the oldest row first.")
+        if "timestamp" in roles and not by_step(roles["timestamp"]) and self.layout.vague_clock:
+            roles["timestamp"] = self.layout.vague_clock  # a date, with its time in another column
         if (vague := self.layout.vague_clock) and not roles.keys() & columns.CLOCKS:
             self.columns = {**self.columns, columns.clock_role(vague, by_step(vague)): vague}
             self.layout = columns.Layout(self.layout.names, self.columns)
@@ -114,6 +121,12 @@ class StepRows(Importer):
             with suppress(BenchError):  # the column was chosen by its name, so it may hold text
                 if (score := self._cell(row, name)) is not None:
                     scores[name[:60]] = score
+        part = next(filter(None, map(row.cells.get, ("split", "phase", "mode", "stage"))), "")
+        if part.lower().startswith(("val", "eval", "test", "dev")) and "loss" in found:
+            scores[f"{part[:20]}_loss"] = found.pop("loss")
+        self._rank = self._rank or row.cells.get("rank")
+        if (row.cells.get("rank") or self._rank) != self._rank:
+            return  # the other ranks take the same steps
         if "step" not in found or not (scores or found.keys() - {"step", "epoch", "workers"}):
             return
         if not (0 <= (step := found["step"]) < 1e15 and step.is_integer()):

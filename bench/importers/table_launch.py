@@ -143,6 +143,7 @@ class TableLaunch:
         run, latest = self.run, self._latest
         self._score_deferred()
         self._bound_timed_steps()
+        self._check_pauses()
         if latest.get("repeats", 0) > max(2, len(run.loss) / 2):
             run.warn(
                 "Steps have several rows. If those are of several runs, use --column arm=NAME."
@@ -169,8 +170,9 @@ class TableLaunch:
             ended = (run.steps or 0) >= run.planned_steps
         elif not ended:
             ended = is_last and "begins" not in latest
+            source = "A table" if run.stack in ("CSV", "simpletransformers") else "The log"
             run.warn(
-                "A table does not say whether training finished; its last row counts as the end."
+                f"{source} does not say whether training finished; its last row counts as the end."
             )
         run.status = "completed" if ended else "interrupted"
 
@@ -189,6 +191,27 @@ class TableLaunch:
             for index in reversed(range(len(y))):
                 y[index] -= y[0]
 
+    def _check_pauses(self) -> None:
+        """One long gap may be set-up or saving. If it is most of the time, the job was down."""
+        run, start = self.run, self.run.timed_from_step
+        points = [
+            (start, 0),
+            *(p for p in zip(run.seconds.x, run.seconds.y, strict=True) if p[0] > start),
+        ]
+        steps, seconds = np.diff(points, axis=0).T
+        if len(steps) < 3 or not (total := run.timed_seconds):
+            return
+        usual = steps * np.median(seconds / steps)
+        extra = (seconds - usual)[at := int(np.argmax(seconds - usual))]
+        if extra > max(0.1 * total, 2 * usual[at]) > 0:
+            is_down = at > 0 and extra > 0.5 * total and self._clock in _RUNNING_CLOCKS
+            run.timed_seconds = None if is_down else total
+            step, effect = points[at + 1][0], "It counts as training."
+            effect = "The job may have been down, so its speed is unknown." if is_down else effect
+            run.warn(
+                f"{extra / total:.0%} of the time is one delay before step {step:,.0f}. {effect}"
+            )
+
     def _set_batch(self) -> None:
         run, latest = self.run, self._latest
         run.workers = values.count(latest.get("workers"))
@@ -198,8 +221,10 @@ class TableLaunch:
         total = self._samples if self._samples_rise else self._summed_samples
         ends = run.timed_from_step, run.timed_to_step or run.steps or 0
         ends = ends if ends[0] < ends[1] else (0, ends[1])
+        if total and self._layout.may_count_one_rank and run.workers != 1:
+            run.warn("The table's samples may be those of one rank, so they are not used.")
         # One row cannot tell a running total from the samples of a step.
-        if len(total) > 1 or (total and total.x[0] == 1):
+        elif len(total) > 1 or (total and total.x[0] == 1):
             span = np.minimum(ends, total.x[-1])
             first, last = np.interp(span, [0, *total.x], [0, *total.y])
             run.samples_per_step = float((last - first) / np.ptp(span)) if np.ptp(span) else None

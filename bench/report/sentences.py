@@ -138,6 +138,7 @@ _WORDING: dict[Kind, str | Callable[..., str]] = {
         f"{units.number(rate)}, so the speed is unknown. Check the batch. If the logged rate is "
         "one rank's, set workers; to ignore it, add --column samples_per_second= with no name."
     ),
+    "no_time": "bench found no training time in the log. If a table has it, name it with --column.",
     "stated_speed": "The speed is the log's own mean rate. The log has too little to check it.",
     "end_untimed": "The log does not time the steps after {step:,}, so the speed leaves them out.",
     "no_batch": lambda key, imported: (

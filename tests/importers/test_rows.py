@@ -135,3 +135,36 @@ def test_the_users_patterns():
 )
 def test_a_pattern_that_cannot_work_is_refused(tmp_path, pattern, words):
     assert words in refused(tmp_path, "it 1 2\nit 2 x\n", "--pattern", pattern)
+
+
+def test_a_long_delay_is_named_and_a_job_that_was_down_has_no_speed():
+    def run(*seconds):
+        rows = "".join(f"{step},{time}\n" for step, time in enumerate(seconds, 1))
+        return from_text(f"step,elapsed\n{rows}", *BATCH)[0]
+
+    slow_start, down = run(7, 8, 9, 10), run(1, 2, 7203, 7204)
+    assert (slow_start["samples_per_second"], down["samples_per_second"]) == (4, None)
+    assert "60% of the time is one delay before step 1." in " ".join(slow_start["warnings"])
+
+
+def test_a_batch_that_may_be_one_ranks_gives_no_speed_until_it_is_named():
+    by_rank = "rank,step,elapsed,samples\n0,1,1,8\n0,2,2,8\n1,1,1,8\n1,2,2,8\n"
+    by_size = "world_size,step,elapsed,batch_size\n4,1,1,8\n4,2,2,8\n"
+    for text, column in (by_rank, "samples"), (by_size, "batch_size"):
+        assert speeds(from_text(text)) == {"CSV": ("completed", None)}
+        assert speeds(from_text(text, f"--column=samples={column}")) == {"CSV": ("completed", 8)}
+
+
+def test_validation_rows_and_a_date_with_its_time_in_another_column():
+    text = "step,split,loss,date,time\n1,train,2,05.03.2024,23:59:59\n"
+    text += "2,train,1,06.03.2024,00:00:01\n2,val,3.5,06.03.2024,00:00:09\n"
+    (run,) = from_text(text, *BATCH)
+    assert (run["final_loss"], run["quality"], run["samples_per_second"]) == (
+        1,
+        {"val_loss": 3.5},
+        5,
+    )
+
+
+def test_a_table_with_its_newest_row_first_is_refused(tmp_path):
+    assert "oldest row first" in refused(tmp_path, "step,loss\n3,1\n2,2\n1,3\n")
