@@ -209,7 +209,7 @@ class TableLaunch:
             step, effect = points[at + 1][0], "It counts as training."
             effect = "The job may have been down, so its speed is unknown." if is_down else effect
             run.warn(
-                f"{extra / total:.0%} of the time is one delay before step {step:,.0f}. {effect}"
+                f"{extra / total:.0%} of the time is a delay before step {step:,.0f}. {effect}"
             )
 
     def _set_batch(self) -> None:

@@ -144,7 +144,7 @@ def test_a_long_delay_is_named_and_a_job_that_was_down_has_no_speed():
 
     slow_start, down = run(7, 8, 9, 10), run(1, 2, 7203, 7204)
     assert (slow_start["samples_per_second"], down["samples_per_second"]) == (4, None)
-    assert "60% of the time is one delay before step 1." in " ".join(slow_start["warnings"])
+    assert "60% of the time is a delay before step 1." in " ".join(slow_start["warnings"])
 
 
 def test_a_batch_that_may_be_one_ranks_gives_no_speed_until_it_is_named():

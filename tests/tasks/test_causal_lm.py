@@ -142,7 +142,7 @@ def test_all_stacks_agree_on_lora_packed_or_not_and_with_a_plain_script(model, t
     printed = bench(
         "run", "--job=sft-smollm2", *stacks("ddp", *others), *words, cwd=tmp_path
     ).stdout
-    assert "Tokens/s" in printed and "1 were left out" in " ".join(printed.split())
+    assert "Tokens/s" in printed and "left out 1 with" in " ".join(printed.split())
     runs, found = by_label(tmp_path / "results"), compare(tmp_path / "results", "--baseline", "ddp")
     assert {found[arm]["parity"] for arm in others} <= {"identical", "equivalent"}
     ddp, fsdp = runs["ddp"], runs["fsdp:padding=packed"]

@@ -80,9 +80,9 @@ class CausalLm(Task):
         folder = ensure(cache_dir() / "features" / key, write)
         counts, examples = json.loads((folder / "facts.json").read_text()), Examples(folder)
         note = (
-            f"Of the {counts['rows']:,} rows of data.{role}, {counts['dropped']:,} were left out, "
-            f"since no answer is left in their first {length:,} tokens, and "
-            f"{counts['shortened']:,} lost their end. A larger max_length would keep more."
+            f"Of the {counts['rows']:,} rows of data.{role}, bench left out {counts['dropped']:,} "
+            f"with no answer in the first {length:,} tokens, and cut the end off "
+            f"{counts['shortened']:,}. A larger max_length would keep more."
         )
         notes = (note,) if counts["dropped"] or counts["shortened"] else ()
         return Split(folder, examples.digest(), len(examples), notes)
