@@ -78,6 +78,8 @@ class StepTable(StepRows):
         return [*header[:2], tag[1]]
 
     def _rows(self, cells: list[str]) -> list[Row]:
+        if cells[0].strip().lower() in ("total", "totals", "grand total"):  # a spreadsheet's sums
+            return []
         if any(cell.strip() for cell in cells[len(self._header) :]):
             raise BenchError(
                 f"Line {self._line} has {len(cells)} cells, and the header {len(self._header)}. "

@@ -27,6 +27,7 @@ def refused(tmp_path, text, *arguments):
     ("text", "arguments"),
     [
         (TABLE, []),
+        (f"{TABLE}Total,3503.5,4.5,24\n", []),
         (f"```csv\n{TABLE}```\n", []),
         (TABLE.replace(",", ";").replace(".", ","), []),
         (TABLE.replace(",", "\t").rstrip(), []),
