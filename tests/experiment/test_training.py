@@ -170,7 +170,7 @@ def test_smoke_learns_alike_on_both_stacks_and_in_the_same_memory(tmp_path):
     horovod, ddp = (run["peak_host_memory_bytes"] for run in show(tmp_path))
     assert horovod < 1.1 * ddp  # with glibc's thread cache it is about 1.4 times as much
     assert "Parity of horovod against ddp: identical" in done.stdout
-    assert "no interval" in done.stdout
+    assert "more than 1 run of each to give an interval" in " ".join(done.stdout.split())
     questions = synthetic.generate("dev")
     abstaining = 100 * sum(not question.answers for question in questions) / len(questions)
     assert [run["quality"]["f1"] > abstaining + 15 for run in show(tmp_path)] == [True, True]
@@ -215,7 +215,8 @@ def test_seeds_give_scores_an_interval_and_a_profile_is_no_run(tmp_path):
     assert (first["seed"], second["seed"]) == (1, 2)
     assert first["final_loss"] != second["final_loss"]
     assert first["fingerprint"] == second["fingerprint"]
-    assert len(re.findall(r"\(\S+ to \S+\)", done.stdout.splitlines()[2])) == 3
+    row = next(line for line in done.stdout.splitlines() if "2 of 2" in line)
+    assert len(re.findall(r"\(\S+ to \S+\)", row)) == 3
 
 
 def test_the_stacks_options_keep_the_work_and_show_in_the_bytes(tmp_path):

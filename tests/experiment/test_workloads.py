@@ -155,8 +155,8 @@ def test_the_api_raises_when_the_command_crashes_after_it_has_made_a_folder(tmp_
     (tmp_path / "sitecustomize.py").write_text(
         "import sys\n"
         "if 'bench.experiment.subprocess_run' in sys.orig_argv:\n"
-        "    from bench.experiment.repeats import Experiment\n"
-        "    Experiment.run = lambda self: 1 / 0\n"
+        "    from bench.experiment.scheduling import Schedule\n"
+        "    Schedule.run = lambda self: 1 / 0\n"
     )
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     with pytest.raises(bench.BenchError, match=f"unexpectedly, with code 1. .* is in {tmp_path}"):

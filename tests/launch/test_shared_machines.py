@@ -61,7 +61,7 @@ def test_a_secret_that_a_failing_program_prints_is_nowhere(tmp_path, kind):
     everything = b"".join([*files, done.stdout.encode(), done.stderr.encode()])
     assert b"got <redacted> and <redacted>" in everything
     assert SECRET.encode() not in everything and SECRET[::-1].encode() not in everything
-    again = ["resume", tmp_path / "results", "--add-repeats=1"]
+    again = ["resume", tmp_path / "results", "--add-repeats=1", "--retry-failed"]
     assert "Set BENCH_ARM1_RUN" in bench(*again, code=2).stderr
     bench(*again, env={"BENCH_ARM1_RUN": command}, code=1)
 

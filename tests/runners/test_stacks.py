@@ -72,9 +72,13 @@ def test_all_stacks_do_identical_work_and_share_a_report(experiment, tmp_path):
         )
         assert run["phase_seconds"]["optimizer"] > 0
         sharded = run["stack"] in ("fsdp", "deepspeed")
-        assert (run["communication_seconds_per_step"] is None) == sharded
+        assert run["communication_seconds_per_step"] > 0
+        # Every stack reduces the 4.4 million gradients at least once. Only some gather weights.
+        assert run["reduced_bytes_per_step"] > 4 * 4.3e6
+        assert ((run["gathered_bytes_per_step"] or 0) > 4 * 4.3e6) == sharded
     invoke("report", experiment, "--out", tmp_path)
-    assert all(f"| {arm} | 2 of 2 |" in (tmp_path / "report.md").read_text() for arm in ARMS)
+    rows = [x for x in (tmp_path / "report.md").read_text().splitlines() if "| 2 of 2 |" in x]
+    assert {row.split(" | ")[0].removeprefix("| ") for row in rows} == set(ARMS)
 
 
 @pytest.mark.parametrize("arm", ARMS)
