@@ -13,7 +13,7 @@ from bench.store.tuning import Changes, Trial, TrialOutcome
 _OUTCOMES: dict[TrialOutcome, str] = {
     "adopted": "adopted",
     "faster": "faster, but not the fastest",
-    "no_gain": "no gain",
+    "no_gain": "no gain beyond the noise",
     "out_of_memory": "out of memory",
     "failed": "failed",
     "refused": "cannot run",
@@ -50,7 +50,7 @@ def findings(tuning: Tuning) -> Iterator[str]:
     first = tuning.stacks[0].search.label
     for stack, each in zip(tuning.stacks[1:], tuning.between_stacks, strict=True):
         speed = decision.signed(each.valid_speed)
-        yield f"With each at its best, {stack.search.label} against {first} is {speed}."
+        yield f"With the best settings found, {stack.search.label} against {first} is {speed}."
 
 
 def _finding(stack: TunedStack) -> str:
