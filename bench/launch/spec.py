@@ -15,6 +15,8 @@ _FIXED_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40
 # glibc's per-thread cache holds on to the scraps beside freed tensors, so that their room cannot be
 # used again. Horovod's memory on a CPU then grows with every step. See docs/stacks.md.
 _NO_THREAD_CACHE = "glibc.malloc.tcache_count=0"
+# Horovod's ranks are always waiting for each other, and would give up after a pause of 30 s.
+_PATIENT_HOROVOD = {"HOROVOD_GLOO_TIMEOUT_SECONDS": str(7 * 86400)}
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,7 @@ class Controls:
     @classmethod
     def for_scripts(cls, lockstep: bool) -> "Controls":
         """A script chooses its own threads and cores, and they are part of what is compared."""
-        return cls(dict(_FIXED_ALLOCATOR) if lockstep else {})
+        return cls(_FIXED_ALLOCATOR | _PATIENT_HOROVOD if lockstep else {})
 
     def recorded(self) -> dict[str, object]:
         return {

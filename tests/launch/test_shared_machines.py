@@ -16,6 +16,7 @@ import pytest
 from bench import cache, redaction
 from bench.errors import BenchError
 from bench.jobs.load import read_job
+from bench.launch.spec import Controls
 from bench.planning import assets, models
 from bench.store import checkpoints
 from tests.commands import BENCH, ROOT, bench, invoke, running, show, training_ranks, wait_for
@@ -200,3 +201,8 @@ def test_a_signal_to_all_processes_saves_a_checkpoint_and_a_kill_leaves_no_folde
         wait_for(lambda: list(scratch.glob("bench-*")))
         process.kill()
     assert wait_for(lambda: not list(scratch.glob("bench-*")), 30)
+
+
+def test_a_horovod_script_outlasts_the_other_arms_turns():
+    """Its default of 30 s ends it while another script is starting."""
+    assert int(Controls.for_scripts(True).variables["HOROVOD_GLOO_TIMEOUT_SECONDS"]) >= 86400
