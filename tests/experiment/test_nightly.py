@@ -111,3 +111,10 @@ def test_the_workflows_pass_actionlint():
     workflows = sorted((ROOT / ".github/workflows").glob("*.yml"))
     done = subprocess.run([program, *workflows], cwd=ROOT, capture_output=True, text=True)
     assert (len(workflows), done.returncode, done.stdout) == (2, 0, "")
+
+
+def test_a_frozen_torch_build_brings_the_index_that_has_it(tmp_path):
+    (lock := tmp_path / "lock.txt").write_text("numpy==2.0+cpu\ntorch==2.6.0\n")
+    assert nightly.indexes_for(lock) == []
+    lock.write_text("numpy==2.0\ntorch==2.6.0+cpu\ntorchvision==0.21.0+cpu\n")
+    assert nightly.indexes_for(lock) == ["--extra-index-url=https://download.pytorch.org/whl/cpu"]

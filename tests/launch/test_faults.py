@@ -52,6 +52,9 @@ def test_a_failing_rank_fails_its_run_with_its_error_and_the_others_go_on(tmp_pa
     assert runs["c"]["error"].startswith("in the parity probe, rank 1: ValueError")
     assert [runs[label]["failure"] for label in "abcd"] == [*["error"] * 3, "out_of_memory"]
     assert "out of memory at micro_batch=12. Set micro_batch=6" in runs["d"]["error"]
+    invoke("report", tmp_path, "--baseline", "ddp", "--out", tmp_path / "report")
+    report = (tmp_path / "report/report.md").read_text()
+    assert "d did not fit in memory" in report and "GiB on each rank" in report
     assert "Nothing is unfinished" in invoke("resume", tmp_path, code=1).stderr
     assert (runs["a"]["steps"], runs["ddp"]["steps"], runs["ddp"]["status"]) == (3, 6, "completed")
     assert "the gasket blew" in done.stdout

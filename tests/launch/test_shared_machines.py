@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import subprocess
+from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
 from xml.etree import ElementTree
@@ -14,12 +15,23 @@ import pyarrow.parquet
 import pytest
 
 from bench import cache, redaction
+from bench.collect import limits, machine
 from bench.errors import BenchError
 from bench.jobs.load import read_job
 from bench.launch.spec import Controls
 from bench.planning import assets, models
 from bench.store import checkpoints
-from tests.commands import BENCH, ROOT, bench, invoke, running, show, training_ranks, wait_for
+from tests.commands import (
+    BENCH,
+    ROOT,
+    bench,
+    events,
+    invoke,
+    running,
+    show,
+    training_ranks,
+    wait_for,
+)
 
 STORED = ROOT / "tests/fixtures/results-v1"
 SECRET = "s3cr3t-value"
@@ -206,3 +218,40 @@ def test_a_signal_to_all_processes_saves_a_checkpoint_and_a_kill_leaves_no_folde
 def test_a_horovod_script_outlasts_the_other_arms_turns():
     """Its default of 30 s ends it while another script is starting."""
     assert int(Controls.for_scripts(True).variables["HOROVOD_GLOO_TIMEOUT_SECONDS"]) >= 86400
+
+
+def test_a_run_records_the_periods_in_which_the_quota_paused_it(tmp_path, monkeypatch):
+    (counts := tmp_path / "cpu.stat").write_text("nr_periods 100\nnr_throttled 50\n")
+    (tmp_path / "later").write_text("nr_periods 140\nnr_throttled 60\n")
+    (tmp_path / "membership").write_text("0::/")
+    monkeypatch.setattr(limits, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(limits, "_MEMBERSHIP", tmp_path / "membership")
+    arm = f"--stack=command:run=cp {tmp_path}/later {counts}"
+    invoke("run", arm, "--repeat=1", "--out", tmp_path / "results")
+    (run,) = show(tmp_path / "results")
+    (quota,) = events(run["path"], "launcher", "quota")
+    assert (quota["throttled_periods"], quota["periods"]) == (10, 40)
+    assert any("CPU quota paused" in warning for warning in run["warnings"])
+
+
+@pytest.mark.slow
+def test_another_bench_on_the_same_cores_is_noticed(tmp_path):
+    words = ["run", "--stack=command:run=sleep 300", "--repeat=1", "--out", tmp_path]
+    with running(*words, log=tmp_path / "log", program=[BENCH]) as other:
+        wait_for(lambda: other.pid in machine.other_benches())
+        done = bench("run", "--stack=command:run=true", "--repeat=1", "--out", tmp_path)
+    assert "uses the same cores" in done.stdout + done.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(bool(find_spec("sentencepiece")), reason="the tokenizer could be converted")
+def test_a_sentencepiece_tokenizer_names_the_packages_that_it_needs(tmp_path, monkeypatch):
+    (model := tmp_path / "model").mkdir()
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "vocab_size": 8}
+    sizes |= {"num_hidden_layers": 1, "num_attention_heads": 1}
+    (model / "config.json").write_text(json.dumps({"model_type": "llama", **sizes}))
+    (model / "tokenizer.model").write_bytes(b"\n\x0e\n\x05<unk>\x15\x00\x00\x00\x00\x18\x02")
+    words = ["--job=sft-smollm2", f"--set=model={model}", "--set=pretrained=false"]
+    words += ["--set=data.train=synthetic:train", "--set=data.eval=synthetic:dev"]
+    monkeypatch.setenv("BENCH_CACHE", str(tmp_path / "cache"))
+    assert "pip install sentencepiece protobuf" in invoke("fetch", *words, code=2).stderr

@@ -234,3 +234,11 @@ def test_help_imports_nothing_heavy_and_readers_never_import_torch(tmp_path):
         modules = imported_by(*arguments)
         assert "bench" in modules
         assert not modules & {"torch", "transformers"}
+
+
+def test_a_series_keeps_its_name_on_a_night_when_the_budget_shortens_the_job(tmp_path):
+    for night, job_steps in ("whole", 14), ("shortened", 1000):
+        write_run(tmp_path / night, "ddp", job="smoke", job_steps=job_steps)
+        assert show(tmp_path / night)[0]["shortened"] == (night == "shortened")
+        exported = invoke("export", tmp_path / night, "--format", "bencher").stdout
+        assert list(json.loads(exported)) == ["smoke / ddp"]
