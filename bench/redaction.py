@@ -10,15 +10,19 @@ _SHORTEST = 6
 """A shorter value is hidden only where it is named, or ordinary words would go with it."""
 _WORDS = r"token|secret|passw(?:or)?d|passphrase|credentials?"
 _WORDS += r"|(?:api|access|secret|private|wandb)[-_]?key"
-_NOT_SECRET = r"(?![\w.-]*(?:pad|eos|bos|unk|sep|cls|mask|special|start|end|per)[-_]token)"
-_NAME = rf"{_NOT_SECRET}(?:[\w.-]{{0,60}}?[-_.])?(?:{_WORDS})"
+_OF_A_MODEL = r"pad|eos|bos|unk|sep|cls|mask|special|start|end|per|max|min"
+_NOT_SECRET = rf"(?![\w.-]{{0,60}}(?<![a-z])(?:{_OF_A_MODEL})[-_]?token)"
+_NAME = rf"{_NOT_SECRET}(?:[\w.-]{{0,60}}?(?:{_WORDS})|(?:(?:db|proxy|basic)[-_]?)?(?:pass|auth))"
 _VALUE = r"""(?P<secret>(?<=")[^"]+|(?<=')[^']+|[^\s"',&<-][^\s"',&]*)"""
 _PATTERNS = [
     re.compile(pattern, re.IGNORECASE)
     for pattern in (
         rf"""(?<![\w-])--?{_NAME}(?:=|\s+)["']?{_VALUE}""",
         rf"""(?<![\w.-])(?:{_NAME}|sig|signature|x-amz-signature)=["']?{_VALUE}""",
-        r"""://[^\s/:@]*:(?P<secret>[^\s/<][^\s/]*)@""",
+        rf"""["']{_NAME}["']\s*:\s*["']{_VALUE}""",
+        rf"""\b(?:authorization:\s*\w+|x-{_NAME}:)\s+{_VALUE}""",
+        r"""://[^\s/:@]*:(?!\d+/)(?P<secret>[^\s/<][^\s@]{0,500}(?:@[^\s/]{0,500})?)@""",
+        r"""://(?P<secret>[\w-]{20,})@""",
         r"""\bBearer\s+(?P<secret>[\w.~+/=-]{8,})""",
         r"""(?-i:\b(?P<secret>(?:hf|ghp|gho|github_pat)_[A-Za-z0-9]{20,}\w*))""",
     )
@@ -30,7 +34,7 @@ _known: set[str] = set()
 def remember(command: str, variables: Mapping[str, str]) -> None:
     """Notes the secrets that a program is given, so that they are hidden if it prints them."""
     for name, value in variables.items():
-        if re.fullmatch(rf"(?i)(?:\w*_)?(?:{_WORDS}|key|pass|auth)(?:_\w*)?", name):
+        if re.fullmatch(rf"(?i)(?:\w*(?:{_WORDS})|(?:\w*_)?(?:key|pass|pwd|auth))(?:_\w*)?", name):
             _known.update([value] * (len(value) >= _SHORTEST and not value.startswith("/")))
     for text in (command, *variables.values()):
         found = (match["secret"] for pattern in _PATTERNS for match in pattern.finditer(text))
@@ -45,11 +49,23 @@ def hide(text: str) -> str:
         is_switch = match["secret"].lower() in _SWITCHES
         return match[0] if is_switch else match[0][:start] + REDACTED + match[0][end:]
 
+    known = sorted(_known, key=len, reverse=True)
+    for secret in (each for each in known if " " in each):  # a pattern would take only one word
+        text = text.replace(secret, REDACTED)
     for pattern in _PATTERNS:
         text = pattern.sub(replaced, text)
-    for secret in sorted(_known, key=len, reverse=True):
+    for secret in known:
         text = text.replace(secret, REDACTED)
     return text
+
+
+def is_hidden_form(hidden: str, command: str) -> bool:
+    """Whether the two command lines differ only in quoting and in what was hidden."""
+    stored, given = (re.sub(r"""["'\\]""", "", text).split() for text in (hidden, command))
+    value = r"\S+(?: [^\s-]\S*)*?"
+    return bool(
+        re.fullmatch(value.join(map(re.escape, " ".join(stored).split(REDACTED))), " ".join(given))
+    )
 
 
 def scrub(log: Path) -> None:

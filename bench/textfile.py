@@ -98,4 +98,6 @@ def parquet_rows(data: bytes, path: Path) -> Iterator[Any]:
 
 def _too_large(path: Path, limit: int) -> BenchError:
     size = f"{limit >> 30} GiB" if limit >= 2**30 else f"{limit >> 20} MiB"
-    return BenchError(f"{path} holds more than {size}. Give a smaller file.")
+    return BenchError(
+        f"{path} holds more than {size}. Check that it is the right file, or give a smaller one."
+    )

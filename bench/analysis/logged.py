@@ -128,6 +128,9 @@ def _warnings(run: Run, totals: Totals, rate: float | None, has_batch: bool) -> 
         found.append(Note.of("no_batch", key=missing, imported=imported))
     if totals.steps and not (seconds or rate or run.events.series.get("seconds")):
         found.append(Note.of("no_time"))
+    ran = run.events.end.t if run.events.end and not imported else None
+    if seconds and ran and seconds > ran + 1:  # a log may give only whole seconds
+        found.append(Note.of("longer_than_it_ran", seconds=seconds, ran=ran))
     if totals.peak_gpu_allocated_bytes:
         found.append(Note.of("tensor_memory"))
     for key, value in record.origin.given.items():

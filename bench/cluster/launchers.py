@@ -64,6 +64,7 @@ class ClusterOptions:
         command = [word for word in self.command if word not in ("--dry-run", "--offline")]
         command = [*(map(without_secrets, command) if dry_run else command), "--offline"]
         arguments = [*([f"--nodes={self.nnodes}"] if self.nnodes else []), *self.sbatch_args]
+        arguments = list(map(without_secrets, arguments)) if dry_run else arguments
         script = slurm.script(command, f"bench-{name}", out.absolute(), arguments)
         if dry_run:
             return script, 0

@@ -25,8 +25,8 @@ _GREETING_BYTES = 4096
 _SECRET_SECONDS = 300
 """A secret's file is valid for this much longer than the hosts may take to join."""
 _STRANGER = (
-    "Host 0 does not accept this host's secret. Give all hosts the same results folder, or the "
-    f"same {secret.VARIABLE}."
+    f"Host 0 does not accept this host's secret. Set {secret.VARIABLE} to one value on all hosts, "
+    "or set it on none and give them the same results folder."
 )
 
 
@@ -88,6 +88,7 @@ class Node:
                     caller.send(Welcome(secret.proof(key, "coordinator", str(hello.challenge))))
                     if agents.setdefault(hello.node, caller) is caller:
                         return
+                say(f"{hello.name!r:.64} tried to join, and was told: {refusal}")
                 caller.send(Exit(2, refusal))
         caller.socket.close()
 

@@ -102,9 +102,10 @@ def run(words: Sequence[str], wanted_nodes: int | None) -> int:
 
 def script(words: Sequence[str], name: str, log_folder: Path, arguments: Sequence[str]) -> str:
     for argument in arguments:
-        if not argument.startswith("-") or not argument.isprintable():
+        if not re.match(r"-(?![\w-]+=[^\s'\"]+ --)", argument) or not argument.isprintable():
             raise BenchError(
-                f"--sbatch-arg {argument!r} is no option. Write --sbatch-arg=--partition=NAME."
+                f"--sbatch-arg {argument!r} must be one option on one line, as in "
+                "--sbatch-arg=--partition=NAME."
             )
     if not str(log_folder).isprintable():
         raise BenchError(f"--out {str(log_folder)!r} has a line break or the like. Choose another.")

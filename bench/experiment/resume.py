@@ -23,7 +23,7 @@ from bench.launch.kinds import kind_of
 from bench.launch.runner_arm import RunnerArm
 from bench.planning.planner import job_file, make_plan
 from bench.planning.request import Request
-from bench.redaction import REDACTED
+from bench.redaction import REDACTED, is_hidden_form
 from bench.store.read import NewerFormat, Run, read_experiments, read_record, read_run
 from bench.store.schema import EXPERIMENT_FILE, RUN_FILE, ExperimentRecord
 
@@ -183,6 +183,8 @@ def resupplied(number: int, arm: Arm) -> Arm:
 
     hidden = (name for name, value in arm.env.items() if value.startswith(REDACTED))
     env, settings = {name: given(name, f"value of env.{name}") for name in hidden}, {}
-    if REDACTED in str(arm.settings.get("run")):
+    if REDACTED in (stored := str(arm.settings.get("run"))):
         settings["run"] = given("RUN", "command line")
+        if not is_hidden_form(stored, settings["run"]):
+            raise changed_since([f"the command in {resupply_name(number, 'RUN')} (was {stored})"])
     return replace(arm, env={**arm.env, **env}, settings={**arm.settings, **settings})

@@ -17,7 +17,7 @@ from bench.experiment.scheduling import Schedule
 from bench.launch.arm import Plan
 from bench.launch.runner_arm import RunnerArm
 from bench.planning import assets
-from bench.planning.planner import make_plan, unresolved_jobs
+from bench.planning.planner import make_plan, own_job_arms, unresolved_jobs
 from bench.planning.request import RunOptions
 from bench.store.read import read_record
 from bench.store.schema import EXPERIMENT_FILE, ExperimentRecord
@@ -91,7 +91,10 @@ def preview(options: RunOptions, cluster: ClusterOptions) -> tuple[Plan, list[st
 
 def submit(options: RunOptions, cluster: ClusterOptions, dry_run: bool) -> tuple[str, int]:
     """Checks what can be checked on a login node, and hands the experiment to Slurm."""
-    if not (request := options.request()).job:
+    request = replace(options.request(), hosts=cluster.nnodes or 1)
+    if len(others := own_job_arms(request)) == len(request.arms):
+        return cluster.submit(slug(options.name or others[0].noun), options.out, dry_run)
+    if not request.job:
         raise BenchError(
             "The default job depends on the compute node's GPUs, which cannot be seen from here. "
             "Name one with --job."

@@ -61,7 +61,8 @@ def _check_surroundings(request: Request) -> None:
         redaction.remember("", variables)
 
 
-def _plan(request: Request) -> Plan:
+def own_job_arms(request: Request) -> list[PlannedArm]:
+    """Plans the scripts and commands, and refuses the options that cannot apply to them."""
     trainers = _training_the_job(request)
     others = [_plan_own_job(arm, request) for arm in request.arms if arm not in trainers]
     for other in others:
@@ -78,6 +79,20 @@ def _plan(request: Request) -> Plan:
                 f"bench cannot pace or shorten a {other.noun}. Drop --mode lockstep and --budget, "
                 "or run it with --script."
             )
+    shared = {key for other in others for key in other.shared_keys}
+    unused = [f"--set {key}" for key in request.overrides if key not in shared]
+    unused += ["--job"] * bool(request.job) + ["--workers"] * bool(request.workers)
+    if unused and not trainers:
+        takes = f" --set takes only {', '.join(sorted(shared))} here." if shared else ""
+        raise BenchError(
+            f"A {others[0].noun} brings its own job, so {unused[0]} would change nothing. Drop it, "
+            f"and make that change in the {others[0].noun} itself.{takes}"
+        )
+    return others
+
+
+def _plan(request: Request) -> Plan:
+    trainers, others = _training_the_job(request), own_job_arms(request)
     mode = request.mode if all(other.is_paced for other in others) else "sequential"
     notices = list(dict.fromkeys(filter(None, (other.notice() for other in others))))
     if trainers:
@@ -85,14 +100,6 @@ def _plan(request: Request) -> Plan:
         planned = {arm.label: arm for arm in (*plan.arms, *others)}
         arms = [planned[arm.label] for arm in request.arms]
         return dataclasses.replace(plan, arms=arms, notes=[*plan.notes, *notices])
-    shared = {key for other in others for key in other.shared_keys}
-    unused = [f"--set {key}" for key in request.overrides if key not in shared]
-    if unused := unused + ["--job"] * bool(request.job) + ["--workers"] * bool(request.workers):
-        takes = f" --set takes only {', '.join(sorted(shared))} here." if shared else ""
-        raise BenchError(
-            f"A {others[0].noun} brings its own job, so {unused[0]} would change nothing. Drop it, "
-            f"and make that change in the {others[0].noun} itself.{takes}"
-        )
     host = describe_host(_surveyed(request, Environment(), {}).gpus)
     mode = mode or ("sequential" if host.gpus else "lockstep")
     repeats = request.repeats

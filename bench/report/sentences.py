@@ -141,6 +141,10 @@ _WORDING: dict[Kind, str | Callable[..., str]] = {
     "no_time": "bench found no training time in the log. If a table has it, name it with --column.",
     "stated_speed": "The speed is the log's own mean rate. The log has too little to check it.",
     "end_untimed": "The log does not time the steps after {step:,}, so the speed leaves them out.",
+    "longer_than_it_ran": lambda seconds, ran: (
+        f"The log covers {units.duration(seconds)} of training, but the command ran for only "
+        f"{units.duration(ran)}. Check the unit of the log's times before you trust its speed."
+    ),
     "no_batch": lambda key, imported: (
         "The log does not say how many samples a step had, so there is no speed. "
         f"{'Import it again with --set' if imported else 'Give the arm'} {key}=N."

@@ -109,7 +109,7 @@ def read_record(path: Path, kind: type[S]) -> S:
     document = parse_json(read_text(path, limit_mib=64), path)
     version = document.get("format_version") if isinstance(document, dict) else None
     if type(version) is not int:
-        raise BenchError(f"{path} has no format_version, so bench did not write it.")
+        raise BenchError(f"{path} has no format_version, so bench did not write it. Move it away.")
     refuse_newer_format(path, version, FORMAT_VERSION)
     try:
         return kind.model_validate(document)

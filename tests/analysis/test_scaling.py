@@ -102,10 +102,19 @@ def test_a_sweep_that_starts_at_more_workers_has_a_perfect_line_of_its_own(tmp_p
         ("--launcher local --nnodes 2", "takes none of torchrun's options"),
         ("--sbatch-arg=--time=5", "Add --launcher slurm"),
         ("--launcher slurm", "Name one with --job"),
+        ("--launcher slurm --nnodes 2 --script true", "cannot spread it over hosts"),
     ],
 )
 def test_options_that_cannot_work_are_refused(arguments, words):
     assert words in invoke("run", "--stack", "ddp", *arguments.split(), code=2).stderr
+
+
+def test_a_script_is_submitted_without_a_job_and_each_sbatch_option_alone():
+    words = ["run", "--script=true", "--launcher=slurm", "--dry-run"]
+    shown = invoke(*words, "--sbatch-arg=--export=ALL,HF_TOKEN=hunter2").stdout
+    assert "--job-name=bench-script" in shown and "hunter2" not in shown
+    assert "--job would change nothing" in invoke(*words, "--job=smoke", code=2).stderr
+    assert "one option" in invoke(*words, "--sbatch-arg=--time=1:00 --exclusive", code=2).stderr
 
 
 @pytest.mark.slow

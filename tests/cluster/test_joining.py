@@ -51,6 +51,7 @@ def test_a_client_without_the_secret_is_turned_away_and_the_hosts_still_meet(
         (agent,) = accepted.result(30)
         agent.socket.close()
     assert "stranger" not in agent.name and secret.UNSHARED not in said
+    assert any("'stranger' tried to join" in line and "secret" in line for line in said)
     assert not first.folder.exists()
 
 

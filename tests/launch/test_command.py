@@ -50,7 +50,9 @@ def test_commands_that_fail_or_log_nothing_cost_only_themselves(tmp_path):
 def test_a_commands_own_lines_are_read_by_a_pattern(tmp_path):
     pattern = r"pattern='it (?P<step>\d+) at (?P<elapsed_seconds>\d+)'"
     bench("run", f"--stack=command:run=echo it 10 at 5,global_batch=6,{pattern}", cwd=tmp_path)
-    assert [run["samples_per_second"] for run in show(tmp_path / "results")] == [12]
+    (run,) = show(tmp_path / "results")
+    assert run["samples_per_second"] == 12
+    assert "covers 5.0 s of training, but the command ran for only" in " ".join(run["warnings"])
 
 
 def test_no_descendant_outlives_bench_even_in_a_session_of_its_own(tmp_path):

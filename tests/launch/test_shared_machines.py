@@ -10,7 +10,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from xml.etree import ElementTree
 
-import huggingface_hub
+import huggingface_hub.constants
 import pyarrow.parquet
 import pytest
 
@@ -47,6 +47,14 @@ SECRET = "s3cr3t-value"
         "--data https://me:{}@example.org/a",
         "'https://example.org/a?token={}&b=1'",
         "logger.api_key={}",
+        "--accessToken {} --lr 1",
+        "--developer-token={}",
+        "--db-pass {}",
+        "PGPASSWORD={} psql",
+        "--export=ALL,HF_TOKEN={}",
+        "--header 'Authorization: Basic {}'",
+        "-H 'X-Api-Key: {}'",
+        """--config '{{"lr": 1, "api_key": "{}"}}'""",
     ],
 )
 def test_what_looks_like_a_secret_is_hidden_once(form):
@@ -54,9 +62,36 @@ def test_what_looks_like_a_secret_is_hidden_once(form):
     assert redaction.hide(form.format("0ther-value")) == redaction.hide(hidden) == hidden
 
 
+@pytest.mark.parametrize("before", ["u:ab/cd", "u:a@b", "0123456789abcdef0123"])
+def test_a_password_or_token_in_an_address_is_hidden_whole(before):
+    user = "u:" * before.startswith("u:")
+    assert redaction.hide(f"https://{before}@host/a") == f"https://{user}<redacted>@host/a"
+
+
+def test_a_printed_secret_is_hidden_with_its_spaces_and_under_a_run_together_name(monkeypatch):
+    monkeypatch.setattr(redaction, "_known", set())
+    redaction.remember("x --password 'two words'", {"PGPASSWORD": SECRET, "PWD": "/home/me"})
+    printed = f"--password two words and {SECRET} in /home/me"
+    assert redaction.hide(printed) == "--password <redacted> and <redacted> in /home/me"
+
+
+@pytest.mark.parametrize(
+    ("given", "same"),
+    [
+        ("x  1 --token 'an other'", True),
+        ("x 3 --token secret", False),
+        ("x 1 --token secret --lr 2", False),
+    ],
+)
+def test_a_command_that_is_given_again_may_differ_only_in_its_secrets(given, same):
+    assert redaction.is_hidden_form("x 1 --token <redacted>", given) is same
+
+
 def test_ordinary_arguments_are_no_secrets():
     text = (
         "x --max_tokens 512 --tokenizer gpt2 --pad_token PAD --use_auth_token true --token --lr 1"
+        """ --max_token 100000 --second_pass 2 {"eos_token": "END"} ssh://git@host"""
+        " http://host:8080/model@v1"
     )
     assert redaction.hide(text) == text
 
@@ -76,6 +111,8 @@ def test_a_secret_that_a_failing_program_prints_is_nowhere(tmp_path, kind):
     assert SECRET.encode() not in everything and SECRET[::-1].encode() not in everything
     again = ["resume", tmp_path / "results", "--add-repeats=1", "--retry-failed"]
     assert "Set BENCH_ARM1_RUN" in bench(*again, code=2).stderr
+    other = {"BENCH_ARM1_RUN": f"{command} --lr 2"}
+    assert "have changed: the command" in bench(*again, env=other, code=2).stderr
     bench(*again, env={"BENCH_ARM1_RUN": command}, code=1)
 
 
