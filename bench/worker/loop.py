@@ -34,6 +34,7 @@ def steps(
         with requests.memory.excluding():
             checkpoint.load_state(Path(config.checkpoint), runner, scaler)
     probe = Probe(runner, requests.model, job["max_grad_norm"]) if config.probe else None
+    delay: float | None = None
     recorder.begin()
 
     for number, turn in _granted(config.steps_done, recorder, requests):
@@ -60,7 +61,8 @@ def steps(
                 requests.events.record(Probed(number, factor, received, step.loss_weights))
         elif job["added_delay"]:
             recorder.drain()
-            _spin(job["added_delay"] * (time.perf_counter() - began))
+            delay = added_delay(job["added_delay"], time.perf_counter() - began, delay)
+            _spin(delay)
         recorder.end_step(number, turn)
 
 
@@ -75,6 +77,16 @@ def _granted(done: int, recorder: Recorder, requests: RequestHandler) -> Iterato
         turn += 1
         yield from ((number, turn) for number in range(done + 1, done + count + 1))
         done += count
+
+
+def added_delay(fraction: float, seconds: float, previous: float | None) -> float:
+    """Returns how long to wait after a step that took `seconds` on this rank.
+
+    Those include any wait for another rank's delay, which would make the delays grow from step to
+    step. The time since the previous step's work ended is the same on all ranks, and limits them.
+    """
+    shared = seconds if previous is None else (seconds + previous) / (1 + fraction)
+    return fraction * min(seconds, shared)
 
 
 def _spin(seconds: float) -> None:

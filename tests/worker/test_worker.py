@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from bench.wire.events import EventFile
 from bench.wire.rank_config import RankConfig
-from bench.worker import checkpoint, faults, initial_state, recipe, recorder, sharing
+from bench.worker import checkpoint, faults, initial_state, loop, recipe, recorder, sharing
 from bench.worker.arithmetic import Arithmetic
 from bench.worker.digests import SampleHasher, sample_digest
 from bench.worker.peak_memory import PeakMemory
@@ -231,3 +231,16 @@ def test_only_a_table_of_positions_limits_the_length(kind, settings, positions):
             transformers.AutoConfig.for_model(kind, **settings)
         )
     assert initial_state._max_length(model) == positions
+
+
+@pytest.mark.parametrize("fraction", [0.05, 1, 9])
+def test_an_added_delay_does_not_grow_by_waiting_for_another_ranks(fraction):
+    began, delays, ended = [0, 0.1], [None, None], 0
+    for _ in range(40):
+        before, ended = ended, max(began) + 1  # the work takes a second, once both ranks are there
+        delays = [
+            loop.added_delay(fraction, ended - own, delay)
+            for own, delay in zip(began, delays, strict=True)
+        ]
+        began = [ended + delay for delay in delays]
+    assert ended - before == pytest.approx(1 + fraction, rel=0.01)
