@@ -74,8 +74,11 @@ def parse_json(text: str, where: object) -> Any:
     try:
         return json.loads(text)
     except json.JSONDecodeError as error:
+        is_one_line = "\n" not in text.rstrip()
+        at = f"line {error.lineno}, column {error.colno}"
+        at = f"column {min(error.pos, len(text.rstrip())) + 1}" if is_one_line else at
         raise BenchError(
-            f"{where} is not valid JSON: {error.msg} (line {error.lineno}, column {error.colno}). "
+            f"{where} is not valid JSON: {error.msg} ({at}). "
             "Check that it is the right file and was copied whole."
         ) from None
     except (RecursionError, ValueError):

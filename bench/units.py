@@ -39,6 +39,8 @@ def percent(share: float | None, decimals: int = 1) -> str:
 def size(count: float | None) -> str:
     if count is None:
         return UNKNOWN
+    if 0 < count < 2**20:
+        return f"{max(1, count / 2**10):.0f} KiB"
     return f"{count / 2**30:.2f} GiB" if count >= 2**30 else f"{count / 2**20:.0f} MiB"
 
 

@@ -68,7 +68,8 @@ def _trained_names(job: Job, names: list[str]) -> list[str]:
     layers = [name.removesuffix(".weight") for name in names if name.endswith(".weight")]
     for target in job.recipe.lora_targets.split(","):
         if target != "all-linear" and not any(layer.endswith(f".{target}") for layer in layers):
-            known = sorted({layer.rpartition(".")[2] for layer in layers})
+            kinds = {layer.rpartition(".")[2] for layer in layers}
+            known = sorted(k for k in kinds if not re.search(r"(?i)norm|embed|^ln_|^w[tp]e$", k))
             raise BenchError(
                 f"lora_targets: the model has no layer {target!r}. {suggest(target, known)}"
             )

@@ -22,6 +22,13 @@ def stored_warnings(arms: Sequence[RunnerArm], host: Host, hosts: int) -> Iterat
                 f"{arm.label} has more threads ({threads}) than there are cores "
                 f"({host.usable_cores}), which slows it down. Lower its threads or workers."
             )
+        recipe, usual = arm.job.recipe, arm.job.recipe.defaults()
+        keys = [key for key in ("lora_alpha", "lora_targets") if getattr(recipe, key) != usual[key]]
+        if keys and not recipe.lora_rank:
+            yield (
+                f"{arm.label} sets {keys[0]}, but lora_rank is 0, so it trains the whole model. "
+                "Set lora_rank to train adapters."
+            )
         for key in sorted(arm.options.keys() & arm.job.values().keys()):
             yield (
                 f"The stack {arm.stack} has an option with the name of the job key {key}. On the "

@@ -47,7 +47,7 @@ def title(group: Group) -> str:
 def job_title(run: Result, *others: Result) -> str:
     """Names the job of `run`, with its model and any other model that the `others` trained."""
     models = dict.fromkeys(_model_name(each) for each in (run, *others) if each.setup.model)
-    return _title(run, " and ".join(models), run.training.shortened)
+    return _title(run, " and ".join(models), run.training.shortened, *others)
 
 
 def series_title(example: Result, run: Result) -> str:
@@ -57,11 +57,14 @@ def series_title(example: Result, run: Result) -> str:
     return _title(example, _model_name(run) if run.setup.model and not promised else "", False)
 
 
-def _title(run: Result, models: str, shortened: bool) -> str:
+def _title(run: Result, models: str, shortened: bool, *others: Result) -> str:
     recipe = run.record.recipe
     marks = ["synthetic data"] if run.record.synthetic else []
     if shortened:
         marks.append("shortened")
+    rank = recipe.get("lora_rank")
+    if rank and all(each.record.recipe.get("lora_rank") == rank for each in others):
+        marks.append(f"lora_rank={rank}")
     if recipe.get("max_steps") is not None:
         marks.append(f"max_steps={recipe['max_steps']}")
     name = f"{run.setup.job} with {models}" if models else run.setup.job

@@ -121,6 +121,14 @@ def test_the_memory_trial_grows_with_the_batch_and_stops_at_the_limit():
     assert one < four < sixteen - 12 * 10 * 2**20
 
 
+@pytest.mark.parametrize("rank", [0, 8])
+def test_a_lora_key_without_a_rank_gets_a_warning(rank):
+    job = read_job("smoke").updated({"lora_alpha": 32, "lora_rank": rank}, "").checked()
+    arm = RunnerArm("ddp", "ddp", "", Environment(), 1, {}, job, {}, {}, {})
+    warned = " ".join(cautions.stored_warnings([arm], HOST, 1))
+    assert ("sets lora_alpha, but lora_rank is 0" in warned) == (not rank)
+
+
 def test_horovod_without_nccl_and_a_profiling_switch_are_named_before_training(monkeypatch):
     monkeypatch.setenv("HOROVOD_TIMELINE", "trace.json")
     job, versions = read_job("smoke").checked(), {"horovod_nccl": "none"}

@@ -3,6 +3,7 @@
 import gzip
 import json
 import shutil
+from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -49,9 +50,11 @@ def test_every_saved_form_of_a_file_gives_the_same_rows(tmp_path):
 @pytest.mark.parametrize(
     ("line", "words"),
     [
-        ('{"messages": [', "is not valid JSON"),
+        ('{"messages": [', "is not valid JSON: Expecting value .column 15"),
         ('{"instruction": "a"}', "it has only instruction"),
         ('{"messages": [{"from": "human", "value": "a"}]}', "message 1 needs a role"),
+        ('{"messages": [{"role": "User", "content": "a"}]}', "tool, not 'User'"),
+        ('{"prompt": "a", "completion": null}', "its completion is missing or null"),
         ('{"messages": [{"role": "user", "content": "a"}]}', "no answer from the assistant"),
         ('{"messages": [{"role": "user", "content": [1]}]}', "not text"),
         ('{"prompt": "a", "completion": " "}', "no answer from the assistant"),
@@ -101,7 +104,7 @@ def test_only_answers_count_and_rows_without_one_are_counted(model, tmp_path):
         encoder = Encoder(tokenizer, template, {"eos_token": "<|im_end|>"}, max_length)
         examples = encoder.examples(list(rows.read(str(tmp_path / "data")))[skip:])
         labels = ([token for token in each.label if token != IGNORED] for each in examples)
-        return [tokenizer.decode(each, False) for each in labels], encoder.dropped
+        return [tokenizer.decode(each, False) for each in labels], len(encoder.dropped)
 
     assert scored(template, 90) == (["Héllo!<|im_end|>\nFour.<|im_end|>\n", " two<|im_end|>"], 1)
     assert scored(None, 200, skip=1) == ([" Yes<|im_end|>", " two<|im_end|>"], 0)
@@ -146,6 +149,9 @@ def test_all_stacks_agree_on_lora_packed_or_not_and_with_a_plain_script(model, t
     runs, found = by_label(tmp_path / "results"), compare(tmp_path / "results", "--baseline", "ddp")
     assert {found[arm]["parity"] for arm in others} <= {"identical", "equivalent"}
     ddp, fsdp = runs["ddp"], runs["fsdp:padding=packed"]
+    rows = json.loads(Path(ddp["path"], "predictions.json").read_text())
+    assert [row is None for row in rows] == [False] * 8 + [True]
+    assert "first is row 9" in " ".join(printed.split()) and "lora_rank=4" in printed
     assert losses(ddp)[0] == pytest.approx(plain_loss(model, chats), abs=1e-4)
     for run in runs.values():
         assert run["quality"] == pytest.approx(ddp["quality"], 1e-3)

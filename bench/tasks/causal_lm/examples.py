@@ -21,7 +21,9 @@ class Encoder:
         """`tokens` are the special tokens that a chat template may use, such as `eos_token`."""
         self._tokenizer, self._template, self._tokens = tokenizer, template, tokens
         self._max_length, self._end = max_length, tokens.get("eos_token", "")
-        self.rows = self.shortened = self.dropped = 0
+        self.rows = self.shortened = 0
+        self.dropped: list[int] = []
+        """The numbers of the rows that were left out, counted from 1."""
 
     def examples(self, rows: Iterable[Row]) -> Iterator[Example]:
         remaining = iter(rows)
@@ -41,10 +43,11 @@ class Encoder:
                 ]
                 scored = len(labels[1:]) - labels[1:].count(IGNORED)  # nothing predicts the first
                 self.rows += 1
-                self.dropped += not scored
                 self.shortened += bool(scored) and len(offsets) > len(ids)
                 if scored:
                     yield Example(ids, [IGNORED, *labels[1:]], weight=scored)
+                else:
+                    self.dropped.append(self.rows)
 
     def _text_and_answers(self, row: Row) -> tuple[str, list[Span]]:
         """Returns the row as one text, and the spans of its characters that count in the loss."""

@@ -39,7 +39,7 @@ def read(source: str) -> Iterator[Row]:
         try:
             yield _row(value, place)
         except ValueError as error:
-            raise BenchError(f"{place}: {error}. {_FORMS}") from None
+            raise BenchError(f"{place}: {error}. Correct that row, or delete it.") from None
 
 
 def _is_squad(path: Path) -> bool:
@@ -89,8 +89,12 @@ def _row(value: Any, place: str) -> Row:
         if not _text(given["text"], "text").strip():
             raise ValueError("its text is empty")
         return Row(place, [], given["text"])
+    elif "prompt" in given:
+        raise ValueError("its completion is missing or null")
     else:
-        raise ValueError(f"it has only {', '.join(given)[:80] or 'empty values'}")
+        raise BenchError(
+            f"{place}: it has only {', '.join(given)[:80] or 'empty values'}. {_FORMS}"
+        )
     answers = [each for each in messages[context:] if each["role"] == "assistant"]
     if not any(each["content"].strip() or each.get("tool_calls") for each in answers):
         raise ValueError("it has no answer from the assistant")
@@ -107,7 +111,9 @@ def _messages(value: Any, key: str, role_of_text: str) -> list[Message]:
     found = []
     for number, message in enumerate(value, 1):
         if not isinstance(message, dict) or message.get("role") not in _ROLES:
-            raise ValueError(f"message {number} needs a role, one of {', '.join(_ROLES)}")
+            has = isinstance(message, dict) and message.get("role")
+            other = f", not {has!r:.40}" if has else ""
+            raise ValueError(f"message {number} needs a role, one of {', '.join(_ROLES)}{other}")
         given = {name: each for name, each in message.items() if each is not None}
         content = given.get("content", "" if "tool_calls" in given else None)
         found.append(given | {"content": _text(content, f"content in message {number}")})

@@ -20,7 +20,7 @@ from bench.tasks.squad import sources
 from bench.tasks.text.examples import LAYOUT_VERSION, Examples, write_examples
 from bench.tasks.tokenizer import load_tokenizer, tokenizer_checksums
 
-_ENCODING_VERSION = 1
+_ENCODING_VERSION = 2
 _CHECKED_AT_ONCE = 1000
 
 
@@ -79,12 +79,15 @@ class CausalLm(Task):
         )
         folder = ensure(cache_dir() / "features" / key, write)
         counts, examples = json.loads((folder / "facts.json").read_text()), Examples(folder)
+        dropped, shortened = counts["dropped"], counts["shortened"]
+        left_out = f"left out {len(dropped):,} with no answer in the first {length:,} tokens"
+        done = [f"{left_out} (the first is row {dropped[0]:,})"] if dropped else []
+        done += [f"cut the end off {shortened:,}"] if shortened else []
         note = (
-            f"Of the {counts['rows']:,} rows of data.{role}, bench left out {counts['dropped']:,} "
-            f"with no answer in the first {length:,} tokens, and cut the end off "
-            f"{counts['shortened']:,}. A larger max_length would keep more."
+            f"Of the {counts['rows']:,} rows of data.{role}, bench {', and '.join(done)}. A larger "
+            "max_length would keep more."
         )
-        notes = (note,) if counts["dropped"] or counts["shortened"] else ()
+        notes = (note,) if done else ()
         return Split(folder, examples.digest(), len(examples), notes)
 
     def score(
@@ -92,10 +95,12 @@ class CausalLm(Task):
     ) -> dict[str, float]:
         found = np.concatenate([np.load(path) for path in outputs])
         found = found[np.argsort(found["index"])]
-        each = [
+        each: list[dict[str, float] | None] = [
             {"loss": float(row["loss"] / row["tokens"]), "tokens": int(row["tokens"])}
             for row in found
         ]
+        for number in json.loads((split.folder / "facts.json").read_text())["dropped"]:
+            each.insert(number - 1, None)
         (run_dir / "predictions.json").write_text(json.dumps(each, indent=1) + "\n")
         loss = float(found["loss"].sum() / found["tokens"].sum())
         return {"loss": loss, "perplexity": math.exp(min(loss, 700))}
