@@ -67,6 +67,8 @@ def missing(model: str, pretrained: bool = True) -> list[str]:
 
 
 def fetch(model: str, pretrained: bool = True) -> Path:
+    if Path(model).is_absolute():
+        return location(model)  # the user's own folder, even if it began as a copy of an entry
     files = [*(_SMALL_FILES if pretrained else _FILES_WITHOUT_WEIGHTS), _CHAT_TEMPLATE]
     return _downloaded(_source(model, pretrained), model, files, pretrained)
 

@@ -130,6 +130,16 @@ def test_a_cache_entry_is_as_readable_as_its_folder_and_a_cut_off_file_is_named(
         cache.ensure(entry, make)
 
 
+def test_an_edited_copy_of_a_cached_model_is_not_held_to_the_entrys_sizes(tmp_path):
+    def make(folder):
+        folder.mkdir()
+        (folder / "config.json").write_text("{}")
+
+    own = cache.ensure(tmp_path / "entry", make).rename(tmp_path / "own")
+    (own / "config.json").write_text('{"num_hidden_layers": 2}')
+    assert models.fetch(str(own)) == own
+
+
 def test_offline_a_model_is_taken_from_the_users_hub_cache(tmp_path, monkeypatch):
     repository, revision = tmp_path / "hub/models--me--mine", "a" * 40
     (snapshot := repository / "snapshots" / revision).mkdir(parents=True)
