@@ -2,24 +2,28 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from operator import attrgetter
 from statistics import fmean, geometric_mean
 
 from bench.analysis import intervals
 from bench.analysis.intervals import Interval
+from bench.analysis.notes import Note
 from bench.analysis.summary import Result
 from bench.store.schema import ExperimentRecord
 
 _PERCENTAGES = dict.fromkeys(("exact", "f1", "best_exact", "best_f1"), (0, 100))
 _RANGES = {"classification": {"accuracy": (0, 1), "f1": (0, 1), "matthews_correlation": (-1, 1)}}
 
+FROM_OUTSIDE = ("killed", "hang", "host_lost", "disk_full")
+"""The failures that resuming undoes, since they need not be the run's own fault."""
+
 
 @dataclass(frozen=True)
 class ArmRuns:
     label: str
     runs: tuple[Result, ...]
-    """The latest attempt at each repeat, and each failed one, since a retry undoes no failure."""
+    """The latest attempt at each repeat, and each that failed by its own fault."""
     missing_repeats: tuple[int, ...] = ()
     """The repeats of its experiment in which it should have a run, and has none."""
 
@@ -129,7 +133,16 @@ def _arm(label: str, runs: list[Result]) -> ArmRuns:
         # One file can hold several trainings that the user gave one label.
         return ArmRuns(label, tuple([run for run in own if run.completed] or own[-1:]))
     latest = {run.record.repeat: run for run in own}
-    kept = [r for r in own if r is latest[r.record.repeat] or r.status == "failed"]
+    kept, survived = [], list[Note]()
+    for run in own:
+        if run is latest[run.record.repeat]:
+            kept.append(replace(run, warnings=[*survived, *run.warnings]) if survived else run)
+            survived = []
+        elif run.failure in FROM_OUTSIDE:
+            error = (run.error or run.failure).splitlines()[0]
+            survived.append(Note.of("resumed_after_failure", step=0, error=error))
+        elif run.status == "failed":
+            kept.append(run)
     # Runs that were picked out of an experiment by their paths have no gaps worth a word.
     last = max(run.record.repeat for run in runs) if len(own) and len(runs) > 2 else 0
     settled = min(

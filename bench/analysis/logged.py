@@ -44,6 +44,7 @@ def analyse(run: Run) -> Result:
         path=str(run.path),
         status=run.status,
         error=events.end.error if events.end else None,
+        failure=events.end.cause if events.end else None,
         setup=replace(setup, **{key: given[key] for key in given.keys() & vars(setup).keys()}),
         training=Training(
             steps=totals.steps,

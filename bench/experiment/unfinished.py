@@ -2,18 +2,17 @@
 
 from collections.abc import Mapping, Sequence
 
+from bench.analysis.arms import FROM_OUTSIDE
 from bench.analysis.steps import join_ranks
 from bench.store import checkpoints
 from bench.store.read import ResumePoint, Run, Unfinished
 from bench.store.schema import ExperimentRecord, Mode
 
-_FROM_OUTSIDE = ("killed", "hang", "host_lost", "disk_full")
-
 
 def is_unfinished(run: Run, retry_failed: bool) -> bool:
     """A run that failed by its own fault stays failed: trying until it works would hide that."""
     if run.status == "failed":
-        return retry_failed or bool(run.events.end and run.events.end.cause in _FROM_OUTSIDE)
+        return retry_failed or bool(run.events.end and run.events.end.cause in FROM_OUTSIDE)
     return run.status != "completed"
 
 

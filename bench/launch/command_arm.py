@@ -1,6 +1,7 @@
 """The `command` arm: a user's own training command, sampled from outside and read by its log."""
 
 import shutil
+import signal
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -128,14 +129,14 @@ class _CommandRun(LiveRun):
 
     def start(self, tick: Tick) -> None:
         self.events.record(Phase("training", 0))
-        started_at, output = time.time(), self.folder / _OUTPUT
+        started_at, output, code = time.time(), self.folder / _OUTPUT, 0
         try:
             if code := self._execute(output, tick):
                 tail = process.last_lines(output, 3)
                 raise BenchError(f"the command exited with code {code} (see {output})\n{tail}")
             write_log_events(self.folder, self._read_log(started_at))
         except (BenchError, OSError) as problem:
-            self.end("failed", str(problem))
+            self.end("failed", str(problem), "killed" if code == -signal.SIGKILL else None)
         self.end("completed")
 
     def _execute(self, output: Path, tick: Tick) -> int:

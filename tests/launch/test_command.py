@@ -47,6 +47,14 @@ def test_commands_that_fail_or_log_nothing_cost_only_themselves(tmp_path):
     assert "CUDA_LAUNCH_BLOCKING=1 is set" in " ".join(runs[2]["warnings"])
 
 
+def test_a_program_that_was_killed_counts_once_it_is_resumed_and_keeps_a_warning(tmp_path):
+    (tmp_path / "steps").write_text("step,elapsed_seconds\n10,1\n")
+    (tmp_path / "once.sh").write_text("mkdir killed && kill -9 $$; cp steps copy")
+    bench("run", "--stack=command:run=sh once.sh,log=copy,global_batch=6", cwd=tmp_path, code=1)
+    printed = " ".join(bench("resume", tmp_path / "results").stdout.split())
+    assert "1 of 1" in printed and "after a failure" in printed
+
+
 def test_a_commands_own_lines_are_read_by_a_pattern(tmp_path):
     pattern = r"pattern='it (?P<step>\d+) at (?P<elapsed_seconds>\d+)'"
     bench("run", f"--stack=command:run=echo it 10 at 5,global_batch=6,{pattern}", cwd=tmp_path)
