@@ -125,7 +125,7 @@ class _HostLaunch:
     ) -> None:
         self._agent, self._send, self._start_message = agent, send, start
         self._scratch = ScratchFolder()
-        self._folder = Path(self._scratch.name)
+        self._folder = self._scratch.path
         self._ranks = LocalRanks(self._folder, Path(start.folder))
         self._began = self._ticked = time.monotonic()
         self._phase, self._failed = "startup", False

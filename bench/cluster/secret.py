@@ -45,17 +45,19 @@ def offered(file: Path, seconds: float) -> Iterator[str]:
         return
     made = [folder for folder in file.parents if not folder.exists()]
     secret, draft = secrets.token_hex(32), file.with_name(f"{file.name}.draft")
+    process.delete_with_bench(draft)
+    process.delete_with_bench(file)
     with suppress(OSError):  # a host may be unable to write where host 0 keeps the results
         file.parent.mkdir(parents=True, exist_ok=True)
         draft.touch(0o600)
         draft.write_text(secret)
         draft.replace(file)
-    process.delete_with_bench(file)
     try:
         yield secret
     finally:
-        process.delete_with_bench(file, False)
         with suppress(OSError):
             file.unlink()
             for folder in made:
                 folder.rmdir()
+        process.delete_with_bench(draft, False)
+        process.delete_with_bench(file, False)

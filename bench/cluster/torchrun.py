@@ -56,7 +56,7 @@ def run(wanted: Node, words: Sequence[str]) -> int:
     inner_node = replace(wanted, port=wanted.port + 1)
     offering = inner_node.offering_a_secret() if wanted.rank else nullcontext("")
     with ScratchFolder() as scratch, offering:
-        note = Path(scratch, "note")
+        note = scratch / "note"
         command = [sys.executable, "-P", "-m", "torch.distributed.run", "--nproc-per-node=1"]
         command += [f"--nnodes={wanted.nodes}", f"--node-rank={wanted.rank}"]
         command += [f"--master-addr={wanted.address}", f"--master-port={wanted.port}"]

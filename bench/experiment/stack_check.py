@@ -46,7 +46,7 @@ def check(arms: Sequence[Arm]) -> Iterator[Finding]:
     with ScratchFolder() as scratch:
         for number, arm in enumerate(RunnerArm.among(plan)):
             if (recipe := arm.job.recipe.model_dump_json()) not in references:
-                folder = Path(scratch, f"reference-{number}")
+                folder = scratch / f"reference-{number}"
                 references[recipe] = _run(_reference(arm), plan, folder)[0], folder
             folder = Path(scratch, str(number))
             try:

@@ -53,7 +53,7 @@ class Repository:
     @contextmanager
     def worktree(self, commit: str, *options: str) -> Iterator[Path]:
         with ScratchFolder() as scratch:
-            folder = Path(scratch, self.root.name)
+            folder = scratch / self.root.name
             try:
                 git(self.root, "worktree", "add", "--detach", *options, str(folder), commit)
                 yield folder

@@ -83,7 +83,7 @@ def _toolkit_problem(toolkit: Path, major: int) -> str | None:
     # Each nvcc refuses the compilers that are newer than itself.
     compiler = shlex.split(cxx_compiler())[0]
     with scratch_folder() as folder:
-        empty_program = ["-x", "cu", "-c", os.devnull, "-o", str(Path(folder, "empty.o"))]
+        empty_program = ["-x", "cu", "-c", os.devnull, "-o", str(folder / "empty.o")]
         compiled, output = run_quietly([str(nvcc), "--compiler-bindir", compiler, *empty_program])
     if compiled:
         return None

@@ -40,7 +40,7 @@ def _checked(archive: Path) -> Path:
 def _download(destination: Path) -> None:
     with scratch_folder() as folder:
         # pip runs the archive's setup.py even to download it, so pip must check the hash first.
-        wanted = Path(folder, "requirements.txt")
+        wanted = folder / "requirements.txt"
         wanted.write_text(f"horovod=={VERSION} --hash=sha256:{SHA256}\n")
         options = ["--require-hashes", "--no-deps", "--no-binary", "horovod"]
         run_step(

@@ -25,7 +25,7 @@ def say(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
 
 
-def scratch_folder() -> tempfile.TemporaryDirectory[str]:
+def scratch_folder() -> ScratchFolder:
     return ScratchFolder("bench-horovod-")
 
 

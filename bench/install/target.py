@@ -53,7 +53,7 @@ def find_python(name: str) -> str:
 
 def inspect_target(python: str) -> Target:
     with scratch_folder() as folder:
-        answer = Path(folder, "target.json")
+        answer = folder / "target.json"
         arguments = [str(answer), ["pip", *RUN_REQUIREMENTS, *BUILD_REQUIREMENTS]]
         function = "bench.install.in_target:describe_target"
         _, output = run_quietly(process.Call(python, function, arguments).command())

@@ -36,9 +36,9 @@ def cxx_compiler() -> str:
 def _compiler_problem() -> str | None:
     compiler = cxx_compiler()
     with scratch_folder() as folder:
-        program = Path(folder, "check.cc")
+        program = folder / "check.cc"
         program.write_text("#include <concepts>\nint main() { return !std::integral<int>; }\n")
-        arguments = ["-std=c++20", str(program), "-o", str(Path(folder, "check"))]
+        arguments = ["-std=c++20", str(program), "-o", str(folder / "check")]
         compiled, output = run_quietly([*shlex.split(compiler), *arguments])
     if compiled:
         return None

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import time
-from pathlib import Path
 
 from bench.errors import BenchError
 from bench.install.steps import scratch_folder
@@ -19,7 +18,7 @@ class VerificationError(BenchError):
 def verify(python: str, timeout_seconds: int = 180) -> dict[str, str]:
     """Return `describe_horovod()` from a rank that got the right sum, or raise an error."""
     with contextlib.ExitStack() as stack:
-        folder = Path(stack.enter_context(scratch_folder()))
+        folder = stack.enter_context(scratch_folder())
         ranks = []
         for rank in range(RANKS):
             arguments = [str(folder / f"{rank}.json"), rank, RANKS, str(folder), timeout_seconds]

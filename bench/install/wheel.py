@@ -47,7 +47,7 @@ def build_wheel(
             # Filters arrived in Python 3.11.4; the archive's hash has been checked in any case.
             tar.extraction_filter = getattr(tarfile, "data_filter", None)
             tar.extractall(scratch)
-        tree = Path(scratch, f"horovod-{VERSION}")
+        tree = scratch / f"horovod-{VERSION}"
         apply_patches(tree)
         env = {
             **SETTINGS,

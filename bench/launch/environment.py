@@ -36,7 +36,7 @@ class Environment:
     def ask(self, function: str, arguments: Sequence[Any], plugins: Iterable[str] = ()) -> Any:
         """Call `module:function` in this environment. Arguments and result travel as JSON."""
         with ScratchFolder() as scratch:
-            output, log = Path(scratch, "reply.json"), Path(scratch, "log")
+            output, log = scratch / "reply.json", scratch / "log"
             command = process.Call(
                 self.python,
                 "bench.worker.reply:main",

@@ -24,7 +24,6 @@ from bench.wire.rank_config import RankConfig
 RANK_MAIN = "bench.worker.rank:main"
 _EXIT_SECONDS = 60.0
 _STACK_SECONDS = 2.0
-_SENT_FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
 class RankFailed(Exception):
@@ -46,7 +45,7 @@ class LocalRanks:
         """`shown_as` is where the logs end up, if that is on another host."""
         self._folder, self._shown_as = folder, shown_as or folder
         self._temporary = ScratchFolder()
-        self.scratch = Path(self._temporary.name)
+        self.scratch = self._temporary.path
         self.problem: str | None = None
         """Why a rank could not meet the last request, if one could not."""
         self._processes: dict[int, process.Child] = {}
@@ -200,7 +199,7 @@ class LocalRanks:
             how += f". {self._config.memory_need()}" if self._config else ""
         tail = process.last_lines(self._folder / _log(rank), 3)
         message = f"rank {rank} {how} (see {self._shown_as / _log(rank)})\n{tail}".strip()
-        return RankFailed(message, "killed" if -code in _SENT_FROM_OUTSIDE else "error")
+        return RankFailed(message, "killed" if process.ended_from_outside(code) else "error")
 
 
 def _log(rank: int) -> str:

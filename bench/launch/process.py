@@ -123,7 +123,10 @@ def end_with_bench(group: int) -> None:
 
 
 def delete_with_bench(path: Path | str, wanted: bool = True) -> None:
-    """Has a file or folder deleted when bench ends, however it ends, or takes that back."""
+    """Has a file or folder deleted when bench ends, however it ends, or takes that back.
+
+    Call this before making it, and take it back after deleting it: bench can be killed in between.
+    """
     tell_reaper(f"{'+' if wanted else '-'}{json.dumps(str(Path(path).absolute()))}")
 
 
@@ -154,6 +157,11 @@ def kill(process: Child) -> None:
     send_signal(process, signal.SIGKILL)
     process.wait()
     tell_reaper(f"-{process.pid}")
+
+
+def ended_from_outside(code: int | None) -> bool:
+    """Whether an exit code tells of a signal that a scheduler, a user or the kernel sends."""
+    return -(code or 0) in (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
 def last_lines(log: Path, count: int = 15) -> str:
