@@ -1,7 +1,6 @@
 """The `command` arm: a user's own training command, sampled from outside and read by its log."""
 
 import shutil
-import signal
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -136,7 +135,7 @@ class _CommandRun(LiveRun):
                 raise BenchError(f"the command exited with code {code} (see {output})\n{tail}")
             write_log_events(self.folder, self._read_log(started_at))
         except (BenchError, OSError) as problem:
-            self.end("failed", str(problem), "killed" if code == -signal.SIGKILL else None)
+            self.end("failed", str(problem), "killed" if process.ended_from_outside(code) else None)
         self.end("completed")
 
     def _execute(self, output: Path, tick: Tick) -> int:

@@ -216,7 +216,7 @@ class ScriptRanks(LocalRanks):
         what = f"the script crashed with exit code {code}" if code else otherwise
         if code and code < 0:
             what = f"the script was killed by signal {-code} ({signal.strsignal(-code)})"
-            cause = "killed" if code == -signal.SIGKILL else cause
+            cause = "killed" if process.ended_from_outside(code) else cause
         return RankFailed(f"{what}.\n{self.ending()}", cause)
 
     def _stage(self) -> str:

@@ -47,9 +47,10 @@ def test_commands_that_fail_or_log_nothing_cost_only_themselves(tmp_path):
     assert "CUDA_LAUNCH_BLOCKING=1 is set" in " ".join(runs[2]["warnings"])
 
 
-def test_a_program_that_was_killed_counts_once_it_is_resumed_and_keeps_a_warning(tmp_path):
+@pytest.mark.parametrize("signal", ["KILL", "TERM"])
+def test_a_program_that_was_killed_counts_once_it_is_resumed_and_keeps_a_warning(tmp_path, signal):
     (tmp_path / "steps").write_text("step,elapsed_seconds\n10,1\n")
-    (tmp_path / "once.sh").write_text("mkdir killed && kill -9 $$; cp steps copy")
+    (tmp_path / "once.sh").write_text(f"mkdir killed && kill -{signal} $$; cp steps copy")
     bench("run", "--stack=command:run=sh once.sh,log=copy,global_batch=6", cwd=tmp_path, code=1)
     printed = " ".join(bench("resume", tmp_path / "results").stdout.split())
     assert "1 of 1" in printed and "after a failure" in printed
