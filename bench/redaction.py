@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -61,11 +62,18 @@ def hide(text: str) -> str:
 
 def is_hidden_form(hidden: str, command: str) -> bool:
     """Whether the two command lines differ only in quoting and in what was hidden."""
-    stored, given = (re.sub(r"""["'\\]""", "", text).split() for text in (hidden, command))
-    value = r"\S+(?: [^\s-]\S*)*?"
-    return bool(
-        re.fullmatch(value.join(map(re.escape, " ".join(stored).split(REDACTED))), " ".join(given))
-    )
+
+    def unquoted(text: str) -> str:
+        return " ".join(re.sub(r"""["'\\]""", "", text).split())
+
+    pattern = r"(\S+(?: [^\s-]\S*)*?)".join(map(re.escape, unquoted(hidden).split(REDACTED)))
+    try:
+        words = [unquoted(word) for word in shlex.split(command)]
+    except ValueError:
+        return False
+    match = re.fullmatch(pattern, unquoted(command))
+    # A secret may hold spaces, but one that runs into the next argument would hide a new argument.
+    return match is not None and all(any(each in word for word in words) for each in match.groups())
 
 
 def scrub(log: Path) -> None:

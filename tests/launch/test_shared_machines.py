@@ -81,6 +81,8 @@ def test_a_printed_secret_is_hidden_with_its_spaces_and_under_a_run_together_nam
         ("x  1 --token 'an other'", True),
         ("x 3 --token secret", False),
         ("x 1 --token secret --lr 2", False),
+        ("x 1 --token secret more.yaml", False),
+        ("x 1 --token 'secret", False),
     ],
 )
 def test_a_command_that_is_given_again_may_differ_only_in_its_secrets(given, same):
