@@ -35,7 +35,6 @@ def analyse(run: Run) -> Result:
     setup = Setup(record.stack, record.job, machine=machine(record), workers=workers)
     setup = replace(setup, global_batch=totals.global_batch)
     restarts = max(record.attempt - 1, int(totals.resumed))
-    command_seconds = events.end.t if events.end else None
     used, held = resources(events), totals.peak_gpu_allocated_bytes
     unit = totals.logged_rate_unit if totals.logged_rate else None
     is_partly_timed = totals.timed_from_step or totals.timed_to_step
@@ -56,7 +55,7 @@ def analyse(run: Run) -> Result:
         timing=Timing(
             samples_per_second=rate,
             train_seconds=None if is_partly_timed else totals.timed_seconds,
-            wall_seconds=totals.wall_seconds if record.source == "imported" else command_seconds,
+            wall_seconds=totals.wall_seconds if record.source == "imported" else _ran_seconds(run),
         ),
         resources=replace(used, peak_gpu_allocated_bytes=held, peak_gpu_memory_bytes=held),
         scores=Scores(dict(events.quality.scores) if events.quality else None),
@@ -65,6 +64,11 @@ def analyse(run: Run) -> Result:
         damage=events.damage,
         cautions=[*cautions(run, used), *_warnings(run, totals, rate, bool(per_step)), *checks],
     )
+
+
+def _ran_seconds(run: Run) -> float | None:
+    """How long the command ran by bench's own clock. An imported log has no such figure."""
+    return run.events.end.t if run.events.end and run.record.source != "imported" else None
 
 
 def _checked(
@@ -129,7 +133,7 @@ def _warnings(run: Run, totals: Totals, rate: float | None, has_batch: bool) -> 
         found.append(Note.of("no_batch", key=missing, imported=imported))
     if totals.steps and not (seconds or rate or run.events.series.get("seconds")):
         found.append(Note.of("no_time"))
-    ran = run.events.end.t if run.events.end and not imported else None
+    ran = _ran_seconds(run)
     if seconds and ran and seconds > ran + 1:  # a log may give only whole seconds
         found.append(Note.of("longer_than_it_ran", seconds=seconds, ran=ran))
     if totals.peak_gpu_allocated_bytes:

@@ -200,3 +200,8 @@ def test_another_packages_stack_keeps_its_name_beside_a_built_in_one(tmp_path, m
     (folder / "entry_points.txt").write_text("[bench.runners]\nfsdp = acme:FSDP\n")
     monkeypatch.syspath_prepend(tmp_path)
     assert references.__wrapped__("stack")["fsdp"] == "acme:FSDP"
+
+
+def test_a_small_size_is_never_written_as_zero():
+    written = [units.size(count) for count in (0, 10, 48 * 2**10, 2**20, 1.5 * 2**30)]
+    assert written == ["0 MiB", "1 KiB", "48 KiB", "1 MiB", "1.50 GiB"]

@@ -76,6 +76,12 @@ def test_a_group_that_matches_nothing_is_refused():
         assets.prepare(job(parameter_groups=[{"pattern": "embedings"}]))
 
 
+@pytest.mark.slow
+def test_a_misspelt_lora_target_is_refused_before_any_launch():
+    with pytest.raises(BenchError, match=r"no layer 'qeury'.*query"):
+        assets.prepare(job(lora_rank=2, lora_targets="qeury"))
+
+
 @given(st.integers(1, 90), st.integers(1, 40), st.integers(0, 7), st.integers(1, 9))
 def test_turns_end_at_every_epoch_and_every_checkpoint(samples, batch, every, turn):
     calendar = Calendar(
