@@ -24,8 +24,14 @@ _CHUNK = 2**14 + 27
 
 
 def instances(kind: type) -> list[Any]:
+    objects = gc.get_objects()
+    if not any(each is torch.nn.Module for each in objects):  # the script has called gc.freeze()
+        gc.unfreeze()
+        gc.collect()  # or the garbage of this moment would be frozen too
+        objects = gc.get_objects()
+        gc.freeze()
     # isinstance would wake lazy proxy objects, which some libraries leave lying around.
-    return [each for each in gc.get_objects() if issubclass(type(each), kind)]
+    return [each for each in objects if issubclass(type(each), kind)]
 
 
 def find_models(trained: Collection[int]) -> list[torch.nn.Module]:

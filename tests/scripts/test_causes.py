@@ -117,7 +117,8 @@ def test_rows_that_cannot_be_aligned_give_unknown_and_never_different(tmp_path):
 def test_a_schedule_by_epochs_is_followed_and_batches_may_be_drawn_beforehand(tmp_path):
     made = "scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.5)\nrows = "
     old = [("rows = ", made), ('    if "exits', '    scheduler.step()\n    if "exits')]
-    changes = {"old": old, "gamma": [*old, ("2, 0.5", "2, 0.1")]}
+    frozen = ("rows = ", "import gc; gc.freeze()\nrows = ")  # the scheduler must still be found
+    changes = {"old": old, "gamma": [*old, ("2, 0.5", "2, 0.1"), frozen]}
     changes["listed"] = [*old, ("in loader:", "in list(loader):")]
     found = check(*(written(tmp_path, "tiny", *each) for each in changes.items()), code=1)
     assert found["listed"]["parity"] == "identical"
