@@ -85,7 +85,9 @@ pins:
 			"$(PINNED_PYTHONS). Name one of those, as in: make PYTHON=python3.13" >&2; exit 1;; \
 	esac
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --requirement requirements/pinned.txt
+	$(BIN)/pip install --quiet --no-compile --requirement requirements/pinned.txt
+	@# pip would compile on one core. A few packaged files are for other Pythons and do not compile.
+	$(BIN)/python -m compileall -qq -j0 -x /tests/ .venv/lib bench runners || true
 	$(BIN)/pip install --quiet --no-deps --no-build-isolation --editable .
 	touch $@
 

@@ -1,6 +1,7 @@
 """Start the `bench` command as a fork of one process that has imported everything it needs."""
 
 import atexit
+import gc
 import importlib
 import multiprocessing
 import os
@@ -47,6 +48,7 @@ class WarmBench(psutil.Process):
 def _main(arguments, env, cwd, stdout, stderr):
     from bench.cli import main
 
+    gc.freeze()  # a collection would walk, and so copy, all that the server has imported
     os.chdir(cwd)
     os.environ.clear()
     os.environ.update(env)

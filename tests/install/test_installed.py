@@ -210,6 +210,8 @@ def test_an_installed_bench_works_from_a_folder_with_look_alike_packages(
         (work / name).mkdir(parents=True)
         (work / name / "__init__.py").write_text("raise SystemExit('the wrong package')")
     installed = {"program": [venv / "bin/bench"], "cwd": work}
+    if source == "git":  # new interpreters are slow, and the wheel shows that they start rightly
+        installed["env"] = {"PYTHONPATH": FORKING}
     done = bench("run", *SHORT, *stacks("horovod", "ddp"), "--repeat", 1, **installed)
     assert "against ddp: identical" in done.stdout
     bench("report", "results/", **installed)

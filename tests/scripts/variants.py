@@ -134,5 +134,6 @@ def written(folder, template, name, changes=()):
     for old, new in changes:
         assert old in text, (name, old)
         text = text.replace(old, new)
-    (file := folder / f"{name}.py").write_text(text)
+    # Garbage collection is a fifth of the time that these short scripts take to import torch.
+    (file := folder / f"{name}.py").write_text(f"import gc; gc.disable(); {text}")
     return shlex.join([sys.executable, str(file)])
