@@ -29,11 +29,14 @@ def stacks(*arms):
     return [word for arm in arms for word in ("--stack", arm)]
 
 
-def bench(*arguments, code=0, env=None, cwd=None, program=None):
-    """Runs the command to its end. Unless a `program` is named, it and its ranks are forks."""
+def bench(*arguments, code=0, env=None, cwd=None, program=None, prepare=None):
+    """Runs the command to its end. Unless a `program` is named, it and its ranks are forks.
+
+    The fork first calls `prepare`, a module's function, which may patch bench.
+    """
     with tempfile.TemporaryDirectory() as scratch:
         files = [Path(scratch, name) for name in ("stdout", "stderr")]
-        with _started(arguments, env, cwd, program, *files) as process:
+        with _started(arguments, env, cwd, program, *files, prepare) as process:
             found = process.wait(900)
         done = subprocess.CompletedProcess(arguments, found, *(file.read_text() for file in files))
     assert done.returncode == code, done.stdout + done.stderr
@@ -87,14 +90,14 @@ def running(*arguments, log, env=None, program=None):
 
 
 @contextmanager
-def _started(arguments, env, cwd, program, stdout, stderr):
+def _started(arguments, env, cwd, program, stdout, stderr, prepare=None):
     words, env = [*map(str, arguments)], os.environ | (env or {})
     with stdout.open("a") as out, stderr.open("a") as err:
         if program:
             command = [*map(str, program), *words]
             process = psutil.Popen(command, stdout=out, stderr=err, env=env, cwd=cwd)
         else:
-            process = WarmBench(words, env, cwd, stdout, stderr)
+            process = WarmBench(words, env, cwd, stdout, stderr, prepare)
     try:
         yield process
     finally:

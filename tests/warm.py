@@ -30,9 +30,9 @@ _SERVER.set_forkserver_preload(
 class WarmBench(psutil.Process):
     """Has the parts of psutil.Popen that the tests use."""
 
-    def __init__(self, arguments, env, cwd, stdout, stderr):
+    def __init__(self, arguments, env, cwd, stdout, stderr, prepare):
         place = (dict(env), str(Path(cwd or ".").absolute()), str(stdout), str(stderr))
-        self._child = _SERVER.Process(target=_main, args=(arguments, *place))
+        self._child = _SERVER.Process(target=_main, args=(arguments, *place, prepare))
         self._child.start()
         super().__init__(self._child.pid)
 
@@ -45,7 +45,7 @@ class WarmBench(psutil.Process):
         return self.poll()
 
 
-def _main(arguments, env, cwd, stdout, stderr):
+def _main(arguments, env, cwd, stdout, stderr, prepare):
     from bench.cli import main
 
     gc.freeze()  # a collection would walk, and so copy, all that the server has imported
@@ -57,6 +57,8 @@ def _main(arguments, env, cwd, stdout, stderr):
     for target, path in ((1, stdout), (2, stderr)):
         os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND), target)
     fork_ranks.install()
+    if prepare:
+        prepare()
     try:
         main(arguments, prog_name="bench")
     finally:

@@ -16,7 +16,6 @@ from tests.commands import (
     bench,
     compare,
     events,
-    invoke,
     running,
     show,
     stacks,
@@ -96,11 +95,13 @@ def test_horovod_survives_a_long_pause_and_no_clock_counts_it(watched):
         assert run["train_seconds"] < PAUSE
 
 
-def test_arms_too_large_to_fit_together_run_in_sequence_with_the_same_losses(
-    watched, tmp_path, monkeypatch
-):
-    monkeypatch.setattr(memory, "available_memory_bytes", lambda: 2**30)
-    result = invoke("run", *SHORT, *stacks("horovod", "ddp"), "--repeat", 1, "--out", tmp_path)
+def leave_one_gibibyte():
+    memory.available_memory_bytes = lambda: 2**30
+
+
+def test_arms_too_large_to_fit_together_run_in_sequence_with_the_same_losses(watched, tmp_path):
+    arguments = [*SHORT, *stacks("horovod", "ddp"), "--repeat", 1, "--out", tmp_path]
+    result = bench("run", *arguments, prepare=leave_one_gibibyte)
     assert "repeats are sequential, not in lockstep" in result.stdout
     for sequential, lockstep in zip(show(tmp_path), show(watched["results"]), strict=False):
         assert (sequential["mode"], lockstep["mode"]) == ("sequential", "lockstep")
@@ -113,11 +114,14 @@ def test_arms_too_large_to_fit_together_run_in_sequence_with_the_same_losses(
             assert a == b
 
 
-def test_a_budget_shortens_the_job_but_keeps_its_schedule(tmp_path, monkeypatch):
+def fit_eight_steps():
     fits = budget.Cost.steps_within
-    monkeypatch.setattr(budget.Cost, "steps_within", lambda *given: min(8, fits(*given)))
+    budget.Cost.steps_within = lambda *given: min(8, fits(*given))
+
+
+def test_a_budget_shortens_the_job_but_keeps_its_schedule(tmp_path):
     job = ["--set", "max_steps=100000", "--budget", "10m", "--repeat", 2]
-    done = invoke("run", "--stack", "ddp", *job, "--out", tmp_path)
+    done = bench("run", "--stack", "ddp", *job, "--out", tmp_path, prepare=fit_eight_steps)
     assert [run["steps"] for run in show(tmp_path)] == [8, 8]
     assert "would train the full job's 100,000 steps in" in done.stdout
     for run in show(tmp_path):
@@ -130,10 +134,14 @@ def test_a_budget_shortens_the_job_but_keeps_its_schedule(tmp_path, monkeypatch)
         )
 
 
+def plan_too_hopefully():
+    budget.first_fit = lambda *_: (3, 60)
+
+
 @pytest.mark.parametrize("mode", ["sequential", "lockstep"])
-def test_a_run_stops_at_the_cap_when_the_plan_was_too_hopeful(tmp_path, monkeypatch, mode):
-    monkeypatch.setattr(budget, "first_fit", lambda *_: (3, 60))
-    invoke("run", "--stack", "ddp", "--budget", "1s", "--mode", mode, "--out", tmp_path)
+def test_a_run_stops_at_the_cap_when_the_plan_was_too_hopeful(tmp_path, mode):
+    arguments = ["--stack", "ddp", "--budget", "1s", "--mode", mode, "--out", tmp_path]
+    bench("run", *arguments, prepare=plan_too_hopefully)
     (run,) = show(tmp_path)
     assert (run["status"], run["steps"]) == ("completed", 6)
     assert run["projected_train_seconds"] > run["train_seconds"]
