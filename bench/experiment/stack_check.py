@@ -48,7 +48,7 @@ def check(arms: Sequence[Arm]) -> Iterator[Finding]:
             if (recipe := arm.job.recipe.model_dump_json()) not in references:
                 folder = scratch / f"reference-{number}"
                 references[recipe] = _run(_reference(arm), plan, folder)[0], folder
-            folder = Path(scratch, str(number))
+            folder = scratch / str(number)
             try:
                 probe, problem = _run(arm, plan, folder)
             except BenchError as error:

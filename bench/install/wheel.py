@@ -56,7 +56,7 @@ def build_wheel(
             "MAKEFLAGS": f"-j{_compiler_count()}",
         }
         if toolkit:
-            env |= cuda_environment(target, toolkit, cuda_archs, Path(scratch))
+            env |= cuda_environment(target, toolkit, cuda_archs, scratch)
         # Variables left over from another build would change this one but not its cache key.
         strays = [name for name in os.environ if name.startswith(("HOROVOD_", "CCL_ROOT"))]
         unset = [f"--unset={name}" for name in strays if name not in env]
