@@ -10,8 +10,8 @@ from bench.analysis.bisection import Bisection, Measurement
 from bench.analysis.verdicts import parse_rules
 from bench.collect.progress import Display
 from bench.errors import BenchError
+from bench.experiment.checkouts import GitBisect, Repository
 from bench.experiment.commit_pairs import CommitPairs, Unbuildable
-from bench.experiment.worktrees import GitBisect, Repository
 from bench.jobs.arms import Arm
 from bench.launch import interrupts
 from bench.planning.planner import make_plan
@@ -72,8 +72,8 @@ def _search(
         (1 - speed.estimate) / 2 if ends.comparison and (speed := ends.comparison.speed) else None
     )
     steps = []
-    with repository.worktree(bad, "--no-checkout") as worktree:
-        bisection = GitBisect(repository, worktree, good, bad)
+    with repository.borrowing_clone() as clone:
+        bisection = GitBisect(repository, clone, good, bad)
         while commit := bisection.next_commit():
             say(f"{len(bisection.candidates)} commits are left.")
             steps.append(step := told(pairs.measure(start, commit, ends.reason, half)))

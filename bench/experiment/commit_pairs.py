@@ -14,9 +14,9 @@ from bench.cluster.coordinator import Coordinator
 from bench.collect.progress import Display, Forecast
 from bench.errors import BenchError
 from bench.experiment.check import probe_arms
+from bench.experiment.checkouts import Repository
 from bench.experiment.repeats import Experiment
 from bench.experiment.scheduling import Schedule
-from bench.experiment.worktrees import Repository
 from bench.jobs.arms import Arm
 from bench.launch.arm import Plan
 from bench.launch.program import ProcessTree, Program
@@ -46,7 +46,7 @@ class CommitPairs:
     def arm_at(self, commit: str) -> Iterator[Arm]:
         """Checks the commit out, builds it, and yields the script as it runs there."""
         script = self.request.arms[0]
-        with self.repository.worktree(commit) as root:
+        with self.repository.checkout(commit) as root:
             cwd = root / self.repository.subfolder
             # A package that is installed from the user's checkout would hide the commit's own.
             paths = [str(path) for path in (root / "src", root) if path.is_dir()]

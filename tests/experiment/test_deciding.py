@@ -95,7 +95,6 @@ def test_bisect_names_the_commit_that_changed_the_work_and_leaves_the_checkout_a
     assert (found["first_bad"], found["reason"]) == (commits[2], "work")
     assert found["causes"][0]["kind"] == "loss_scale"
     assert git(repo, "status", "--short") == "M train.py"
-    assert len(git(repo, "worktree", "list").splitlines()) == 1
 
 
 def test_bisect_names_no_commit_when_a_broken_one_may_be_the_culprit(tmp_path):
