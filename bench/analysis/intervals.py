@@ -72,6 +72,13 @@ def geometric_mean(values: Sequence[float]) -> Interval:
     return mean([math.log(value) for value in values]).exp()
 
 
+def ratio_of_sums(above: Sequence[float], below: Sequence[float]) -> Interval:
+    """Divides the totals of paired values. A mean of ratios would play down a few large ones."""
+    top, bottom = fmean(above), fmean(below)
+    residuals = [a / top - b / bottom for a, b in zip(above, below, strict=True)]
+    return fixed(math.log(top / bottom), stdev(residuals), len(residuals)).exp()
+
+
 def sum_of_means(samples: Sequence[Sequence[float]]) -> Interval:
     """Adds the means of independent samples, with Welch-Satterthwaite degrees of freedom."""
     estimate = sum(map(fmean, samples))

@@ -98,6 +98,14 @@ def join_ranks(
     return Steps(table, seconds[slowest], untimed, restarts, interrupted)
 
 
+def waiting_share(ranks: Sequence[RankEvents], untimed: int) -> float:
+    """Returns the share of the timed steps in which the rank that waited most was blocked."""
+    steps = join_ranks(ranks, untimed)
+    timed = set(steps.table["step"][steps.timed].tolist())
+    waits = [sum(each.seconds for each in rank.waited if each.step in timed) for rank in ranks]
+    return max(waits) / steps.timed_seconds if steps.timed_seconds else 0.0
+
+
 def replicas_agree(ranks: Sequence[RankEvents]) -> bool | None:
     digests = [rank.trained.weights_digest for rank in ranks if rank.trained]
     return len(set(digests)) == 1 if digests and len(digests) == len(ranks) else None

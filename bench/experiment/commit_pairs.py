@@ -24,8 +24,6 @@ from bench.planning.planner import make_plan
 from bench.planning.request import Request
 from bench.store.schema import TRIALS_FOLDER
 
-_LAUNCH_SECONDS = 3.0
-_FEWEST_STEPS, _MOST_STEPS = 20, 300
 _SHORT_HASH = 10
 
 
@@ -130,10 +128,7 @@ class CommitPairs:
         experiment.probes |= {run.record.label: run.record.probes for run in check.examples if run}
         experiment.fall_back_if_too_large()
         if any(arm.is_open_ended for arm in plan.arms):
-            steps = round(
-                _LAUNCH_SECONDS / max(experiment.probes[check.baseline][-1].step_seconds, 1e-3)
-            )
-            experiment.update(shortened_steps=min(max(steps, _FEWEST_STEPS), _MOST_STEPS))
+            experiment.keep_launches_brief()
         Schedule(experiment).run_repeats([1])
         rules = plan.auto.thresholds, [*plan.auto.allowed, "unknown"]
         return judge(experiment.folder, None, check.baseline, *rules).comparisons[0]

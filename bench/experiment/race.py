@@ -7,8 +7,6 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass
 
-import numpy as np
-
 from bench.analysis import intervals
 from bench.analysis.steps import Steps
 from bench.experiment.repeats import Experiment
@@ -18,8 +16,12 @@ from bench.launch.turns import drive
 LEAST_GAIN = 1.02
 """Two launches of the same settings differ by about this much."""
 _FEWEST_STEPS = 5
+_FEWEST_SCRIPT_STEPS = 40
+"""Unlike bench's own loop, a script may have a slow step only now and then."""
+_PLAIN_GAIN = 1.25
+"""A gain that comes from a few slow steps has a wide interval, however large it is."""
 _HOPELESS = 0.6
-"""A candidate as slow as this is dropped after two timed steps."""
+"""A candidate as slow as this is dropped early."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,8 @@ class Finish:
     def gains(self) -> bool:
         if not self.ratio or not self.run or self.run.status == "failed":
             return False
+        if self.ratio.estimate > _PLAIN_GAIN and self.steps >= _FEWEST_SCRIPT_STEPS:
+            return True
         return self.ratio.estimate > LEAST_GAIN and (self.ratio.low or 0) > 1
 
 
@@ -49,6 +53,9 @@ class Race:
         self._runs: dict[str, LiveRun] = {}
         self._steps: dict[str, Steps] = {}
         self._granted = 0
+        is_runner = experiment.plan.arms[0].trains_the_job
+        self._fewest = _FEWEST_STEPS if is_runner else _FEWEST_SCRIPT_STEPS
+        self._fewest_if_hopeless = 2 if is_runner else _FEWEST_SCRIPT_STEPS // 2
 
     def run(self, turn_steps: int, seconds: float) -> dict[str, Finish]:
         """Arms that are still close after `seconds` stop there."""
@@ -84,12 +91,13 @@ class Race:
             self._runs[label].last_step = self._runs[label].steps_done
 
     def _is_decided(self, label: str, racing: list[str]) -> bool:
-        early, ratio = (self._ratio(label, self._first, n) for n in (2, _FEWEST_STEPS))
+        early = self._ratio(label, self._first, self._fewest_if_hopeless)
+        ratio = self._ratio(label, self._first, self._fewest)
         if not ratio or ratio.low is None or ratio.high is None:
             return bool(early and early.estimate < _HOPELESS)
         if ratio.high < LEAST_GAIN:
             return True
-        rivals = [self._ratio(label, other, _FEWEST_STEPS) for other in racing if other != label]
+        rivals = [self._ratio(label, other, self._fewest) for other in racing if other != label]
         if any(each and each.high and each.high < 1 for each in rivals):
             return True
         return ratio.low > LEAST_GAIN and not rivals
@@ -101,5 +109,8 @@ class Race:
         ours, theirs = self._steps[label], self._steps[other]
         both = slice(min(len(ours), len(theirs)))
         timed = ours.timed[both] & theirs.timed[both]
-        logs = np.log(theirs.seconds[both][timed] / ours.seconds[both][timed])
-        return intervals.mean(logs.tolist()).exp() if len(logs) >= fewest else None
+        if timed.sum() < fewest:
+            return None
+        return intervals.ratio_of_sums(
+            theirs.seconds[both][timed].tolist(), ours.seconds[both][timed].tolist()
+        )

@@ -15,16 +15,20 @@ from bench.errors import BenchError, ExperimentError
 from bench.launch import interrupts
 from bench.launch.arm import BASELINE_FOLDER, Plan, PlannedArm
 from bench.launch.live_run import LiveRun
+from bench.launch.script_arm import UNTIMED_STEPS
 from bench.launch.turns import balanced, drive
 from bench.planning import budget, memory
 from bench.store import write
 from bench.store.read import Unfinished
-from bench.store.schema import EXPERIMENT_FILE, ExperimentRecord, Probe
+from bench.store.schema import EXPERIMENT_FILE, TRIALS_FOLDER, ExperimentRecord, Probe
 
 _GPU_TURN_SECONDS = 2.0
 """This is long enough for the card's clocks to recover from the pause, and for NVML's averages."""
 _SEQUENTIAL_TURN_SECONDS = 3.0
 """An interrupt may have to wait this long for the ranks to stand at one step."""
+_BRIEF_SECONDS = 3.0
+_MOST_WAITING = 0.02
+"""Lockstep can hide no more than this share of an arm's time, which is below the 3% threshold."""
 
 
 @contextmanager
@@ -103,18 +107,67 @@ class Experiment:
         if self.plan.mode != "lockstep" or len(probes) < 2:
             return
         if lacking := memory.shortfall(probes, self.plan.host, self.plan.hosts):
-            note = (
+            self._go_sequential(
                 f"{lacking}, so repeats are sequential, not in lockstep. Expect wider intervals, "
                 "and add repeats to narrow them."
             )
-            self.display.say(note)
-            self.plan = replace(self.plan, mode="sequential")
-            self.update(mode="sequential", notes=[*self.record.notes, note])
+
+    def fall_back_if_waiting(
+        self, arms: Sequence[PlannedArm], deadline: float | None = None
+    ) -> bool:
+        """Launches these arms alone to see whether they wait, and returns whether one does."""
+        if self.plan.mode != "lockstep" or len(self.probes) < 2:
+            return False
+        for arm in arms:
+            own_deadline = None
+            if deadline:  # at least two thirds of the time are left for the repeats
+                now = time.monotonic()
+                own_deadline = now + (deadline - now) / (3 * len(arms))
+            if (share := arm.waiting_share(self, own_deadline)) > _MOST_WAITING:
+                self._go_sequential(
+                    f"{arm.label} waits for {share:.0%} of its time and has work in the "
+                    "background, which would get ahead between turns, so repeats are sequential, "
+                    "not in lockstep."
+                )
+                return True
+        return False
+
+    def arms_with_helpers(self) -> list[PlannedArm]:
+        return [
+            arm
+            for arm in self.plan.arms
+            if any(probe.has_helpers for probe in self.probes.get(arm.label, ()))
+        ]
+
+    def _go_sequential(self, note: str) -> None:
+        self.display.say(note)
+        self.plan = replace(self.plan, mode="sequential")
+        self.update(mode="sequential", notes=[*self.record.notes, note])
 
     def run_repeat(self, repeat: int, deadline: float | None = None) -> list[LiveRun]:
+        """The first repeat also decides whether the arms can take turns."""
+        if repeat > 1 or len(self.unfinished.get(1, self.record.labels)) < len(self.probes):
+            return self._run_arms(repeat, deadline)
+        helped = self.arms_with_helpers()
+        self.fall_back_if_waiting(helped, deadline)
+        runs = self._run_arms(repeat, deadline)
+        # Some scripts start their helpers only after the steps of a probe.
+        later = [arm for arm, run in zip(self._arms_in(1), runs, strict=True) if run.had_helpers]
+        if not self.fall_back_if_waiting([arm for arm in later if arm not in helped], deadline):
+            return runs
+        (self.folder / TRIALS_FOLDER).mkdir(exist_ok=True)
+        for folder in {self.folder / run.folder.relative_to(self.folder).parts[0] for run in runs}:
+            folder.rename(self.folder / TRIALS_FOLDER / folder.name)
+        self.unfinished.pop(1, None)
+        return self._run_arms(repeat, deadline)
+
+    def _arms_in(self, repeat: int) -> list[PlannedArm]:
         wanted = self.unfinished.get(repeat, self.record.labels_of(repeat))
         arms = balanced(self.plan.arms_of(repeat), repeat - 1)
-        arms = [arm for arm in arms if arm.label in wanted and arm.label in self.probes]
+        return [arm for arm in arms if arm.label in wanted and arm.label in self.probes]
+
+    def _run_arms(self, repeat: int, deadline: float | None) -> list[LiveRun]:
+        arms = self._arms_in(repeat)
         for arm in arms:  # another seed's initial weights must not be made beside living ranks
             arm.job_steps(self.plan)
         if self.plan.mode == "lockstep":
@@ -145,7 +198,9 @@ class Experiment:
             self.before_launch()
             runs.append(arm.open_run(self, repeat))
         steps, paces, length = 1, self._step_seconds(arms), min(run.last_step for run in runs)
-        if paces and self.plan.mode == "sequential":
+        # A lone script has nobody to take turns with, and each pause would let its helpers gain.
+        is_lone_script = len(arms) == 1 and not arms[0].trains_the_job
+        if paces and (self.plan.mode == "sequential" or is_lone_script):
             steps = round(_SEQUENTIAL_TURN_SECONDS / paces[0])
             # With a deadline, the run gets ten or more chances to stop.
             steps = min(steps, length // 10) if deadline else steps
@@ -158,6 +213,16 @@ class Experiment:
 
     def _step_seconds(self, arms: Sequence[PlannedArm]) -> list[float]:
         return [probe.step_seconds for arm in arms for probe in self.probes[arm.label][-1:]]
+
+    def keep_launches_brief(self) -> None:
+        """Gives scripts a few seconds' worth of steps, for a workflow that needs many launches.
+
+        After the warm-up that is a multiple of twenty, so that whatever a script does every 5, 10
+        or 20 steps has its true share of the time.
+        """
+        pace = max(self._step_seconds(self.plan.arms[:1])[0], 1e-3)
+        twenties = min(max(round(_BRIEF_SECONDS / pace / 20), 2), 14)
+        self.update(shortened_steps=UNTIMED_STEPS + 20 * twenties)
 
     def cost(self) -> tuple[budget.Cost, int]:
         """Returns the cost of a repeat by the probes, and the shortest job that an arm has."""

@@ -14,7 +14,7 @@ from bench.collect.progress import Display
 from bench.errors import BenchError
 from bench.experiment.repeats import Experiment, interruptible
 from bench.experiment.scheduling import Schedule
-from bench.launch.arm import Plan
+from bench.launch.arm import Plan, PlannedArm
 from bench.launch.runner_arm import RunnerArm
 from bench.planning import assets
 from bench.planning.planner import make_plan, own_job_arms, unresolved_jobs
@@ -64,8 +64,9 @@ def run_plan(
     hosts: Coordinator,
     on_created: Callable[[Path], None] = lambda _: None,
 ) -> Path:
+    profiled, remarks = _arms_to_profile(plan) if options.profile else ([], [])
     with Display() as display:
-        for line in [*plan.notes, f"Preparing {headline(plan)}."]:
+        for line in [*plan.notes, *remarks, f"Preparing {headline(plan)}."]:
             display.say(line)
         experiment = Experiment.create(plan, options.out, options.name, display, hosts)
         with interruptible(experiment.folder):
@@ -73,10 +74,23 @@ def run_plan(
             on_created(experiment.folder)
             Schedule(experiment).run()
             # Tracing slows a step down, so each trace is a launch of its own, after the timed ones.
-            for arm in plan.arms_of(1):
-                if options.profile and experiment.probes.get(arm.label):
+            for arm in profiled:
+                if experiment.probes.get(arm.label):
                     arm.profile(experiment)
     return experiment.folder
+
+
+def _arms_to_profile(plan: Plan) -> tuple[list[PlannedArm], list[str]]:
+    """Also returns a remark on each arm that gets no trace."""
+    able = [arm for arm in plan.arms_of(1) if arm.is_paced]
+    remarks = [
+        f"bench cannot see inside a {arm.noun}, so --profile gives no trace of {arm.label}."
+        for arm in plan.arms
+        if not arm.is_paced
+    ]
+    if not able:
+        raise BenchError(f"{remarks[0]} Drop --profile, or give it with --script.")
+    return able, remarks
 
 
 def preview(options: RunOptions, cluster: ClusterOptions) -> tuple[Plan, list[str]] | None:

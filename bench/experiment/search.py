@@ -120,8 +120,16 @@ class Search:
         plan = self._with_arms([first, *arms])
         experiment = Experiment.create(plan, self._folder, "race", self._display, Coordinator())
         experiment.probes |= self._probes
-        turn = max(1, round(_TURN_SECONDS / self._probe.step_seconds)) if plan.host.gpus else 1
-        experiment.update(shortened_steps=_TURNS * turn)
+        long_turn = max(1, round(_TURN_SECONDS / self._probe.step_seconds))
+        turn = long_turn if plan.host.gpus else 1
+        if start.trains_the_job:
+            experiment.update(shortened_steps=_TURNS * turn)
+        else:
+            experiment.keep_launches_brief()
+            if experiment.fall_back_if_waiting(experiment.arms_with_helpers(), deadline):
+                self._plan = replace(self._plan, mode="sequential")
+            if self._plan.mode == "sequential":
+                turn = long_turn
         finishes = Race(experiment, deadline).run(turn, seconds)
         del finishes[first.label]
         return finishes

@@ -155,5 +155,10 @@ class PlannedArm(ABC):
         failed.end(probe.status, error, probe.cause)
         experiment.display.say(failed.outcome())
 
+    def waiting_share(self, experiment: ExperimentState, deadline: float | None) -> float:
+        """Returns the share of its time for which it waits for its own background work."""
+        return 0.0
+
     def profile(self, experiment: ExperimentState) -> None:
-        """Saves a profiler trace, if this kind of arm can make one."""
+        """Saves a profiler trace. Only an arm that is paced can make one."""
+        raise NotImplementedError

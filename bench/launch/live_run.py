@@ -47,6 +47,11 @@ class LiveRun(ABC):
     def has_steps_left(self) -> bool:
         return self.status == "running" and self.steps_done < self.last_step
 
+    @property
+    def had_helpers(self) -> bool:
+        """Whether it had work in the background that may go on between its turns."""
+        return False
+
     @abstractmethod
     def start(self, tick: Tick) -> None: ...
 

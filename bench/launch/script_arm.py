@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from bench.analysis.probe_events import read_script_probe, unobserved_probe
+from bench.analysis.steps import waiting_share
 from bench.errors import BenchError
 from bench.jobs.arms import Arm
 from bench.launch.arm import BASELINE_FOLDER, ExperimentState, Plan, PlannedArm
@@ -18,8 +19,9 @@ from bench.launch.turns import drive
 from bench.store import owner, write
 from bench.store.schema import RUN_FILE, Probe, StoredCommand
 from bench.wire.observed import LOSS_FACTORS, ObserverConfig
+from bench.wire.rank_config import TRACE_LAST_STEP
 
-_UNTIMED_STEPS = 10
+UNTIMED_STEPS = 10
 _SEVERAL_HOSTS = re.compile(
     r"^(\S*/)?(srun|sbatch|ssh|pdsh) |--(nnodes|num[-_]nodes|num[-_]machines)[= ](?!1( |$|:1))"
 )
@@ -112,12 +114,30 @@ class ScriptArm(PlannedArm):
         write.write_record(saved, probe := read_script_probe(folder, run.script.workers))
         return [probe]
 
+    def waiting_share(self, experiment: ExperimentState, deadline: float | None) -> float:
+        """The launch is as long as a timed one, since a full queue hides waits for a while."""
+        folder = experiment.folder / "waits" / write.folder_name(experiment.record, self.label)
+        config = ObserverConfig(str(folder), measures_waits=True)
+        steps, untimed = self._lengths(experiment)
+        launch = self._launch("looking for waits", config, {}, steps, untimed)
+        # With a deadline, the launch gets ten chances to stop.
+        run = _run_alone(experiment, launch, max(1, steps // 10) if deadline else steps, deadline)
+        return waiting_share(run.rank_events, untimed)
+
+    def profile(self, experiment: ExperimentState) -> None:
+        folder = experiment.folder / "profiles" / write.folder_name(experiment.record, self.label)
+        config = ObserverConfig(str(folder), traces=True)
+        launch = self._launch("profile", config, {}, TRACE_LAST_STEP, 0)
+        run = _run_alone(experiment, launch, TRACE_LAST_STEP)
+        if run.error or any(folder.glob("*.trace.json.gz")):
+            experiment.display.say(f"{run.title} {run.status}: {run.error or folder}")
+        else:
+            experiment.display.say(f"{self.label} ends before the steps that a trace would show.")
+
     def open_run(self, experiment: ExperimentState, repeat: int) -> ScriptRun:
         probes = experiment.probes.get(self.label, [])
         seen = probes[-1].observed if probes else None
-        lengths = (self.job_steps(experiment.plan), experiment.record.shortened_steps)
-        steps = min(filter(None, (*lengths, seen.job_steps if seen else None)), default=1)
-        untimed = min(self.limits.get("untimed_steps", _UNTIMED_STEPS), most_untimed(steps))
+        steps, untimed = self._lengths(experiment)
         lockstep, stored = experiment.plan.mode == "lockstep", self.stored(experiment.plan)
         controls = Controls.for_scripts(lockstep)
         record = write.run_record(
@@ -149,6 +169,14 @@ class ScriptArm(PlannedArm):
         run.on_end.enter_context(owner.hold(folder))
         return run
 
+    def _lengths(self, experiment: ExperimentState) -> tuple[int, int]:
+        """Returns the steps of a timed launch, and how many of them are warm-up."""
+        probes = experiment.probes.get(self.label, [])
+        own = [probe.observed.job_steps for probe in probes if probe.observed]
+        lengths = (self.job_steps(experiment.plan), experiment.record.shortened_steps, *own)
+        steps = min(filter(None, lengths), default=1)
+        return steps, min(self.limits.get("untimed_steps", UNTIMED_STEPS), most_untimed(steps))
+
     def _launch(
         self, role: str, config: ObserverConfig, variables: dict[str, str], steps: int, untimed: int
     ) -> ScriptLaunch:
@@ -168,3 +196,16 @@ def _earlier_launches(experiment: Path) -> tuple[float, float] | None:
     """Returns the time from the experiment's first timed run until now, if there has been one."""
     created = [file.stat().st_mtime for file in experiment.glob(f"*-r1/{RUN_FILE}")]
     return (min(created), time.time()) if created else None
+
+
+def _run_alone(
+    experiment: ExperimentState,
+    launch: ScriptLaunch,
+    turn_steps: int,
+    deadline: float | None = None,
+) -> ScriptRun:
+    shutil.rmtree(launch.config.folder, ignore_errors=True)
+    experiment.before_launch()
+    run = ScriptRun(launch, Path(launch.config.folder), experiment.nvml, lockstep=False)
+    drive([run], turn_steps, experiment.display, deadline)
+    return run

@@ -15,6 +15,7 @@ from bench.launch.paced_run import STARTUP_SECONDS, PacedRun
 from bench.launch.program import Program
 from bench.launch.rank_group import Tick
 from bench.launch.script_ranks import ScriptRanks
+from bench.store.events import RankEvents
 from bench.store.replay import pids_by_gpu, read_events
 from bench.wire.events import EventFile, Peaks
 from bench.wire.messages import Proceed, RankRequest, Train
@@ -47,6 +48,14 @@ class ScriptRun(PacedRun):
         super().__init__(launch.title, folder, self.script, [], nvml, lockstep, hang_seconds)
         self._launch, self._has_ended = launch, False
         self.last_step, self.untimed_steps = launch.last_step, launch.untimed_steps
+
+    @property
+    def rank_events(self) -> list[RankEvents]:
+        return read_events(self.folder, self.script.workers).ranks
+
+    @property
+    def had_helpers(self) -> bool:
+        return any(rank.helped for rank in self.rank_events)
 
     def start(self, tick: Tick) -> None:
         launch, script = self._launch, self.script
@@ -98,7 +107,7 @@ class ScriptRun(PacedRun):
 
     def _complete_events(self) -> None:
         """A rank that leaves by `os._exit` has no chance to write its peak memory."""
-        ranks = read_events(self.folder, self.script.workers).ranks
+        ranks = self.rank_events
         for number in (number for number, rank in enumerate(ranks) if not rank.peaks):
             file = EventFile(self.folder / f"events/rank-{number}.jsonl")
             file.record(Peaks(None, None, None))

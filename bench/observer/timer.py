@@ -23,11 +23,13 @@ from bench.observer.link import Link
 from bench.observer.patching import AfterImport, guarded
 from bench.observer.side_work import SideWork
 from bench.observer.updates import Update
-from bench.wire.events import EventFile, Inherited, OffClock, Peaks, Start
+from bench.observer.waits import WaitClock, has_helpers, has_streams
+from bench.wire.events import EventFile, Helped, Inherited, OffClock, Peaks, Start, Waited
 from bench.wire.observed import ObserverConfig
 from bench.worker.clock import Clock, CudaClock, HostClock
 from bench.worker.peak_memory import PeakMemory
 from bench.worker.tensors import gpu_uuid, local
+from bench.worker.tracing import tracer
 
 
 @dataclass
@@ -45,6 +47,7 @@ class _Step:
     skipped: Any = False
     draws: list[Draw] = field(default_factory=list)
     off_clock: tuple[float, float] = (0.0, 0.0)
+    waited_seconds: float = 0.0
     figures: Sequence[Any] = ()
     """The loss and whether the update was skipped. From a GPU, they are on their way here."""
 
@@ -60,6 +63,10 @@ class Timer:
         self._granted = 1
         self._resumed: bool | None = None
         self._link: Link | None = None
+        self._waits = WaitClock(config.measures_waits)
+        """It stands still in backward passes and updates, where ranks wait for each other."""
+        self._has_helpers = False
+        self._trace: torch.profiler.profile | None = None
 
     def drew(self, draw: Draw) -> None:
         self._beat()
@@ -67,6 +74,7 @@ class Timer:
 
     def before_backward(self, loss: Any) -> None:
         step = self._step
+        self._waits.stop()
         self._note_gradient(loss)
         step.losses = step.losses if step.passes else []
         step.passes += 1
@@ -82,8 +90,10 @@ class Timer:
 
     def after_backward(self) -> None:
         self._step.backward_ended = self._stamp()
+        self._waits.start()
 
     def before_update(self, update: Update) -> None:
+        self._waits.stop()
         if self._resumed is None:
             self._resumed = any(bool(moment.any()) for moment in update.moments())
         self._step.learning_rate = max(self._step.learning_rate, update.learning_rate)
@@ -91,10 +101,11 @@ class Timer:
     def after_update(self, skipped: Any) -> None:
         """`skipped` is a tensor if a fused optimizer decides that on the device."""
         self._step.skipped = self._step.skipped + skipped
+        self._waits.start()
 
     def end_step(self) -> None:
         step = self._step
-        step.draws = self.batches.end_step()
+        step.draws, step.waited_seconds = self.batches.end_step(), self._waits.take()
         if step.number > 1:  # what came before the first step is start-up
             step.off_clock = self._side_work.end_step(step.draws)
         else:
@@ -107,11 +118,14 @@ class Timer:
         self._ended.append(step)
         self._step = _Step(step.number + 1, step.turn, began=step.ended)
         self._granted -= 1
+        if self._trace:
+            self._trace.step()
         if self._granted:
             self._write_finished()
         else:
             self._wait_for_turn()
         self._side_work.begin_step()
+        self._waits.start()
 
     def _kept(self, loss: torch.Tensor) -> float | torch.Tensor:
         """Copies a loss, which the script may change in place. Reading it would stall a GPU."""
@@ -133,6 +147,7 @@ class Timer:
     def _wait_for_turn(self) -> None:
         self._drain()
         link = self._link or self._become_a_rank()
+        self._note_helpers(has_helpers())
         # The first step's samples are only known once the second has shown how far the loop draws
         # ahead.
         if self._step.number > 2:
@@ -145,6 +160,7 @@ class Timer:
         self._step.began = self._stamp()
 
     def _become_a_rank(self) -> Link:
+        reads_a_stream = has_streams()  # the link will be one too
         self._link = link = Link(self._scratch)
         self._events = EventFile(Path(self._config.folder, f"events/rank-{link.rank}.jsonl"))
         uuid, cores = gpu_uuid(self._device), sorted(os.sched_getaffinity(0))
@@ -153,9 +169,18 @@ class Timer:
         )
         if self._resumed or self._side_work.inherited_file:
             self._events.record(Inherited(self._side_work.inherited_file))
+        self._note_helpers(reads_a_stream)
+        if self._config.traces:
+            self._trace = tracer(self._config.folder, link.rank, steps_done=1)
+            self._trace.start()
         # Unlike atexit, this also runs at the end of a process that `mp.spawn` has started.
         multiprocessing.util.Finalize(None, self._at_exit, exitpriority=100)
         return link
+
+    def _note_helpers(self, found: bool) -> None:
+        if found and not self._has_helpers:
+            self._has_helpers = True
+            self._events.record(Helped(self._step.number - 1))
 
     def _at_exit(self) -> None:
         assert self._link
@@ -167,6 +192,9 @@ class Timer:
     def _write_last(self) -> None:
         self._drain()
         self._write_finished()
+        if self._trace:
+            self._trace.stop()
+            self._trace = None
         peaks: Any = PeakMemory(self._device).read()
         self._events.record(Peaks(**peaks))
 
@@ -185,6 +213,8 @@ class Timer:
         optimizer = min(after, whole - data)
         if any(step.off_clock):
             self._events.record(OffClock(step.number, *step.off_clock))
+        if self._config.measures_waits:
+            self._events.record(Waited(step.number, round(step.waited_seconds, 7)))
         on_gpu = self._device.type == "cuda"
         self._events.write(
             "step",

@@ -10,6 +10,7 @@ from bench.wire.events import (
     Checkpoint,
     End,
     Evaluation,
+    Helped,
     Inherited,
     OffClock,
     Peaks,
@@ -19,6 +20,7 @@ from bench.wire.events import (
     Resumed,
     Start,
     Trained,
+    Waited,
 )
 
 STEP = np.dtype(
@@ -141,6 +143,8 @@ class RankEvents:
     peaks_so_far: Peaks | None = None
     probed: list[Probed] = field(default_factory=list)
     off_clock: list[OffClock] = field(default_factory=list)
+    helped: Helped | None = None
+    waited: list[Waited] = field(default_factory=list)
     inherited: Inherited | None = None
 
 

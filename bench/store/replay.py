@@ -126,6 +126,10 @@ def _take(fields: dict[str, Any], events: ev.Events, rank: ev.RankEvents) -> Non
             rank.off_clock.append(_checked(wire.OffClock, fields))
         case "inherited":
             rank.inherited = _checked(wire.Inherited, fields)
+        case "helped":
+            rank.helped = _checked(wire.Helped, fields)
+        case "waited":
+            rank.waited.append(_checked(wire.Waited, fields))
         case "trained":
             rank.trained = _checked(wire.Trained, fields)
         case "peaks":

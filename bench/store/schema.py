@@ -104,6 +104,8 @@ class Probe(Stored):
     """The peak rate of matrix products in this precision, summed over the ranks."""
     observed: Observation | None = None
     """What the probe of a script saw, beyond the figures of `steps`."""
+    has_helpers: bool = False
+    """Whether a script had work in the background, for which it may have to wait."""
 
 
 class Origin(Stored):

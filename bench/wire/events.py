@@ -46,6 +46,21 @@ class OffClock:
 
 
 @dataclass(frozen=True)
+class Helped:
+    """By this step, a script had threads, processes or streams that may work in the background."""
+
+    step: int
+
+
+@dataclass(frozen=True)
+class Waited:
+    """How long a script's training thread was blocked, outside backward passes and updates."""
+
+    step: int
+    seconds: float
+
+
+@dataclass(frozen=True)
 class Inherited:
     """A script started from what an earlier launch had left behind."""
 

@@ -28,6 +28,9 @@ class ObserverConfig:
     baseline: str | None = None
     """Set in a probe: the folder in which the first script leaves its weights and rows."""
     keeps_autocast: bool = False
+    measures_waits: bool = False
+    traces: bool = False
+    """Whether each rank saves a profiler trace in `folder`."""
 
 
 @dataclass

@@ -113,7 +113,7 @@ def _run(config: RankConfig, rank: int, scratch: Path, channel: Channel, events:
     if train_data is not None:
         steps = loop.steps(config, runner, train_data, recorder, requests)
         if config.trace_folder:
-            steps = traced(steps, f"{config.trace_folder}/rank-{rank}.trace.json.gz")
+            steps = traced(steps, config.trace_folder, rank)
         runner.train(steps)
     else:
         requests.until_granted()

@@ -3,20 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from typing import TypeVar
 
 from torch import profiler
 
 from bench.wire.rank_config import SKIPPED_STEPS, TRACED_STEPS
-from bench.worker.protocol import Step
+
+Step = TypeVar("Step")
 
 
-def traced(steps: Iterable[Step], path: str) -> Iterator[Step]:
-    schedule = profiler.schedule(wait=SKIPPED_STEPS - 1, warmup=1, active=TRACED_STEPS, repeat=1)
-    with profiler.profile(
-        schedule=schedule,
+def tracer(folder: str, rank: int, steps_done: int = 0) -> profiler.profile:
+    wait = SKIPPED_STEPS - steps_done - 1
+    path = f"{folder}/rank-{rank}.trace.json.gz"
+    return profiler.profile(
+        schedule=profiler.schedule(wait=wait, warmup=1, active=TRACED_STEPS, repeat=1),
         record_shapes=True,
         on_trace_ready=lambda trace: trace.export_chrome_trace(path),
-    ) as trace:
+    )
+
+
+def traced(steps: Iterable[Step], folder: str, rank: int) -> Iterator[Step]:
+    with tracer(folder, rank) as trace:
         for step in steps:
             yield step
             trace.step()
