@@ -1,63 +1,100 @@
-"""Keeps secrets out of results, reports and messages. docs/results.md says which are found."""
+"""Keeps secrets out of logs, results and messages. docs/results.md says which are found."""
 
+import html
+import itertools
+import json
 import os
 import re
 import shlex
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from urllib import parse
 
-REDACTED = "<redacted>"
+from bench import secret_patterns
+from bench.secret_patterns import REDACTED as REDACTED
+from bench.secret_patterns import Span, is_ordinary, is_secret
+
 _SHORTEST = 6
 """A shorter value is hidden only where it is named, or ordinary words would go with it."""
-_WORDS = r"token|secret|passw(?:or)?d|passphrase|credentials?"
-_WORDS += r"|(?:api|access|secret|private|wandb)[-_]?key"
-_OF_A_MODEL = r"pad|eos|bos|unk|sep|cls|mask|special|start|end|per|max|min"
-_NOT_SECRET = rf"(?![\w.-]{{0,60}}(?<![a-z])(?:{_OF_A_MODEL})[-_]?token)"
-_NAME = rf"{_NOT_SECRET}(?:[\w.-]{{0,60}}?(?:{_WORDS})|(?:(?:db|proxy|basic)[-_]?)?(?:pass|auth))"
-_VALUE = r"""(?P<secret>(?<=")[^"]+|(?<=')[^']+|[^\s"',&<-][^\s"',&]*)"""
-_PATTERNS = [
-    re.compile(pattern, re.IGNORECASE)
-    for pattern in (
-        rf"""(?<![\w-])--?{_NAME}(?:=|\s+)["']?{_VALUE}""",
-        rf"""(?<![\w.-])(?:{_NAME}|sig|signature|x-amz-signature)=["']?{_VALUE}""",
-        rf"""["']{_NAME}["']\s*:\s*["']{_VALUE}""",
-        rf"""\b(?:authorization:\s*\w+|x-{_NAME}:)\s+{_VALUE}""",
-        r"""://[^\s/:@]*:(?!\d+/)(?P<secret>[^\s/<][^\s@]{0,500}(?:@[^\s/]{0,500})?)@""",
-        r"""://(?P<secret>[\w-]{20,})@""",
-        r"""\bBearer\s+(?P<secret>[\w.~+/=-]{8,})""",
-        r"""(?-i:\b(?P<secret>(?:hf|ghp|gho|github_pat)_[A-Za-z0-9]{20,}\w*))""",
-    )
-]
-_SWITCHES = ("true", "false", "none", "yes", "no")
-_known: set[str] = set()
+_SECRET_VARIABLE = re.compile(
+    r"(?i)(\w*(token|secret|passw(or)?d|passphrase|credentials?|apikey)|(\w*_)?(key|pass|pwd|auth))"
+    r"(_\w*)?"
+)
+known: set[bytes] = set()
+"""The secrets that programs were given, in each spelling that they may be printed in."""
 
 
 def remember(command: str, variables: Mapping[str, str]) -> None:
     """Notes the secrets that a program is given, so that they are hidden if it prints them."""
+    words = [command]
+    with suppress(ValueError):
+        words = shlex.split(command)
+    values = list(_secret_arguments(words))
     for name, value in variables.items():
-        if re.fullmatch(rf"(?i)(?:\w*(?:{_WORDS})|(?:\w*_)?(?:key|pass|pwd|auth))(?:_\w*)?", name):
-            _known.update([value] * (len(value) >= _SHORTEST and not value.startswith("/")))
-    for text in (command, *variables.values()):
-        found = (match["secret"] for pattern in _PATTERNS for match in pattern.finditer(text))
-        _known.update(secret for secret in found if len(secret) >= _SHORTEST)
+        if _SECRET_VARIABLE.fullmatch(name) and not is_ordinary(name) and value[:1] != "/":
+            values.append(value)
+    for text in map(os.fsencode, (*words, *variables.values())):
+        values += (os.fsdecode(text[start:end]) for start, end in secret_patterns.find(text))
+    for value in values:
+        # A log is redacted line by line, and a password in a URL is used without its % escapes.
+        for part in {value, *value.splitlines(), parse.unquote(value)}:
+            if len(part.strip()) >= _SHORTEST:
+                twice = (again for once in _spellings(part.strip()) for again in _spellings(once))
+                known.update(map(os.fsencode, twice))
+
+
+def _secret_arguments(words: Sequence[str]) -> Iterator[str]:
+    """Only here is it certain where a value with spaces, quotes or commas ends."""
+    for word, following in itertools.pairwise([*words, ""]):
+        name, equals, value = word.partition("=")
+        if not equals and name.startswith("-") and not following.startswith("-"):
+            value = following
+        if re.fullmatch(r"\+*[\w.-]+", name) and is_secret(name, value):
+            yield value
+
+
+def _spellings(value: str) -> set[str]:
+    """Returns the value as it is, and as Python, JSON, URLs, HTML and shells quote it."""
+    raw = os.fsencode(value)
+    return {
+        value,
+        repr(value)[1:-1],
+        repr(f'{value}"')[1:-2],  # inside a text with both kinds of quotes
+        ascii(value)[1:-1],
+        repr(raw)[2:-1],
+        json.dumps(value)[1:-1],
+        json.dumps(value, ensure_ascii=False)[1:-1],
+        parse.quote(raw),
+        parse.quote(raw, safe=""),
+        parse.quote_plus(raw),
+        html.escape(value),
+        value.replace("'", """'"'"'"""),
+        value.replace("'", r"'\''"),
+        re.sub(r"[^\w@%+=:./-]", r"\\\g<0>", value),
+    }
 
 
 def hide(text: str) -> str:
     """Replaces the values that were remembered, and whatever else looks like a secret."""
+    return hide_bytes(text.encode(errors="surrogatepass")).decode(errors="surrogatepass")
 
-    def replaced(match: re.Match[str]) -> str:
-        start, end = (position - match.start() for position in match.span("secret"))
-        is_switch = match["secret"].lower() in _SWITCHES
-        return match[0] if is_switch else match[0][:start] + REDACTED + match[0][end:]
 
-    known = sorted(_known, key=len, reverse=True)
-    for secret in (each for each in known if " " in each):  # a pattern would take only one word
-        text = text.replace(secret, REDACTED)
-    for pattern in _PATTERNS:
-        text = pattern.sub(replaced, text)
-    for secret in known:
-        text = text.replace(secret, REDACTED)
-    return text
+def hide_bytes(text: bytes) -> bytes:
+    pieces: list[bytes] = []
+    done = 0
+    for start, end in sorted([*secret_patterns.find(text), *_find_known(text)]):
+        if start > done or not pieces:
+            pieces += [text[done:start], REDACTED.encode()]
+        done = max(done, end)
+    return b"".join([*pieces, text[done:]])
+
+
+def _find_known(text: bytes) -> Iterator[Span]:
+    for secret in (each for each in known if each in text):
+        pattern = re.escape(secret)
+        if secret.isdigit():  # the same digits in a loss or a time are no secret
+            pattern = rb"(?<![\d.])%b(?!\.?\d)" % pattern
+        yield from (match.span() for match in re.finditer(pattern, text))
 
 
 def is_hidden_form(hidden: str, command: str) -> bool:
@@ -74,17 +111,3 @@ def is_hidden_form(hidden: str, command: str) -> bool:
     match = re.fullmatch(pattern, unquoted(command))
     # A secret may hold spaces, but one that runs into the next argument would hide a new argument.
     return match is not None and all(any(each in word for word in words) for each in match.groups())
-
-
-def scrub(log: Path) -> None:
-    """Replaces the remembered values in a file."""
-    if not _known:
-        return
-    secrets = sorted(map(os.fsencode, _known), key=len, reverse=True)
-    pattern, draft = re.compile(b"|".join(map(re.escape, secrets))), log.with_suffix(".draft")
-    with log.open("rb") as lines:
-        if any(map(pattern.search, lines)):
-            lines.seek(0)
-            with draft.open("wb") as file:
-                file.writelines(pattern.sub(REDACTED.encode(), line) for line in lines)
-            draft.replace(log)

@@ -15,7 +15,7 @@ from bench.importers import columns, reading, step_lines
 from bench.importers.protocol import LoggedRun
 from bench.importers.storing import check_given, write_log_events
 from bench.jobs.arms import Arm, refuse_if_empty
-from bench.launch import process
+from bench.launch import logs, process
 from bench.launch.arm import ExperimentState, Plan, PlannedArm
 from bench.launch.live_run import LiveRun
 from bench.launch.program import ProcessTree, Program
@@ -133,13 +133,15 @@ class _CommandRun(LiveRun):
             if code := self._execute(output, tick):
                 tail = process.last_lines(output, 3)
                 raise BenchError(f"the command exited with code {code} (see {output})\n{tail}")
+            if logs.catch_up(output) and not self._arm.log:
+                raise BenchError(f"the end of the output is not in {output}. Is the disk full?")
             write_log_events(self.folder, self._read_log(started_at))
         except (BenchError, OSError) as problem:
             self.end("failed", str(problem), "killed" if process.ended_from_outside(code) else None)
         self.end("completed")
 
     def _execute(self, output: Path, tick: Tick) -> int:
-        began, tree = time.monotonic(), ProcessTree(self._arm.program, output)
+        tree, began = ProcessTree(self._arm.program, output), time.monotonic()
         samples = EventFile(self.folder / "events/host-0.jsonl")
         self.sampler = Sampler(samples, [], self._nvml, shares_devices=False)
         try:
@@ -170,7 +172,8 @@ class _CommandRun(LiveRun):
                 f"the command did not write {source}, so that is an earlier run's. Check log=."
             )
         if arm.log and source.is_file():
-            shutil.copy(source, self.folder / "logs/read.log")  # the next repeat may overwrite it
+            with source.open("rb") as file, logs.open_log(self.folder / "logs/read.log") as copy:
+                shutil.copyfileobj(file, copy)  # the next repeat may overwrite it
         runs = [run for each in found for run in each.runs]
         last = next((run for run in reversed(runs) if run.steps), runs[-1])
         return replace(last, shows_launches=True)

@@ -10,6 +10,7 @@ from typing import Any
 
 from bench.errors import BenchError
 from bench.launch import process
+from bench.launch.logs import open_log
 from bench.launch.scratch import ScratchFolder
 from bench.textfile import expanded
 
@@ -43,7 +44,7 @@ class Environment:
                 [function, arguments, str(output)],
                 plugins=plugins,
             ).command()
-            with log.open("wb") as file:
+            with open_log(log) as file:
                 try:
                     child = process.start(command, file, env=OFFLINE_ENV | dict(self.variables))
                 except OSError as error:

@@ -9,6 +9,7 @@ from bench import redaction, units
 from bench.collect import limits
 from bench.collect.progress import Follower, RunProgress
 from bench.collect.sampler import Sampler
+from bench.launch import logs
 from bench.launch.rank_group import Tick
 from bench.store.replay import pack
 from bench.wire.events import End, EventFile, Status
@@ -100,9 +101,7 @@ class LiveRun(ABC):
             if self.sampler:
                 self.sampler.close()
         pack(self.folder)
-        for log in self.folder.glob("logs/*.log"):
-            with suppress(OSError):
-                redaction.scrub(log)
+        logs.catch_up_all(self.folder)
 
     def _record_throttling(self) -> None:
         now, then = limits.throttled_periods(), self._periods

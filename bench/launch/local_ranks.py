@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import psutil
 
-from bench.launch import fork_server, process
+from bench.launch import fork_server, logs, process
 from bench.launch.scratch import ScratchFolder
 from bench.launch.spec import LaunchSpec
 from bench.wire.messages import Cause, Failed, Idle, Message, Proceed, RankRequest, decode
@@ -78,7 +78,6 @@ class LocalRanks:
         else:
             (self.scratch / "meeting").mkdir()
         (self.scratch / "config.json").write_text(json.dumps(dataclasses.asdict(config)))
-        (self._folder / "logs").mkdir(exist_ok=True)
         plugins = [function, config.runner, config.workload]
         plugins.append(config.job.get("task_class") or function)
         start = fork_server.start if config.forkable else process.start_call
@@ -89,7 +88,7 @@ class LocalRanks:
             arguments = [str(self.scratch), rank, theirs.fileno(), str(events)]
             cores = spec.controls.cores[local] if spec.controls.cores else ()
             call = process.Call(spec.environment.python, function, arguments, plugins, cores)
-            with theirs, (self._folder / _log(rank)).open("wb") as log:
+            with theirs, logs.open_log(self._folder / _log(rank)) as log:
                 self.attach(rank, start(call, log, spec.variables, theirs.fileno()), ours)
 
     def attach(self, rank: int, child: process.Child, connection: socket.socket) -> None:
@@ -139,13 +138,19 @@ class LocalRanks:
 
     def stacks(self, first: Sequence[int]) -> dict[int, str]:
         """Has every rank log its stacks. Returns the main thread's for the ranks in `first`."""
-        logs = {rank: self._folder / _log(rank) for rank in self._processes}
-        sizes = {rank: log.stat().st_size for rank, log in logs.items()}
+        files = {rank: self._folder / _log(rank) for rank in first if rank in self._processes}
+        logs.catch_up_all(self._folder)
+        sizes = {rank: file.stat().st_size for rank, file in files.items()}
         for child in self._processes.values():
             os.kill(child.pid, signal.SIGUSR2)
         self.resume()
         time.sleep(_STACK_SECONDS)
-        dumps = {rank: logs[rank].read_bytes()[sizes[rank] :] for rank in first if rank in logs}
+        logs.catch_up_all(self._folder)
+        dumps = {}
+        for rank, file in files.items():
+            with file.open("rb") as log:
+                log.seek(sizes[rank])
+                dumps[rank] = log.read()
         return {rank: main_thread(dump.decode(errors="replace")) for rank, dump in dumps.items()}
 
     def stop(self) -> None:
@@ -179,6 +184,7 @@ class LocalRanks:
         for each in self._sockets.values():
             each.close()
         self._processes, self._sockets, self._busy = {}, {}, set()
+        logs.catch_up_all(self._folder)
 
     def close(self) -> None:
         self.kill()

@@ -17,6 +17,7 @@ from typing import IO, Any, Protocol
 import psutil
 
 from bench.errors import BenchError
+from bench.launch import logs
 from bench.redaction import hide
 
 _WORKER = Path(__file__).parent.parent / "worker"
@@ -165,9 +166,11 @@ def ended_from_outside(code: int | None) -> bool:
 
 
 def last_lines(log: Path, count: int = 15) -> str:
+    unwritten = logs.catch_up(log)
     with log.open("rb") as file:
         file.seek(max(0, log.stat().st_size - 16_000))
-        return hide("\n".join(file.read().decode(errors="replace").strip().splitlines()[-count:]))
+        text = (file.read(16_000) + unwritten)[-16_000:].decode(errors="replace")
+    return hide("\n".join(text.strip().splitlines()[-count:]))
 
 
 def tell_reaper(line: str) -> None:

@@ -17,6 +17,7 @@ from bench import redaction
 from bench.errors import BenchError, suggest
 from bench.jobs.arms import Arm, refuse_if_empty
 from bench.launch import process
+from bench.launch.logs import open_log
 from bench.textfile import expanded
 from bench.worker.reaper import marked
 
@@ -77,8 +78,7 @@ class ProcessTree:
         self._mark = f"BENCH_LAUNCH={token}"
         process.tell_reaper(f"+{self._mark}")
         env = {"PYTHONUNBUFFERED": "1", **program.env, **(variables or {}), "BENCH_LAUNCH": token}
-        log.parent.mkdir(parents=True, exist_ok=True)
-        with log.open("wb") as file:
+        with open_log(log) as file:
             self._child = process.start(program.words, file, env=env, cwd=program.folder)
 
     def wait(self, seconds: float) -> int | None:

@@ -69,7 +69,7 @@ def test_a_password_or_token_in_an_address_is_hidden_whole(before):
 
 
 def test_a_printed_secret_is_hidden_with_its_spaces_and_under_a_run_together_name(monkeypatch):
-    monkeypatch.setattr(redaction, "_known", set())
+    monkeypatch.setattr(redaction, "known", set())
     redaction.remember("x --password 'two words'", {"PGPASSWORD": SECRET, "PWD": "/home/me"})
     printed = f"--password two words and {SECRET} in /home/me"
     assert redaction.hide(printed) == "--password <redacted> and <redacted> in /home/me"
