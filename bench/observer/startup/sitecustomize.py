@@ -1,7 +1,7 @@
 """Python runs this file at start-up, because bench has put its folder first on PYTHONPATH.
 
-It starts the observer once torch has been imported. Any Python that a launch starts reads it, so it
-uses only syntax that old versions understand.
+It holds back what the script would publish, and starts the observer once torch has been imported.
+Any Python that a launch starts reads it, so it uses only syntax that old versions understand.
 """
 
 import importlib.machinery
@@ -25,8 +25,8 @@ class _AfterImport:
         self._searching: Any = set()
 
     def register(self, name: str, function: Any) -> None:
-        if name in self._waiting:
-            self._waiting[name].append(function)
+        if name in self._waiting or name not in sys.modules:
+            self._waiting.setdefault(name, []).append(function)
         else:
             function(sys.modules[name])
 
@@ -87,6 +87,8 @@ def _main() -> None:
         (scratch / f"python-{os.getpid()}").touch()
         finder = _AfterImport()
         sys.meta_path.insert(0, finder)
+        for name, function in importlib.import_module("bench_publishing").AFTER_IMPORT:
+            finder.register(name, function)
         finder.register("torch", lambda _: _start_observer(scratch, finder))
     _run_the_environments_own()
 
