@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 from bench.errors import BenchError
 
 UNKNOWN = "-"
+_COLOUR = re.compile(r"\x1b\[[\d;]*m")
 _SECONDS = {"s": 1, "m": 60, "h": 3600}
 
 
@@ -107,4 +108,4 @@ def parse_duration(text: str) -> float:
 
 def printable(text: str) -> str:
     """Blank out the control characters, which a terminal would obey, in text from outside."""
-    return "".join(c if c.isprintable() or c == "\n" else " " for c in text)
+    return re.sub(r"[^ -~\n]", lambda c: c[0] if c[0].isprintable() else " ", _COLOUR.sub("", text))

@@ -30,7 +30,7 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
 
 
 def exit_with(text: str, code: int) -> NoReturn:
-    click.echo(text.removesuffix("\n"))
+    say(text.removesuffix("\n"))
     sys.exit(int(code))
 
 

@@ -33,7 +33,7 @@ def resume(path: Path, cluster: Any, **given: Any) -> None:
     from bench.report import terminal
 
     def show(outcome: Any) -> None:
-        click.echo(terminal.findings(outcome.group, outcome.folder))
+        output.say(terminal.findings(outcome.group, outcome.folder))
 
     if cluster.submits:
         output.exit_with(*cluster.submit("resume", workflow.find_experiments(path)[-1].parent))
@@ -41,5 +41,5 @@ def resume(path: Path, cluster: Any, **given: Any) -> None:
         text, failed = tuning_answer(tune.resume(folder))
         if folder == path.absolute():
             output.exit_with(text, failed)
-        click.echo(text)
+        output.say(text)
     sys.exit(0 if workflow.resume(path, workflow.ResumeOptions(**given), cluster, show) else 1)

@@ -10,6 +10,7 @@ from pathlib import Path
 import jinja2
 from matplotlib.figure import Figure
 
+from bench import units
 from bench.analysis.groups import Group, groups
 from bench.analysis.results import Skip, load_results
 from bench.analysis.summary import Result
@@ -100,8 +101,9 @@ def report_on(
         _remove_old_charts(out)
         sections = [_section(group, n, out, price) for n, group in enumerate(found, 1)]
         context = {"sections": sections, "runs": tables.runs(results), "skipped": skipped}
+        page = _templates(html=True).get_template("index.html.j2").render(context)
         for name, text in {
-            "index.html": _templates(html=True).get_template("index.html.j2").render(context),
+            "index.html": units.printable(page),
             "report.md": _templates(html=False).get_template("report.md.j2").render(context),
             "summary.json": plain.summaries_json(results),
             "summary.csv": plain.summaries_csv(results),

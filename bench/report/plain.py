@@ -48,7 +48,7 @@ def flat(result: Result) -> dict[str, Any]:
 
 def summaries_csv(results: Iterable[Result]) -> str:
     """Writes a row for each run. An unknown figure is an empty cell."""
-    rows = [{key: _no_formula(v) for key, v in flat(result).items()} for result in results]
+    rows = [{_cell(key): _cell(v) for key, v in flat(result).items()} for result in results]
     text = io.StringIO()
     writer = csv.DictWriter(text, list(dict.fromkeys(key for row in rows for key in row)))
     writer.writeheader()
@@ -67,10 +67,12 @@ def markdown_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
 
-def _no_formula(value: Any) -> Any:
-    """Quotes a cell that a spreadsheet would otherwise run as a formula."""
-    risky = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
-    return f"'{value}" if risky else value
+def _cell(value: Any) -> Any:
+    """Blanks control characters, and quotes what a spreadsheet would run as a formula."""
+    if not isinstance(value, str):
+        return value
+    text = units.printable(value)
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
 
 
 def _finite(value: Any) -> Any:

@@ -87,7 +87,7 @@ def as_junit(comparisons: Sequence[Comparison]) -> str:
     tags = {"regression": "failure", "invalid": "error", "inconclusive": "skipped"}
     root = ElementTree.Element("testsuites", name="bench")
     for comparison in comparisons:
-        name = units.printable(_name(comparison))
+        name = _name(comparison)
         suite = ElementTree.SubElement(root, "testsuite", name=name)
         for outcome in comparison.outcomes:
             metric = outcome.metric.name
@@ -95,7 +95,7 @@ def as_junit(comparisons: Sequence[Comparison]) -> str:
             if tag := tags.get(outcome.verdict):
                 message = ", ".join(wording.outcome_cells(outcome))
                 detail = ElementTree.SubElement(case, tag, message=message)
-                detail.text = units.printable("\n".join(remarks(comparison)))
+                detail.text = "\n".join(remarks(comparison))
     counts = {"tests": "testcase", "failures": "failure", "errors": "error", "skipped": "skipped"}
     for element in (root, *root):
         for attribute, tag in counts.items():
@@ -104,7 +104,7 @@ def as_junit(comparisons: Sequence[Comparison]) -> str:
     for element in (root, *root, *root.iter("testcase")):
         element.set("time", "0")  # some readers need it
     ElementTree.indent(root)
-    return ElementTree.tostring(root, "unicode", xml_declaration=True) + "\n"
+    return units.printable(ElementTree.tostring(root, "unicode", xml_declaration=True)) + "\n"
 
 
 def _data(comparison: Comparison) -> dict[str, Any]:

@@ -169,6 +169,26 @@ def test_a_label_stays_text(tmp_path):
     assert "<script>" in ElementTree.parse(out / "j.xml").find("testsuite").get("name")
 
 
+def test_no_control_character_is_written_or_shown(tmp_path):
+    dirt = "\x00\x07\x1b\r\x7f\x9b\u202e\udc80"
+    write_run(tmp_path, "a")
+    write_run(tmp_path, "b", status="failed")
+    for file in [*tmp_path.rglob("run.json"), *tmp_path.rglob("launcher.jsonl")]:
+        text = file.read_text()
+        for word in ("it broke", MODEL):
+            text = text.replace(word, json.dumps(f"{dirt[:-1]}=1+{word}")[1:-1])
+        file.write_text(text.replace("rank 1: ", json.dumps(dirt[-1])[1:-1]))
+    out = report(tmp_path)
+    files = ["--junit", out / "junit.xml", "--markdown", out / "verdict.md"]
+    texts = [invoke("compare", tmp_path, "--baseline=a", *files, code=1).stdout]
+    texts.append(invoke("show", tmp_path).stdout)
+    texts += [file.read_bytes().decode() for file in out.iterdir() if file.suffix != ".png"]
+    for text in texts:
+        assert not set(dirt) & set(text.replace("\r\n", "\n"))
+    assert "it broke" in (out / "index.html").read_text()
+    assert "it broke" in (out / "summary.csv").read_text()
+
+
 def test_exports(tmp_path):
     write_experiment(tmp_path, [0.9, 0.95, 1.0])
 
