@@ -25,6 +25,7 @@ from bench.launch.arm import Plan
 from bench.launch.local_ranks import LocalRanks, RankFailed
 from bench.launch.runner_arm import PROBE_SETTINGS, RunnerArm
 from bench.launch.scratch import ScratchFolder
+from bench.redaction import hide
 from bench.store.replay import pids_by_gpu
 from bench.wire.events import EventFile
 from bench.wire.messages import Failed, Idle, Message, RankRequest
@@ -36,13 +37,13 @@ _CHUNK_BYTES = 2**18
 
 def serve(node: Node, make_plan: Callable[[], Plan], say: Callable[[str], None]) -> int:
     """Serves the coordinator until it exits, and returns its exit code."""
-    connection = node.connect(say)
+    connection = node.connect()
     try:
         try:
             plan, interface = make_plan(), node.interface_of(connection)
             answer = messages.HostPlan(essentials(plan), plan.host.model_dump())
         except BenchError as error:
-            connection.send_last(messages.Exit(error.exit_code, str(error)))
+            connection.send_last(messages.Exit(error.exit_code, hide(str(error))))
             raise
         with suppress(ConnectionLost):  # a coordinator that has exited has said why
             connection.send(answer)
@@ -249,9 +250,9 @@ class _HostLaunch:
             action(*arguments)
         except (RankFailed, BenchError, OSError) as error:
             self._failed = True
-            self._agent.say(f"{self._start_message.title} failed: {error}")
+            self._agent.say(f"{self._start_message.title} failed: {hide(str(error))}")
             cause = error.cause if isinstance(error, RankFailed) else "host_lost"
-            self._send(Failed(str(error), cause))
+            self._send(Failed(hide(str(error)), cause))
 
     def _send_files(self) -> None:
         for path in sorted(self._folder.rglob("*")):

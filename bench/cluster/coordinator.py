@@ -18,6 +18,7 @@ from bench.exits import INTERRUPTED
 from bench.launch import interrupts
 from bench.launch.arm import Plan
 from bench.launch.spec import LaunchSpec
+from bench.redaction import hide
 from bench.store.schema import Host
 from bench.wire.messages import Message
 
@@ -95,7 +96,7 @@ def coordinating(
         done = Exit(0, "Done. Host 0 has the results.")
         last = done if coordinator.all_completed else Exit(1, _INCOMPLETE)
     except BenchError as error:
-        last = Exit(error.exit_code, str(error))
+        last = Exit(error.exit_code, hide(str(error)))
         raise
     except KeyboardInterrupt:
         last = Exit(INTERRUPTED, _INCOMPLETE)

@@ -25,7 +25,7 @@ class Hello(Message):
 @dataclass(frozen=True)
 class Welcome(Message):
     proof: str
-    """The coordinator's answer to the agent's challenge. It is empty if they share no secret."""
+    """The coordinator's answer to the agent's challenge."""
 
 
 @dataclass(frozen=True)

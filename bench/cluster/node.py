@@ -24,10 +24,8 @@ _GREETING_SECONDS = 20.0
 _GREETING_BYTES = 4096
 _SECRET_SECONDS = 300
 """A secret's file is valid for this much longer than the hosts may take to join."""
-_STRANGER = (
-    f"Host 0 does not accept this host's secret. Set {secret.VARIABLE} to one value on all hosts, "
-    "or set it on none and give them the same results folder."
-)
+_REFUSING_SECONDS = 3.0
+"""A host 0 without a secret stays this long after the first caller, to tell the others too."""
 
 
 @dataclass(frozen=True)
@@ -54,37 +52,44 @@ class Node:
     def accept_agents(self, say: Callable[[str], None]) -> list[Connection]:
         """On host 0, waits until every other host has connected. Strangers are turned away."""
         deadline, agents = time.monotonic() + self.join_seconds, dict[int, Connection]()
+        unproved_at: list[float] = []
         with self.listener() as listener:
             listener.settimeout(0.05)
             while absent := sorted(set(range(1, self.nodes)) - agents.keys()):
+                waited = time.monotonic() - unproved_at[0] if unproved_at else 0
+                if waited > _REFUSING_SECONDS and not agents and not self._secrets():
+                    raise BenchError(secret.UNSHARED)
                 if time.monotonic() > deadline:
                     raise self.absence(f"host {', '.join(map(str, absent))}")
                 with suppress(OSError):
                     # Each has a thread, so that one that stays silent holds up no other.
                     caller = Connection(listener.accept()[0], "", _GREETING_BYTES)
-                    Thread(target=self._admit, args=(caller, agents, say), daemon=True).start()
+                    arguments = (caller, agents, unproved_at, say)
+                    Thread(target=self._admit, args=arguments, daemon=True).start()
         return [agents[rank] for rank in sorted(agents)]
 
     def _admit(
-        self, caller: Connection, agents: dict[int, Connection], say: Callable[[str], None]
+        self,
+        caller: Connection,
+        agents: dict[int, Connection],
+        unproved_at: list[float],
+        say: Callable[[str], None],
     ) -> None:
+        """Adds the caller to `agents`, or the time to `unproved_at` if no secret is known here."""
         with suppress(ConnectionLost):
             caller.send(challenge := Challenge(secrets.token_hex(16)))
             if isinstance(hello := caller.next(_GREETING_SECONDS), Hello):
-                known, refusal = self._secrets(), _STRANGER
+                known, refusal = self._secrets(), secret.DIFFERENT
                 expected = hello.nodes == self.nodes and hello.node in range(1, self.nodes)
                 key = known.get(hello.node, "") if expected else ""
                 if not expected or hello.node in agents:
                     refusal = "Host 0 expects another --nnodes or --node-rank."
-                elif not known or (
-                    key and secret.is_proved(key, "agent", challenge.text, hello.proof)
-                ):
-                    caller.name, caller.limit = (
-                        f"host {hello.node} ({hello.name!s:.64})",
-                        MESSAGE_BYTES,
-                    )
-                    if not key:
-                        say(secret.UNSHARED)
+                elif not known:
+                    refusal = secret.UNSHARED
+                    unproved_at.append(time.monotonic())
+                elif secret.is_proved(key, "agent", challenge.text, hello.proof):
+                    caller.name = f"host {hello.node} ({hello.name!s:.64})"
+                    caller.limit = MESSAGE_BYTES
                     caller.send(Welcome(secret.proof(key, "coordinator", str(hello.challenge))))
                     if agents.setdefault(hello.node, caller) is caller:
                         return
@@ -92,20 +97,20 @@ class Node:
                 caller.send(Exit(2, refusal))
         caller.socket.close()
 
-    def connect(self, say: Callable[[str], None]) -> Connection:
+    def connect(self) -> Connection:
         """On any other host, reaches the coordinator."""
         deadline = time.monotonic() + self.join_seconds
         with self.offering_a_secret() as key:
             while time.monotonic() < deadline:
                 with suppress(OSError, ConnectionLost):
                     opened = socket.create_connection((self._resolved(), self.port), 5)
-                    if self._introduce(coordinator := Connection(opened, "host 0"), key, say):
+                    if self._introduce(coordinator := Connection(opened, "host 0"), key):
                         return coordinator
                     opened.close()
                 time.sleep(0.2)
         raise self.absence("host 0")
 
-    def _introduce(self, coordinator: Connection, key: str, say: Callable[[str], None]) -> bool:
+    def _introduce(self, coordinator: Connection, key: str) -> bool:
         if not isinstance(theirs := coordinator.next(_GREETING_SECONDS), Challenge):
             return False
         ours, proof = secrets.token_hex(16), secret.proof(key, "agent", theirs.text)
@@ -115,18 +120,14 @@ class Node:
         if not isinstance(answer, Welcome):
             return False
         if not secret.is_proved(key, "coordinator", ours, answer.proof):
-            if answer.proof or os.environ.get(secret.VARIABLE):
-                raise BenchError(
-                    f"Host 0 does not know this host's {secret.VARIABLE}. Set it there."
-                )
-            say(secret.UNSHARED)
+            raise BenchError(secret.DIFFERENT)
         return True
 
     def offering_a_secret(self) -> AbstractContextManager[str]:
         return secret.offered(self._secret_file(self.rank), self.join_seconds + _SECRET_SECONDS)
 
     def _secrets(self) -> dict[int, str]:
-        """Once one host is seen to share the folder, every host needs a secret."""
+        """Returns the secret of each other host for which one is known here."""
         given, seconds = os.environ.get(secret.VARIABLE), self.join_seconds + _SECRET_SECONDS
         found = {
             n: given or secret.read(self._secret_file(n), seconds) for n in range(1, self.nodes)

@@ -11,22 +11,24 @@ from pathlib import Path
 from bench.launch import process
 
 VARIABLE = "BENCH_CLUSTER_SECRET"
+_HOW = f"Make a secret once, with `openssl rand -hex 32`, and set {VARIABLE} to it on every host."
 UNSHARED = (
-    "The hosts share neither the results folder nor a secret, so anyone who can reach host 0 could "
-    f"join in a host's place. Set {VARIABLE} to one random value on all hosts."
+    f"Host 0 has no {VARIABLE} and found no secret in its results folder, so it cannot tell the "
+    f"other hosts from strangers. {_HOW}"
 )
+DIFFERENT = f"The joining host and host 0 do not have the same secret. {_HOW}"
 
 
 def proof(secret: str, role: str, challenge: str) -> str:
     """The role keeps one side's proof from being replayed as the other's."""
     message = f"{role} {challenge}".encode(errors="replace")
-    return hmac.new(os.fsencode(secret), message, "sha256").hexdigest() if secret else ""
+    return hmac.new(os.fsencode(secret), message, "sha256").hexdigest()
 
 
 def is_proved(secret: str, role: str, challenge: str, answer: object) -> bool:
-    return hmac.compare_digest(
-        proof(secret, role, challenge).encode(), ascii(answer)[1:-1].encode()
-    )
+    """Nothing proves an empty secret."""
+    expected = proof(secret, role, challenge).encode()
+    return bool(secret) and hmac.compare_digest(expected, ascii(answer)[1:-1].encode())
 
 
 def read(file: Path, seconds: float) -> str:

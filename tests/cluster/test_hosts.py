@@ -57,7 +57,8 @@ def on_both(hosts, folder, *arguments, second_env=None):
             meeting = ["--nnodes", 2, "--node-rank", node, "--master-addr", machines.ADDRESSES[0]]
             program = [*host.enter, "env", "-C", folder / f"host{node}", BENCH]
             log = folder / f"log{node}"
-            env = {"PYTHONPATH": FORKING} | ((node and second_env) or {})
+            env = {"PYTHONPATH": FORKING, "BENCH_CLUSTER_SECRET": "correct horse"}
+            env |= (node and second_env) or {}
             started.append(
                 stack.enter_context(
                     running(*arguments, *meeting, log=log, env=env, program=program)

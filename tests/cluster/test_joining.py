@@ -12,7 +12,7 @@ import pytest
 from bench.cluster import secret, slurm
 from bench.cluster.connection import Connection
 from bench.cluster.launchers import ClusterOptions
-from bench.cluster.messages import Challenge, Exit, Hello
+from bench.cluster.messages import Challenge, Exit, Hello, Welcome
 from bench.cluster.node import Node
 from bench.collect import limits, machine
 from bench.errors import BenchError
@@ -47,7 +47,7 @@ def test_a_client_without_the_secret_is_turned_away_and_the_hosts_still_meet(
             assert isinstance(challenge, Challenge)
             line.send(Hello(1, 2, "stranger", "c", secret.proof("guess", "agent", challenge.text)))
             assert isinstance(line.next(20), Exit)
-            second.connect(said.append).socket.close()
+            second.connect().socket.close()
         (agent,) = accepted.result(30)
         agent.socket.close()
     assert "stranger" not in agent.name and secret.UNSHARED not in said
@@ -55,13 +55,23 @@ def test_a_client_without_the_secret_is_turned_away_and_the_hosts_still_meet(
     assert not first.folder.exists()
 
 
-def test_hosts_that_share_nothing_meet_with_a_warning(first, tmp_path):
-    said = []
+def test_hosts_that_share_no_secret_both_refuse(first, tmp_path, monkeypatch):
+    monkeypatch.setattr("bench.cluster.node._REFUSING_SECONDS", 0.2)
     with ThreadPoolExecutor() as pool:
-        accepted = pool.submit(first.accept_agents, said.append)
-        replace(first, rank=1, folder=tmp_path / "own").connect(said.append).socket.close()
-        accepted.result(30)[0].socket.close()
-    assert said == [secret.UNSHARED] * 2
+        accepted = pool.submit(first.accept_agents, print)
+        with pytest.raises(BenchError, match="set BENCH_CLUSTER_SECRET to it on every host"):
+            replace(first, rank=1, folder=tmp_path / "own").connect()
+        assert str(accepted.exception(20)) == secret.UNSHARED
+
+
+def test_a_host_does_not_serve_a_coordinator_that_proves_nothing(first):
+    with ThreadPoolExecutor() as pool, first.listener() as listener:
+        joined = pool.submit(replace(first, rank=1).connect)
+        with listener.accept()[0] as caller:
+            line = Connection(caller, "host 1")
+            line.send(Challenge("c"))
+            line.send(Welcome(secret.proof("", "coordinator", line.next(20).challenge)))
+            assert str(joined.exception(20)) == secret.DIFFERENT
 
 
 def test_an_address_that_is_not_this_hosts_own_is_listened_for_everywhere(first):
