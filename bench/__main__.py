@@ -1,6 +1,9 @@
 """`python -m bench`."""
 
+import sys
+
+from bench import handover
 from bench.cli import main
 
 if __name__ == "__main__":
-    main(prog_name="bench")
+    main([*sys.argv[1:], *handover.received()], prog_name="bench")

@@ -29,14 +29,14 @@ _WORD = re.compile(r"\d{0,4}(?:[A-Z]{0,4}[a-z]{2,}+){0,4}[A-Za-z]?\d{0,4}|[A-Z]{
 _QUOTE = r"""'"'"'|""(?=\w)|\\{0,3}["']"""
 _QUOTED = r"""(?<=["'])(?!(?P=quote))(?>'"'"'|\\.|[^\\\r\n]){1,2000}?(?=(?P=quote)(?!\w|"'"'))"""
 # A comma or the like ends a value only where a space, a quote or the next name=value follows.
-_BARE = r"""(?:[^\s"',;&)\]}]|[,;&)\]}]++(?![\s"']|[\w.-]+=|$)){1,4000}+"""
+_BARE = r"""(?:[^\s"',;&)\]}]{1,200}+|[,;&)\]}]++(?![\s"']|[\w.-]+=|$)){1,40}+"""
 _SEPARATOR = r"""(?:\\{0,3}["'])?[ \t]{0,40}[:=][ \t]{0,40}|["'], (?=["'])|[ \t]+(?!-)"""
 _VALUE = rf"(?P<separator>{_SEPARATOR})(?P<quote>{_QUOTE})?(?P<secret>{_QUOTED}|{_BARE})"
 _NAME_CHARACTERS = (string.ascii_letters + string.digits + "_.-").encode()
 
 # Each key is the plain start of what is looked for, and its value a pattern for the rest.
 _ENDS_OF_NAMES = {
-    "token": "",
+    "token": r"(?![:=] ?\d+\.\d+[\s,\]])",  # a figure that is logged at every step is passed over
     "secret": "",
     "pass": "(?:word|wd|phrase)?",
     "pwd": "",

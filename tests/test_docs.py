@@ -175,8 +175,9 @@ def check_batch_script(words, lines):
     wanted.append(f"--nodes={value_of('--nnodes', words)}")
     assert {f"#SBATCH {option}" for option in wanted} <= set(lines)
     arms = [f"--stack={arm}" for arm in values_of("--stack", words)]
-    command = ["bench", "run", f"--job={value_of('--job', words)}", *arms, "--offline"]
-    assert lines[-1].endswith(" ".join(command))
+    arguments = [f"--job={value_of('--job', words)}", *arms, "--offline"]
+    assert lines[-2] == f"export BENCH_ARGUMENTS='{' '.join(arguments)}'"
+    assert lines[-1].endswith("bench run")
 
 
 def check_explain(words):

@@ -11,6 +11,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from bench import handover
 from bench.cache import cache_dir
 from bench.cluster import secret
 from bench.cluster.node import Node
@@ -84,8 +85,9 @@ def run(words: Sequence[str], wanted_nodes: int | None) -> int:
         del os.environ[name]
     if {"SLURM_MEM_PER_CPU", "SLURM_MEM_PER_GPU"} & os.environ.keys():
         os.environ.pop("SLURM_MEM_PER_NODE", None)  # srun refuses both, and the job has its limit
-    os.environ[secret.VARIABLE] = os.environ.get(secret.VARIABLE) or secrets.token_hex(32)
-    child = process.start_launcher([*command, *_PYTHON, *words])
+    shown, variables = handover.split(words)
+    variables[secret.VARIABLE] = os.environ.get(secret.VARIABLE) or secrets.token_hex(32)
+    child = process.start_launcher([*command, *_PYTHON, *shown], variables)
     pressed = False
 
     def relay(number: int, _: object) -> None:
@@ -118,8 +120,10 @@ def script(words: Sequence[str], name: str, log_folder: Path, arguments: Sequenc
     ]
     lines = ["#!/bin/sh", *(f"#SBATCH {directive}" for directive in directives)]
     lines.append(f"cd {shlex.quote(str(Path.cwd()))} || exit 2")
-    lines.append(f"export BENCH_CACHE={shlex.quote(str(cache_dir()))}")
-    return "\n".join([*lines, f"exec {shlex.join([*_PYTHON, *words])}", ""])
+    shown, variables = handover.split(words)
+    for variable, value in {"BENCH_CACHE": str(cache_dir()), **variables}.items():
+        lines.append(f"export {variable}={shlex.quote(value)}")
+    return "\n".join([*lines, f"exec {shlex.join([*_PYTHON, *shown])}", ""])
 
 
 def _quoted(option: re.Match[str]) -> str:

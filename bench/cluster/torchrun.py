@@ -12,6 +12,7 @@ from contextlib import nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 
+from bench import handover
 from bench.cluster.node import Node
 from bench.errors import BenchError, ExperimentError
 from bench.launch import interrupts, process
@@ -61,8 +62,9 @@ def run(wanted: Node, words: Sequence[str]) -> int:
         command += [f"--nnodes={wanted.nodes}", f"--node-rank={wanted.rank}"]
         command += [f"--master-addr={wanted.address}", f"--master-port={wanted.port}"]
         command += [f"--rdzv-conf=timeout={int(wanted.join_seconds) + 60}", f"--log-dir={scratch}"]
-        inner = process.Call(sys.executable, f"{__name__}:under_torchrun", [words, str(note)])
-        child = process.start_launcher([*command, "--no-python", *inner.command()])
+        shown, variables = handover.split(words)
+        inner = process.Call(sys.executable, f"{__name__}:under_torchrun", [shown, str(note)])
+        child = process.start_launcher([*command, "--no-python", *inner.command()], variables)
         try:
             return _wait(child, note, wanted)
         finally:

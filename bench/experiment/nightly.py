@@ -15,10 +15,11 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from bench import units
+from bench import handover, units
 from bench.checksums import file_sha256
 from bench.errors import BenchError
 from bench.jobs.arms import parse_arm, resupply_name
+from bench.redaction import hide
 from bench.textfile import read_text
 
 BENCH = [sys.executable, "-P", "-m", "bench"]
@@ -46,10 +47,12 @@ def rules_among(arguments: list[str]) -> list[str]:
 
 
 def call(command: list[Any], accept: tuple[int, ...] = (0,), capture: bool = False) -> str:
-    words = [str(word) for word in command]
-    done = subprocess.run(words, text=True, stdout=subprocess.PIPE if capture else None)
+    words, env = [str(word) for word in command], dict(os.environ)
+    if words[: len(BENCH)] == BENCH:
+        shown, variables = handover.split(words[len(BENCH) - 1 :])
+        words, env = [*BENCH[:-1], *shown], env | variables
+    done = subprocess.run(words, env=env, text=True, stdout=subprocess.PIPE if capture else None)
     if done.returncode not in accept:
-        # Only the start of the command: an arm's later words may hold a secret.
         raise Broken(f"`{shlex.join(words[:5])} ...` exited with {done.returncode}")
     return done.stdout
 
@@ -152,7 +155,7 @@ def run_night(
         details = (out / "verdict.md").read_text()
         publish(results, experiment, out)
     except (Broken, BenchError) as error:
-        verdict = f"invalid: {str(error).rstrip('.')}"
+        verdict = f"invalid: {units.printable(hide(str(error))).rstrip('.')}"
 
     today = datetime.datetime.now(datetime.timezone.utc).date().isoformat()
     nights = inconclusive_nights(state / "inconclusive-nights.json", verdict, today)

@@ -14,10 +14,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from bench import handover
 from bench.cluster.launchers import ClusterOptions
 from bench.errors import BenchError, ExperimentError
 from bench.exits import exit_on_error
 from bench.planning.request import RunOptions
+from bench.redaction import hide
 
 _MODULE = "bench.experiment.subprocess_run"
 
@@ -41,8 +43,14 @@ def check_in_subprocess(options: RunOptions) -> dict[str, Any]:
 
 def _call(workflow: str, options: RunOptions) -> _Result:
     mark, result = secrets.token_hex(8), _Result()
-    command = [sys.executable, "-P", "-m", _MODULE, workflow, mark, options.model_dump_json()]
-    child = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    words, variables = handover.split([_MODULE, workflow, mark, options.model_dump_json()])
+    child = subprocess.Popen(
+        [sys.executable, "-P", "-m", *words],
+        env=os.environ | variables,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
     with child:
         try:
             for line in child.stdout or ():
@@ -76,7 +84,7 @@ def _main(workflow: str, mark: str, options: str) -> None:
         cluster = ClusterOptions([_MODULE, workflow, mark, options])
         outcome = run(asked, cluster, lambda folder: tell(folder=str(folder)))
     except BenchError as error:
-        tell(error=str(error), has_runs=isinstance(error, ExperimentError))
+        tell(error=hide(str(error)), has_runs=isinstance(error, ExperimentError))
         raise
     print(terminal.findings(outcome.group, outcome.folder), flush=True)
     tell(has_runs=True)
@@ -84,4 +92,4 @@ def _main(workflow: str, mark: str, options: str) -> None:
 
 if __name__ == "__main__":
     with exit_on_error():
-        _main(*sys.argv[1:])
+        _main(sys.argv[1], *handover.received())

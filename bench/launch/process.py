@@ -112,11 +112,16 @@ def start_call(
     return start(call.command(), output, env=variables, pass_fds=[descriptor])
 
 
-def start_launcher(command: Sequence[str]) -> subprocess.Popen[bytes]:
+def start_launcher(command: Sequence[str], variables: Mapping[str, str]) -> subprocess.Popen[bytes]:
     """Starts srun or torchrun with bench's own output. The terminal's Ctrl-C does not reach it.
     When bench ends, only the launcher is killed, so that what it has started can clean up."""
     tied = Call(sys.executable, "os:execvp", [command[0], command])
-    return subprocess.Popen(tied.command(), stdin=subprocess.DEVNULL, start_new_session=True)
+    return subprocess.Popen(
+        tied.command(),
+        stdin=subprocess.DEVNULL,
+        env={**os.environ, **variables},
+        start_new_session=True,
+    )
 
 
 def end_with_bench(group: int) -> None:

@@ -126,8 +126,8 @@ def test_a_submission_checks_the_cache_and_its_dry_run_prints_the_script(tmp_pat
     assert "bench fetch" in invoke(*arguments, code=2).stderr
     lines = invoke(*arguments, "--dry-run").stdout.splitlines()
     assert {"#SBATCH --nodes=2", "#SBATCH --gpus-per-node=4"} <= set(lines)
-    assert shlex.split(lines[-1])[5:] == [
-        "run",
+    assert lines[-1].endswith(" -m bench run")
+    assert shlex.split(shlex.split(lines[-2])[1].removeprefix("BENCH_ARGUMENTS=")) == [
         "--job=smoke",
         "--stack=ddp:env.MY_TOKEN=<redacted>,label=it's",
         f"--out={tmp_path / 'results'}",

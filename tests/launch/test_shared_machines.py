@@ -5,12 +5,15 @@ import os
 import shutil
 import signal
 import subprocess
+import sys
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import huggingface_hub.constants
+import psutil
 import pyarrow.parquet
 import pytest
 
@@ -24,6 +27,7 @@ from bench.store import checkpoints
 from tests.commands import (
     BENCH,
     ROOT,
+    alive,
     bench,
     events,
     invoke,
@@ -116,6 +120,26 @@ def test_a_secret_that_a_failing_program_prints_is_nowhere(tmp_path, kind):
     other = {"BENCH_ARM1_RUN": f"{command} --lr 2"}
     assert "have changed: the command" in bench(*again, env=other, code=2).stderr
     bench(*again, env={"BENCH_ARM1_RUN": command}, code=1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("way", ["api", "torchrun"])
+def test_no_secret_is_in_a_childs_arguments_or_on_disk_when_all_is_killed(tmp_path, way):
+    (tmp_path / "talk.sh").write_text('echo "got $DB $BENCH_ARGUMENTS."; sleep 300')
+    arm = f"command:run=sh talk.sh,cwd={tmp_path},env.DB=postgres://me:{SECRET}@db"
+    program = [BENCH, "run", "--stack", arm, "--out", tmp_path, "--launcher=torchrun"]
+    if way == "api":
+        program = [sys.executable, "-c", f"import bench; bench.run({arm!r}, out='{tmp_path}')"]
+    with running(log=tmp_path / "log", program=program) as process:
+        log = wait_for(lambda: next(tmp_path.glob("*/*/logs/output.log"), None))
+        assert wait_for(log.read_text) == "got postgres://me:<redacted>@db .\n"
+        family = process.children(recursive=True)
+        arguments = [each.cmdline() for each in family if alive(each)]
+        for each in process, *family:
+            with suppress(psutil.NoSuchProcess):
+                each.kill()
+    assert SECRET not in str(arguments)
+    assert not any(SECRET.encode() in f.read_bytes() for f in tmp_path.rglob("*") if f.is_file())
 
 
 def test_a_cache_entry_is_as_readable_as_its_folder_and_a_cut_off_file_is_named(tmp_path):
