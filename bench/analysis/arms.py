@@ -32,6 +32,30 @@ class ArmRuns:
         return [run for run in self.runs if run.completed]
 
     @property
+    def whole(self) -> list[Result]:
+        """The completed runs that no budget shortened."""
+        return [run for run in self.completed if not run.training.shortened]
+
+    @property
+    def scored(self) -> list[Result]:
+        """The runs that give the arm's scores: those of the whole job, or else the longest."""
+        scored = [run for run in self.completed if run.scores.quality]
+        if whole := [run for run in scored if not run.training.shortened]:
+            return whole
+        longest = max((run.training.steps or 0 for run in scored), default=0)
+        return [run for run in scored if run.training.steps == longest]
+
+    @property
+    def for_totals(self) -> "ArmRuns":
+        """Leaves out shortened runs beside whole ones, for figures that grow with the length."""
+        return replace(self, runs=tuple(self.whole)) if self.whole else self
+
+    @property
+    def projected_seconds(self) -> Interval | None:
+        """The whole job's training time, where no run has measured it."""
+        return self.for_totals.figure(lambda run: run.timing.projected_train_seconds)
+
+    @property
     def experiment(self) -> str | None:
         return self.runs[0].experiment if self.runs else None
 
@@ -56,11 +80,11 @@ class ArmRuns:
 
     def score(self, name: str) -> Interval | None:
         """Repeats of one seed give one score, so only distinct seeds make an interval."""
-        scores = list(scores_by_seed(self.completed, name).values())
+        scores = list(scores_by_seed(self.scored, name).values())
         if not scores:
             return None
         found = intervals.mean(scores)
-        limits = _RANGES.get(self.runs[0].record.recipe.get("task", ""), _PERCENTAGES).get(name)
+        limits = score_range(self.runs[0], name)
         if limits and found.low is not None and found.high is not None:
             return Interval(found.estimate, max(found.low, limits[0]), min(found.high, limits[1]))
         return found
@@ -68,7 +92,7 @@ class ArmRuns:
     @property
     def seconds_to_target(self) -> Interval | None:
         """The interval is over seeds, since the seed decides when the target is met."""
-        by_seed = _by_seed(self.completed, lambda run: run.scores.seconds_to_target or None)
+        by_seed = _by_seed(self.whole, lambda run: run.scores.seconds_to_target or None)
         means = [geometric_mean(seconds) for seconds in by_seed.values()]
         return intervals.geometric_mean(means) if means else None
 
@@ -83,6 +107,11 @@ class ExperimentRuns:
     @property
     def runs(self) -> list[Result]:
         return [run for arm in self.arms.values() for run in arm.runs]
+
+
+def score_range(run: Result, name: str) -> tuple[int, int] | None:
+    """The least and the most that a score can be, where that is known."""
+    return _RANGES.get(run.record.recipe.get("task", ""), _PERCENTAGES).get(name)
 
 
 def scores_by_seed(runs: Iterable[Result], name: str) -> dict[int | None, float]:

@@ -71,10 +71,16 @@ def groups(results: Iterable[Result], baseline: str | None = None) -> list[Group
 
 
 def _example(experiment: ExperimentRuns) -> Result:
-    """Prefers a run of bench's own loop, on the most hosts: a sweep's first arm uses only one."""
+    """Prefers a run of bench's own loop, on the most hosts: a sweep's first arm uses only one.
+    An experiment counts as shortened only if it has no run of the whole job."""
     return min(
         experiment.runs,
-        key=lambda run: (bool(run.record.origin), not run.record.recipe, -len(run.record.hosts)),
+        key=lambda run: (
+            bool(run.record.origin),
+            not run.record.recipe,
+            -len(run.record.hosts),
+            run.training.shortened,
+        ),
     )
 
 

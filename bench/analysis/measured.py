@@ -89,15 +89,17 @@ def _training(run: Run, steps: Steps, goal: Goal) -> Training:
     final_loss = float(steps.table["loss"][-1]) if len(steps) else math.nan
     early = run.status == "completed" and len(steps) < (record.planned_steps or 0)
     job_steps = len(steps) if early and record.observed else record.job_steps
+    stopped_by = goal.stop(events.evaluations) if early else None
+    cut_by_deadline = early and not (stopped_by or record.observed or events.damage)
     return Training(
         steps=len(steps),
         job_steps=job_steps,
         untimed_steps=len(steps) - int(steps.timed.sum()),
         skipped_steps=int(steps.table["skipped"].sum()),
-        shortened=(record.planned_steps or 0) < (job_steps or 0),
+        shortened=(record.planned_steps or 0) < (job_steps or 0) or cut_by_deadline,
         restarts=record.attempt - 1 + len(events.restarts),
         resumed_alone=any(each.resumed.alone and each.stepped for each in events.restarts),
-        stopped_by=goal.stop(events.evaluations) if early else None,
+        stopped_by=stopped_by,
         final_loss=final_loss if math.isfinite(final_loss) else None,
         replicas_agree=replicas_agree(events.ranks),
     )
@@ -188,7 +190,9 @@ def _warnings(run: Run, steps: Steps, training: Training) -> list[Note]:
         found.append(Note.of("interrupted"))
     if record.synthetic:
         found.append(Note.of("synthetic"))
-    if record.recipe and training.shortened:
+    if record.recipe and training.shortened and events.quality:
+        found.append(Note.of("scored_early", done=len(steps), steps=record.job_steps))
+    elif record.recipe and training.shortened:
         found.append(Note.of("shortened", steps=record.job_steps))
     if record.observed and run.status == "completed" and len(steps) < (record.planned_steps or 0):
         found.append(Note.of("script_ended", steps=len(steps), planned=record.planned_steps))

@@ -14,7 +14,7 @@ Kind = Literal[
     "wrong_batch", "replicas_ended_apart", "skipped_steps", "no_nccl", "log_damaged", "log_cut_off",
     "abandoned_launches", "partly_timed", "logged_rate_off", "no_batch", "tensor_memory", "given",
     "script_ended", "side_work", "end_untimed", "stated_speed", "rates_conflict", "no_time",
-    "longer_than_it_ran",
+    "longer_than_it_ran", "scored_early",
     # Differences are the evidence against parity.
     "no_pair", "no_probes", "only_logs", "incomplete_run", "sudden_drift", "values", "contents",
     "stopped_apart", "replicas_differ", "probe_replicas_differ", "initial_weights", "at_step",

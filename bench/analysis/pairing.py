@@ -151,10 +151,12 @@ def paired_outcome(
 
 
 def _quality_outcomes(old: Sequence[Result], new: Sequence[Result], rules: Rules) -> list[Outcome]:
+    """Only the whole job's scores are judged. A shortened run's depends on where it stopped."""
+    old, new = ([run for run in runs if not run.training.shortened] for runs in (old, new))
     outcomes, stopped_apart = [], _stopped_apart(old, new)
     for metric in _score_metrics(old, rules):
         before, after = (scores_by_seed(runs, metric.name) for runs in (old, new))
-        scored = [run.scores.quality or {} for run in new if not run.training.shortened]
+        scored = [run.scores.quality or {} for run in new]
         unlogged = any(run.record.origin for run in new) and not after
         if not before or not scored or unlogged:
             continue
@@ -229,4 +231,4 @@ def _unmeasured(metric: Metric, runs: Sequence[Result]) -> Outcome:
 
 
 def _example(arms: Sequence[ArmRuns]) -> Result | None:
-    return next((arm.runs[-1] for arm in reversed(arms) if arm.runs), None)
+    return next((arm.for_totals.runs[-1] for arm in reversed(arms) if arm.runs), None)

@@ -112,7 +112,7 @@ def _saving(group: Group, rival: Entry) -> Saving:
     """The ratio is free of the machine's drift, which the difference of two times would hold."""
     speed = rival.against_pick
     assert speed and speed.low is not None and speed.high is not None
-    seconds = group.arms[rival.label].figure(_full_job_seconds)
+    seconds = group.arms[rival.label].for_totals.figure(_full_job_seconds)
     share = Interval(1 - speed.estimate, 1 - speed.high, 1 - speed.low)
     return Saving(rival.label, share, seconds.estimate if seconds else None)
 

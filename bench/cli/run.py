@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 @click.option("--seeds", metavar="N,N,...", help="Give repeats these seeds, for a score interval.")
 @options.overrides
 @options.mode
-@click.option("--budget", metavar="20m", help="Fit this time, and project the full job's.")
+@click.option("--budget", metavar="20m", help="Fit this time, scoring the whole job if it can.")
 @click.option("--name", help="Part of the experiment's folder name. Default: the job's name.")
 @options.price
 @options.results

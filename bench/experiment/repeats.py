@@ -29,6 +29,8 @@ _SEQUENTIAL_TURN_SECONDS = 3.0
 _BRIEF_SECONDS = 3.0
 _MOST_WAITING = 0.02
 """Lockstep can hide no more than this share of an arm's time, which is below the 3% threshold."""
+_CATCHING_UP_SHARE = 0.1
+"""A scored repeat may overrun its time by this share, so that its arms stop at the same step."""
 
 
 @contextmanager
@@ -172,13 +174,27 @@ class Experiment:
             arm.job_steps(self.plan)
         if self.plan.mode == "lockstep":
             return self._run_together(arms, repeat, deadline) if arms else []
+        return self._run_in_sequence(arms, repeat, deadline)
+
+    def _run_in_sequence(
+        self, arms: Sequence[PlannedArm], repeat: int, deadline: float | None
+    ) -> list[LiveRun]:
         finished: list[LiveRun] = []
+        began, is_scored = time.monotonic(), repeat in self.record.scored_steps
         for number, arm in enumerate(arms):
             own_deadline = None
-            if deadline:  # the arm gets its share of the time that is left
-                costs, now = self._step_seconds(arms[number:]), time.monotonic()
-                own_deadline = now + (deadline - now) * costs[0] / sum(costs)
-            finished += self._run_together([arm], repeat, own_deadline)
+            if deadline and is_scored and number:
+                # The deadline is for training, and the arms before have also been scored.
+                scoring = self._cost_of(arms[:number]).scoring_seconds
+                own_deadline = deadline + scoring + _CATCHING_UP_SHARE * abs(deadline - began)
+            elif deadline:  # the arm gets its share of the time that is left
+                steps, now = self.record.steps_of(repeat) or self.cost()[1], time.monotonic()
+                own, rest = (self._cost_of(each).unscored(steps) for each in ([arm], arms[number:]))
+                own_deadline = now + (deadline - now) * own / rest
+            (run,) = self._run_together([arm], repeat, own_deadline)
+            finished.append(run)
+            if is_scored and run.is_cut_short and run.status == "completed":
+                self.update(scored_steps=self.record.scored_steps | {repeat: run.steps_done})
         return finished
 
     def update(self, **changes: object) -> None:
@@ -212,7 +228,7 @@ class Experiment:
         return runs
 
     def _step_seconds(self, arms: Sequence[PlannedArm]) -> list[float]:
-        return [probe.step_seconds for arm in arms for probe in self.probes[arm.label][-1:]]
+        return [arm.step_seconds(probe) for arm in arms for probe in self.probes[arm.label][-1:]]
 
     def keep_launches_brief(self) -> None:
         """Gives scripts a few seconds' worth of steps, for a workflow that needs many launches.
@@ -227,12 +243,17 @@ class Experiment:
     def cost(self) -> tuple[budget.Cost, int]:
         """Returns the cost of a repeat by the probes, and the shortest job that an arm has."""
         arms = [arm for arm in self.plan.arms_of(1) if self.probes.get(arm.label)]
-        probes, paces = [self.probes[arm.label][-1] for arm in arms], self._step_seconds(arms)
+        probes = [self.probes[arm.label][-1] for arm in arms]
         lengths = [arm.job_steps(self.plan) for arm in arms]
         lengths += [probe.observed.job_steps or 0 for probe in probes if probe.observed]
-        cost = budget.Cost(
-            sum(probe.overhead_seconds for probe in probes),
-            sum(paces),
-            sum(a.evaluation_steps(self.plan) * pace for a, pace in zip(arms, paces, strict=True)),
-        )
-        return cost, min(filter(None, lengths), default=budget.UNKNOWN_STEPS)
+        return self._cost_of(arms), min(filter(None, lengths), default=budget.UNKNOWN_STEPS)
+
+    def _cost_of(self, arms: Sequence[PlannedArm]) -> budget.Cost:
+        overhead = evaluation = scoring = 0.0
+        for arm in arms:
+            probe = self.probes[arm.label][-1]
+            one_evaluation = arm.evaluation_steps(self.plan) * probe.step_seconds
+            overhead += probe.overhead_seconds
+            evaluation += arm.evaluations(self.plan) * one_evaluation
+            scoring += one_evaluation
+        return budget.Cost(overhead, sum(self._step_seconds(arms)), evaluation, scoring)

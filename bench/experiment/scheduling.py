@@ -16,7 +16,7 @@ from bench.experiment.locking import exclusive
 from bench.experiment.repeats import Experiment
 from bench.launch.live_run import LiveRun
 from bench.planning import budget
-from bench.store.schema import ExperimentRecord
+from bench.store.schema import AutoRepeat, ExperimentRecord
 
 _SLACK = 1.1
 """A repeat may take this many times as long as the one before it."""
@@ -29,9 +29,14 @@ class Schedule:
         self._repeat_seconds: float | None = None
         """The time that the latest repeat took."""
 
-    def run(self, must_fit: bool = True) -> None:
-        """Runs a new experiment, from its probes to its last repeat. Unless it `must_fit`, a budget
-        that is too small is overrun by the shortest experiment that gives an interval."""
+    @property
+    def _seconds_left(self) -> float:
+        return self._deadline - time.monotonic()
+
+    def run(self, speed_only: bool = False) -> None:
+        """Runs a new experiment, from its probes to its last repeat. With `speed_only`, a budget
+        keeps no time for scores, and one that is too small is overrun by the shortest experiment
+        that gives an interval."""
         experiment, plan = self._experiment, self._experiment.plan
         self._deadline = time.monotonic() + (plan.budget_seconds or math.inf)
         with exclusive(experiment.folder):
@@ -40,11 +45,11 @@ class Schedule:
             if not experiment.probes:
                 return
             experiment.fall_back_if_too_large()
-            if plan.budget_seconds and not plan.auto:
-                return self._run_within_budget(must_fit)
+            if plan.budget_seconds and plan.auto:
+                return self._run_auto_within_budget(plan.auto)
             if plan.budget_seconds:
-                self._fit_auto_to_budget()
-            elif any(arm.is_open_ended and arm.label in experiment.probes for arm in plan.arms):
+                return self._run_within_budget(speed_only)
+            if any(arm.is_open_ended and arm.label in experiment.probes for arm in plan.arms):
                 self._limit_to_minutes()
             self.run_repeats(range(1, max(experiment.record.repeats, 1) + 1))
 
@@ -80,7 +85,7 @@ class Schedule:
         is_auto, seconds = experiment.record.auto is not None, self._repeat_seconds
         if not seconds:
             cost, job_steps = experiment.cost()
-            steps = min(job_steps, experiment.record.shortened_steps or job_steps)
+            steps = min(job_steps, experiment.record.steps_of(repeat) or job_steps)
             seconds = cost.whole(steps) if steps < budget.UNKNOWN_STEPS else None
         stage = f"Repeat {repeat} of {'at most ' * is_auto}{repeat + later}"
         experiment.display.forecast = Forecast(
@@ -105,43 +110,88 @@ class Schedule:
             "or --budget."
         )
 
-    def _fit_auto_to_budget(self) -> None:
-        """All repeats get one length, since the interval takes them for draws of one kind."""
-        (cost, job_steps), auto = self._experiment.cost(), self._experiment.plan.auto
-        seconds = self._deadline - time.monotonic()
-        if auto and auto.extra_seconds:  # the budget is then only for the first repeats
-            steps = budget.first_fit(seconds, cost, job_steps, auto.least)[1]
-        else:
-            steps = budget.steps_for_auto(seconds, cost, job_steps)
-        self._experiment.display.say(f"The budget buys repeats of {_length(steps, job_steps)}.")
-        self._experiment.update(seconds_left=seconds)
-        self._plan_repeat(1, steps, job_steps)
+    def _score_the_job(self, repeats: int) -> budget.Cost:
+        """Runs the repeat that gives the scores, and keeps time for `repeats` in all. Returns the
+        cost of a repeat, as it is known by then."""
+        cost, job_steps = self._experiment.cost()
+        if not cost.scoring_seconds:
+            return cost
+        steps = budget.scored_steps(self._seconds_left, cost, job_steps, repeats - 1)
+        cost = self._run_scored(1, steps, cost, repeats - 1)
+        # The probes may have been slow, so that the whole job fits after all.
+        may_go_on, later = self._experiment.plan.repeats != 1, max(0, repeats - 2)
+        if (
+            steps
+            and may_go_on
+            and budget.whole_job_fits(self._seconds_left, cost, job_steps, later)
+        ):
+            cost = self._run_scored(2, None, cost, later)
+        return cost
 
-    def _run_within_budget(self, must_fit: bool) -> None:
-        experiment, deadline = self._experiment, self._deadline
+    def _run_scored(
+        self, repeat: int, steps: int | None, cost: budget.Cost, later: int
+    ) -> budget.Cost:
+        experiment, job_steps = self._experiment, self._experiment.cost()[1]
+        experiment.display.say(f"Repeat {repeat} trains {_length(steps, job_steps)}, for scores.")
+        experiment.update(
+            repeats=repeat,
+            scored_steps=experiment.record.scored_steps | {repeat: self._cap(steps, job_steps)},
+            # Until it is known better, this is what `bench resume` goes on with.
+            shortened_steps=budget.ENOUGH_STEPS,
+            seconds_left=self._seconds_left if experiment.plan.auto else None,
+        )
+        kept = cost.scoring_seconds + budget.least_seconds(cost, job_steps, later)
+        experiment.display.forecast = Forecast(f"Repeat {repeat}", deadline=self._deadline)
+        return budget.measured_cost(experiment.run_repeat(repeat, self._deadline - kept), cost)
+
+    def _run_auto_within_budget(self, auto: AutoRepeat) -> None:
+        """The length of the repeats is chosen once, so that no result has a say in it."""
+        experiment = self._experiment
         cost, job_steps = experiment.cost()
-        seconds = deadline - time.monotonic()
-        if not must_fit and (short := budget.least_seconds(cost, job_steps, 2) - seconds + 1) > 0:
-            deadline, seconds = deadline + short, seconds + short
-        repeats, steps = budget.first_fit(seconds, cost, job_steps, experiment.plan.repeats)
-        count = units.count(repeats, "repeat")
-        experiment.display.say(f"The budget buys {count} of {_length(steps, job_steps)}.")
-        for repeat in range(1, repeats + 1):
+        if auto.extra_seconds:  # the nightly gate's budget is only for timing its first repeats
+            steps = budget.first_fit(self._seconds_left, cost, job_steps, auto.least)[1]
+        else:
+            cost = self._score_the_job(auto.least)
+            seconds, done = max(0, self._seconds_left) / _SLACK, len(experiment.record.scored_steps)
+            steps = budget.steps_for_auto(seconds, cost, job_steps, done)
+        self._repeat_seconds = cost.unscored(steps) if steps else cost.whole(job_steps)
+        done = len(experiment.record.scored_steps)
+        if _SLACK * self._repeat_seconds <= self._seconds_left or not done:
+            experiment.display.say(f"The budget buys repeats of {_length(steps, job_steps)}.")
+        experiment.update(seconds_left=max(self._seconds_left, 1))
+        self._plan_repeat(done or 1, steps, job_steps)
+        self.run_repeats([] if done else [1])
+
+    def _run_within_budget(self, speed_only: bool) -> None:
+        experiment, wanted = self._experiment, self._experiment.plan.repeats
+        cost, job_steps = experiment.cost()
+        if speed_only:
+            least = budget.least_seconds(cost, job_steps, 2) + 1
+            self._deadline = max(self._deadline, time.monotonic() + least)
+        else:
+            cost = self._score_the_job(wanted or 1)
+        done = len(experiment.record.scored_steps)
+        repeats, steps = budget.first_fit(max(0, self._seconds_left), cost, job_steps, wanted, done)
+        if repeats > done:
+            count = units.count(repeats - done, "more repeat" if done else "repeat")
+            experiment.display.say(f"The budget buys {count} of {_length(steps, job_steps)}.")
+        for repeat in range(done + 1, repeats + 1):
             self._plan_repeat(repeat, steps, job_steps)
-            runs = self._run(repeat, repeats - repeat, deadline if steps else None)
+            runs = self._run(repeat, repeats - repeat, self._deadline if steps else None)
             # Probes are a rough guide, and machines drift, so each repeat sizes the next.
-            cost, seconds = budget.measured_cost(runs) or cost, deadline - time.monotonic()
-            if steps:
-                steps = budget.next_steps(seconds, cost, job_steps, repeats - repeat)
+            cost = budget.measured_cost(runs, cost)
+            if steps or cost.whole(job_steps) > self._seconds_left:
+                steps = budget.next_steps(self._seconds_left, cost, job_steps, repeats - repeat)
                 if not steps:
                     return
-            elif cost.whole(job_steps) > seconds:
-                return
 
     def _plan_repeat(self, repeat: int, steps: int | None, job_steps: int) -> None:
+        self._experiment.update(repeats=repeat, shortened_steps=self._cap(steps, job_steps))
+
+    def _cap(self, steps: int | None, job_steps: int) -> int | None:
+        """A script needs to be told where to stop, even in a repeat of the whole job."""
         open_ended = any(arm.is_open_ended for arm in self._experiment.plan.arms)
-        length = steps or (job_steps if open_ended else None)
-        self._experiment.update(repeats=repeat, shortened_steps=length)
+        return steps or (job_steps if open_ended else None)
 
 
 def unsettled(record: ExperimentRecord, folder: Path) -> list[str]:

@@ -206,5 +206,5 @@ class _Tuning:
         # A lone arm has nothing to be compared with, and only shows its speed.
         left = (self._end - time.monotonic()) / (1 if len(arms) > 1 else 4)
         experiment.plan = replace(plan, budget_seconds=left)
-        Schedule(experiment).run(must_fit=False)
+        Schedule(experiment).run(speed_only=True)
         self._store(final=experiment.folder.name)

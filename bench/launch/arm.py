@@ -140,8 +140,16 @@ class PlannedArm(ABC):
         """Prepares what the arm needs, and returns the length of its job, or 0 if not known."""
         return 0
 
+    def step_seconds(self, probe: Probe) -> float:
+        """Estimates the time of a timed step."""
+        return probe.step_seconds
+
+    def evaluations(self, plan: Plan) -> int:
+        """Counts the evaluations in a run of the whole job."""
+        return 0
+
     def evaluation_steps(self, plan: Plan) -> float:
-        """Estimates the time of all of a run's evaluations, as a number of training steps."""
+        """Estimates the time of one evaluation, as a number of the probe's steps."""
         return 0
 
     def probe(self, experiment: ExperimentState) -> list[Probe] | None:

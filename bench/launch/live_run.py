@@ -30,6 +30,8 @@ class LiveRun(ABC):
         self.error: str | None = None
         self.cause: Cause | None = None
         self.steps_done = self.untimed_steps = self.last_step = 0
+        self.is_cut_short = False
+        """Whether a deadline stopped it before its last step."""
         self.siblings: Sequence[LiveRun] = ()
         """The other runs that are alive in lockstep with this one."""
         self.events = EventFile(folder / "events/launcher.jsonl")

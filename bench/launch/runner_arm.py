@@ -90,12 +90,16 @@ class RunnerArm(PlannedArm):
     def job_steps(self, plan: Plan) -> int:
         return plan.assets(self.job).job_steps
 
+    def step_seconds(self, probe: Probe) -> float:
+        return probe.step_seconds * (1 + self.job.execution.added_delay)  # a probe adds no delay
+
+    def evaluations(self, plan: Plan) -> int:
+        return self._calendar(plan, evaluates=True).evaluations(self.job_steps(plan))
+
     def evaluation_steps(self, plan: Plan) -> float:
-        if not (split := plan.assets(self.job).eval):
-            return 0
-        count = self._calendar(plan, evaluates=True).evaluations(self.job_steps(plan))
+        split = plan.assets(self.job).eval
         # A forward pass is about a third of a step.
-        return count * split.samples / self.job.recipe.global_batch / 3
+        return split.samples / self.job.recipe.global_batch / 3 if split else 0
 
     def probe(self, experiment: ExperimentState) -> list[Probe] | None:
         """Low precision moves a large model's gradients too far to check a stack's arithmetic, so
@@ -124,9 +128,11 @@ class RunnerArm(PlannedArm):
     def open_run(self, experiment: ExperimentState, repeat: int) -> TimedRun:
         resumed = experiment.unfinished.get(repeat, {}).get(self.label)
         plan, step = experiment.plan, resumed.step if resumed else 0
-        cap = experiment.record.shortened_steps
+        cap = experiment.record.steps_of(repeat)
         cap = resumed.run.record.planned_steps if resumed and step else cap
-        spec = self.timed_spec(plan, f"repeat {repeat}", cap)
+        spec = self.timed_spec(
+            plan, f"repeat {repeat}", cap, repeat in experiment.record.scored_steps
+        )
         record = self._run_record(experiment, repeat, spec)
         if resumed:
             home = resumed.run.path
@@ -177,12 +183,15 @@ class RunnerArm(PlannedArm):
         environment, label = self.environment, self.label
         return LaunchSpec(title, label, config, environment, controls, last_step, untimed, hosts)
 
-    def timed_spec(self, plan: Plan, role: str, cap: int | None) -> LaunchSpec:
+    def timed_spec(
+        self, plan: Plan, role: str, cap: int | None, scored: bool = False
+    ) -> LaunchSpec:
+        """A run that `cap` shortens only measures speed, unless it is to be `scored`."""
         assets = plan.assets(self.job)
         steps = min(assets.job_steps, cap or assets.job_steps)
         untimed = min(self.job.measurement.untimed_steps, most_untimed(steps))
-        # The score of a run that was cut short says nothing about the job.
-        data = str(assets.eval.folder) if assets.eval and steps == assets.job_steps else None
+        evaluates = scored or steps == assets.job_steps
+        data = str(assets.eval.folder) if assets.eval and evaluates else None
         return self.spec(plan, role, steps, untimed, eval_folder=data)
 
     def probe_spec(self, plan: Plan, precision: str) -> LaunchSpec:
@@ -220,8 +229,9 @@ class RunnerArm(PlannedArm):
     def _monitor(self, plan: Plan, spec: LaunchSpec, home: Path, record: RunRecord) -> Monitor:
         job, assets, task = self.job, plan.assets(self.job), load_task(self.job.recipe.task)
         split = assets.eval if spec.config.eval_folder else None
+        is_whole = spec.last_step == assets.job_steps  # a shortened run is scored only at its end
         return Monitor(
-            self._calendar(plan, evaluates=split is not None),
+            self._calendar(plan, evaluates=split is not None and is_whole),
             Goal.of(job.monitoring.values(), task.scores),
             partial(task.score, job, split) if split else None,
             assets.state.tokenizer_files,

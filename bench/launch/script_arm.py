@@ -118,7 +118,7 @@ class ScriptArm(PlannedArm):
         """The launch is as long as a timed one, since a full queue hides waits for a while."""
         folder = experiment.folder / "waits" / write.folder_name(experiment.record, self.label)
         config = ObserverConfig(str(folder), measures_waits=True)
-        steps, untimed = self._lengths(experiment)
+        steps, untimed = self._lengths(experiment, experiment.record.shortened_steps)
         launch = self._launch("looking for waits", config, {}, steps, untimed)
         # With a deadline, the launch gets ten chances to stop.
         run = _run_alone(experiment, launch, max(1, steps // 10) if deadline else steps, deadline)
@@ -137,7 +137,7 @@ class ScriptArm(PlannedArm):
     def open_run(self, experiment: ExperimentState, repeat: int) -> ScriptRun:
         probes = experiment.probes.get(self.label, [])
         seen = probes[-1].observed if probes else None
-        steps, untimed = self._lengths(experiment)
+        steps, untimed = self._lengths(experiment, experiment.record.steps_of(repeat))
         lockstep, stored = experiment.plan.mode == "lockstep", self.stored(experiment.plan)
         controls = Controls.for_scripts(lockstep)
         record = write.run_record(
@@ -169,11 +169,11 @@ class ScriptArm(PlannedArm):
         run.on_end.enter_context(owner.hold(folder))
         return run
 
-    def _lengths(self, experiment: ExperimentState) -> tuple[int, int]:
+    def _lengths(self, experiment: ExperimentState, cap: int | None) -> tuple[int, int]:
         """Returns the steps of a timed launch, and how many of them are warm-up."""
         probes = experiment.probes.get(self.label, [])
         own = [probe.observed.job_steps for probe in probes if probe.observed]
-        lengths = (self.job_steps(experiment.plan), experiment.record.shortened_steps, *own)
+        lengths = (self.job_steps(experiment.plan), cap, *own)
         steps = min(filter(None, lengths), default=1)
         return steps, min(self.limits.get("untimed_steps", UNTIMED_STEPS), most_untimed(steps))
 

@@ -110,6 +110,7 @@ class TimedRun(RankRun):
     def conclude(self, tick: Tick) -> None:
         """Scores the final model, and stores its predictions."""
         if self._monitor.score and self._scored != self.steps_done:
+            self.last_step = self.steps_done  # it may have been cut short
             self._evaluate(tick)
         if self.status == "running" and self._monitor.score:
             with self.turn(tick):

@@ -71,6 +71,8 @@ def drive(
                 steps = min(run.steps_until_due(turn_steps) for run in unfinished)
                 for run in balanced(runs, number):
                     run.train(steps, tick)
+            for run in unfinished:
+                run.is_cut_short = True
             # All are scored before any ends, so that an interrupt leaves them at the same step.
             for run in runs:
                 run.conclude(tick)

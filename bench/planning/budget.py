@@ -1,7 +1,7 @@
 """Choose steps and repeats that fit a time budget."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from bench import units
 from bench.analysis.steps import join_ranks
@@ -10,8 +10,11 @@ from bench.errors import BenchError
 from bench.launch.live_run import LiveRun
 from bench.store.replay import read_events
 
+ENOUGH_STEPS = 20
+"""Shorter repeats give a noisy speed, and are planned only where nothing else fits."""
 _FEWEST_STEPS = 4
-_ENOUGH_STEPS = 20
+_SCORED_SHARES = (1 / 3, 1 / 2, 1)
+"""A scored repeat that is shortened gets the first of these shares of the time that it fits in."""
 _MARGIN = 0.95
 _DEFAULT_SECONDS = 240.0
 _MOST_DEFAULT_STEPS = 300
@@ -26,45 +29,88 @@ class Cost:
     overhead_seconds: float
     step_seconds: float
     evaluation_seconds: float
+    """All the evaluations of the whole job."""
+    scoring_seconds: float = 0
+    """One evaluation, which is all that a shortened run gets."""
 
     def whole(self, job_steps: int) -> float:
         return self.overhead_seconds + job_steps * self.step_seconds + self.evaluation_seconds
+
+    def unscored(self, steps: int) -> float:
+        return self.overhead_seconds + steps * self.step_seconds
 
     def steps_within(self, seconds: float) -> int:
         return int((_MARGIN * seconds - self.overhead_seconds) / self.step_seconds)
 
 
-def measured_cost(runs: Sequence[LiveRun]) -> Cost | None:
-    """Returns what these finished runs cost. Any evaluation counts as overhead here."""
-    overhead = step = 0.0
+def measured_cost(runs: Sequence[LiveRun], estimate: Cost) -> Cost:
+    """Returns what these finished runs cost. The estimate stands for whatever they did not show."""
+    overhead = step = scoring = 0.0
     for run in runs:
-        workers = len([*run.folder.glob("events/rank-*.jsonl")])
-        steps = join_ranks(read_events(run.folder, workers).ranks, run.untimed_steps)
+        events = read_events(run.folder, len([*run.folder.glob("events/rank-*.jsonl")]))
+        steps = join_ranks(events.ranks, run.untimed_steps)
         if not steps.mean_seconds:
-            return None
+            return estimate
+        evaluating = events.seconds_by_phase.get("evaluation", 0.0)
         step += steps.mean_seconds
-        overhead += max(0, run.seconds - len(steps) * steps.mean_seconds)
-    return Cost(overhead, step, 0)
+        overhead += max(0, run.seconds - len(steps) * steps.mean_seconds - evaluating)
+        scoring += evaluating / max(1, len(events.evaluations))
+    if not step:
+        return estimate
+    if not (scoring and estimate.scoring_seconds):
+        return replace(estimate, overhead_seconds=overhead, step_seconds=step)
+    evaluations = estimate.evaluation_seconds / estimate.scoring_seconds
+    return Cost(overhead, step, evaluations * scoring, scoring)
+
+
+def whole_job_fits(seconds: float, cost: Cost, job_steps: int, later_repeats: int) -> bool:
+    """Whether the whole job fits once, before `later_repeats` of the least length."""
+    left = seconds - least_seconds(cost, job_steps, later_repeats)
+    return cost.whole(job_steps) <= _MARGIN * left
+
+
+def scored_steps(seconds: float, cost: Cost, job_steps: int, later_repeats: int) -> int | None:
+    """Returns the step at which the scored repeat stops, or None if the whole job fits."""
+    if whole_job_fits(seconds, cost, job_steps, later_repeats):
+        return None
+    unscored = seconds - cost.scoring_seconds / _MARGIN
+    most = unscored - least_seconds(cost, job_steps, later_repeats)
+    for share in _SCORED_SHARES:
+        steps = min(cost.steps_within(min(share * unscored, most)), job_steps - 1)
+        if steps >= _FEWEST_STEPS:
+            return steps
+    short = cost.unscored(min(_FEWEST_STEPS, job_steps)) / _MARGIN - most
+    raise BenchError(
+        f"The budget is too small for {units.count(1 + later_repeats, 'repeat')} after the parity "
+        f"probes, with about {units.duration(cost.scoring_seconds)} for scoring. Raise --budget by "
+        f"at least {units.duration(1.2 * short + 1)}, or score less with --set max_eval_examples=N."
+    )
 
 
 def first_fit(
-    seconds: float, cost: Cost, job_steps: int, repeats: int | None
+    seconds: float, cost: Cost, job_steps: int, repeats: int | None, done: int = 0
 ) -> tuple[int, int | None]:
-    """Returns the number of repeats, and the step to stop at, or None if the whole job fits.
+    """Returns the number of repeats with the `done` ones, and the step at which the others stop,
+    or None if they train the whole job.
 
     Repeats come before steps: the interval rests on launches, not on the steps inside them.
     """
-    whole_repeats = int(_MARGIN * seconds / cost.whole(job_steps))
+    whole_repeats = done + int(_MARGIN * seconds / cost.whole(job_steps))
     if whole_repeats >= (repeats or 3):
         return repeats or min(whole_repeats, GATING_REPEATS), None
-    choices = [(count, _ENOUGH_STEPS) for count in range(GATING_REPEATS, 3, -1)]
+    choices = [(count, ENOUGH_STEPS) for count in range(GATING_REPEATS, 3, -1)]
     choices += [(3, _FEWEST_STEPS), (2, _FEWEST_STEPS)]
-    for count, fewest in [(repeats, _FEWEST_STEPS)] if repeats else choices:
-        steps = min(cost.steps_within(seconds / count), job_steps - 1)
+    if repeats:  # once the experiment has begun, fewer repeats are better than a refusal
+        counts = range(repeats, done, -1) if done else [repeats]
+        choices = [(count, _FEWEST_STEPS) for count in counts]
+    for count, fewest in (choice for choice in choices if choice[0] > done):
+        steps = min(cost.steps_within(seconds / (count - done)), job_steps - 1)
         if steps >= fewest:
             return count, steps
-    if whole_repeats >= 2 and not repeats:
+    if whole_repeats > done and (done or (whole_repeats >= 2 and not repeats)):
         return whole_repeats, None
+    if done:
+        return done, ENOUGH_STEPS  # the length of any repeats that `bench resume` adds
     short = least_seconds(cost, job_steps, repeats or 2) - seconds
     raise BenchError(
         f"The budget is too small for {units.count(repeats or 2, 'repeat')} after the parity "
@@ -73,28 +119,29 @@ def first_fit(
 
 
 def least_seconds(cost: Cost, job_steps: int, repeats: int) -> float:
-    shortest = cost.overhead_seconds + _FEWEST_STEPS * cost.step_seconds
-    return repeats * min(cost.whole(job_steps), shortest) / _MARGIN
+    # A job of so few steps is not shortened, and so each of its repeats is scored.
+    each = cost.unscored(_FEWEST_STEPS) if job_steps > _FEWEST_STEPS else cost.whole(job_steps)
+    return repeats * each / _MARGIN
 
 
-def steps_for_auto(seconds: float, cost: Cost, job_steps: int) -> int | None:
+def steps_for_auto(seconds: float, cost: Cost, job_steps: int, done: int = 0) -> int | None:
     """Returns the step to stop at, or None for the whole job. It leaves room for more repeats than
     `first_fit` does, since an interval that allows for stopping needs them."""
-    if _MARGIN * seconds >= GATING_REPEATS * cost.whole(job_steps):
+    if _MARGIN * seconds >= (GATING_REPEATS - done) * cost.whole(job_steps):
         return None
-    for count in range(2 * GATING_REPEATS, 3, -1):
-        if (steps := min(cost.steps_within(seconds / count), job_steps - 1)) >= _ENOUGH_STEPS:
+    for count in range(2 * GATING_REPEATS - done, 3 - done, -1):
+        if (steps := min(cost.steps_within(seconds / count), job_steps - 1)) >= ENOUGH_STEPS:
             return steps
-    return first_fit(seconds, cost, job_steps, 3)[1]
+    return first_fit(seconds, cost, job_steps, 3, done)[1]
 
 
 def a_few_minutes(cost: Cost, job_steps: int, repeats: int | None) -> tuple[int, int]:
     """Returns the repeats and steps for a user who named no length. Unlike a budget, this never
     refuses: a script that is slow to start gets three short repeats, however long they take."""
     if not repeats:
-        fits = cost.steps_within(_DEFAULT_SECONDS / GATING_REPEATS) >= _ENOUGH_STEPS
+        fits = cost.steps_within(_DEFAULT_SECONDS / GATING_REPEATS) >= ENOUGH_STEPS
         repeats = GATING_REPEATS if fits else 3
-    steps = max(cost.steps_within(_DEFAULT_SECONDS / repeats), _ENOUGH_STEPS)
+    steps = max(cost.steps_within(_DEFAULT_SECONDS / repeats), ENOUGH_STEPS)
     return repeats, min(steps, _MOST_DEFAULT_STEPS, job_steps)
 
 

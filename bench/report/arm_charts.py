@@ -61,11 +61,14 @@ def headline(group: Group) -> Figure | None:
 
 
 def wall_clock(group: Group) -> Figure | None:
-    arms = group.arms.values()
+    arms = [arm.for_totals for arm in group.arms.values()]
     totals = [arm.figure(lambda run: run.timing.wall_seconds) for arm in arms]
     if not any(run.timing.phase_seconds for run in group.runs) or not any(totals):
         return None
-    note = f"The mean of completed launches, less lockstep pauses. {about_whiskers(group)}"
+    launches = "launches of the whole job" if all(arm.whole for arm in arms) else "launches"
+    note = f"The mean of completed {launches}, less lockstep pauses."
+    if any(len(arm.completed) > 1 for arm in arms):
+        note += f" {about_whiskers(group)}"
     measured = [run for run in group.runs if run.timing.phase_seconds]
     unknown = [run for run in measured if run.efficiency.communication_seconds_per_step is None]
     if unsplit := dict.fromkeys(run.record.label for run in unknown):
@@ -96,7 +99,7 @@ def _phases(run: Result) -> dict[str, float]:
 
 def projection(group: Group) -> Figure | None:
     arms = group.arms.values()
-    times = [arm.figure(lambda run: run.timing.projected_train_seconds) for arm in arms]
+    times = [arm.projected_seconds for arm in arms]
     if not any(times):
         return None
     note = f"Projected from shortened runs, without start-up or evaluation. {about_whiskers(group)}"

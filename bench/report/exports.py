@@ -69,6 +69,8 @@ def _arm_figures(name: str, group: Group, label: str) -> Iterator[Figure]:
     arm = group.arms[label]
     ratio = next((c.valid_speed for c in group.comparisons if c.candidate == label), None)
     scores = (arm.runs and arm.runs[0].own_scores) or dict.fromkeys(wording.SCORE_NAMES, "higher")
+    if wording.scored_after(arm):  # a dashboard would compare it with scores of other lengths
+        scores = {}
     for measure, unit, direction, interval in (
         ("throughput", "samples/s", "higher", arm.speed),
         ("speed-ratio", f"times {group.baseline}", "higher", ratio),

@@ -1,5 +1,6 @@
 """Charts the scores against speed, and during training."""
 
+import math
 from collections import Counter
 
 from matplotlib.axes import Axes
@@ -8,8 +9,9 @@ from matplotlib.patches import ConnectionPatch
 from matplotlib.transforms import offset_copy
 
 from bench import units
-from bench.analysis.arms import ArmRuns
+from bench.analysis.arms import ArmRuns, score_range
 from bench.analysis.groups import Group
+from bench.analysis.summary import Result
 from bench.report import style, wording
 from bench.report.arm_charts import about_whiskers, arm_name, time_unit
 
@@ -36,6 +38,11 @@ def speed_against_quality(group: Group) -> Figure | None:
     seeds = any((s := arm.score(name)) and s.low is not None for _, arm in arms for name in names)
     note += "Score intervals are over seeds. " if seeds else "One seed gives scores no interval. "
     title = f"Speed against {' and '.join(names.values())}"
+    lengths = {wording.scored_after(arm) for _, arm in arms}
+    if unequal := wording.scored_unequally(group):
+        title, note = f"{title}, from shortened runs", f"{unequal[0]} {note}"
+    elif steps := lengths.pop():
+        title += f", from a shortened run: {steps}"
     label_inches = _LABEL_POINTS / 72 * len(arms)
     figure = style.new_figure(title, 3.6 + label_inches, note + about_whiskers(group))
     if style.is_narrow():
@@ -50,12 +57,26 @@ def speed_against_quality(group: Group) -> Figure | None:
         least = 2.5 if names == wording.SCORE_NAMES else 0.03 * abs(middle) or 1
         half = max(least, 0.6 * (high - low))
         axes.set(ylabel=style.wrapped(heading, 24), xlabel="samples per second")
-        axes.set_ylim(middle - half, min(middle + half, 101 if high <= 101 else middle + half))
+        axes.set_ylim(middle - half, middle + half)
+        _keep_in_range(axes, arms[0][1].runs[0], name)
         axes.margins(x=0.15)
         for row, (index, arm, point) in enumerate(each for each in drawn if each[2]):
             assert point
-            _label_above(figure, axes, row, index, short[arm_name(group, arm.label)], *point)
+            x, y, text = point
+            if unequal and (steps := wording.scored_after(arm)):
+                text += f" ({steps})"
+            _label_above(figure, axes, row, index, short[arm_name(group, arm.label)], x, y, text)
     return figure
+
+
+def _keep_in_range(axes: Axes, run: Result, name: str) -> None:
+    """Ends the axis where the score does. One of unknown range may be a percentage."""
+    least, most = score_range(run, name) or (-math.inf, 100)
+    bottom, top = axes.get_ylim()
+    if least <= axes.dataLim.y0 and axes.dataLim.y1 <= most:
+        axes.set_ylim(max(bottom, least), min(top, most))
+        for line in axes.lines:  # a point on the limit is drawn whole
+            line.set_clip_on(False)
 
 
 def _label_above(
@@ -73,7 +94,9 @@ def _label_above(
 
 
 def scores_over_training(group: Group) -> Figure | None:
-    runs = [(n, run) for n, arm in enumerate(group.arms.values()) for run in arm.runs[-1:]]
+    # Under a budget, an arm's last launches only measure speed.
+    evaluated = [[run for run in arm.runs if run.curves.scores] for arm in group.arms.values()]
+    runs = [(n, own[-1]) for n, own in enumerate(evaluated) if own]
     runs = [(n, run) for n, run in runs if any(len(c.x) > 1 for c in run.curves.scores.values())]
     if not runs:
         return None
@@ -89,7 +112,7 @@ def scores_over_training(group: Group) -> Figure | None:
         unit, per_unit = time_unit(max(c.x[-1] for _, each in curves for c in each.values()))
     note = f"The first {_MOST_PANELS} of {len(names)} scores." if len(names) > _MOST_PANELS else ""
     if measured:
-        note += " Each arm's last launch; evaluation is off the clock."
+        note += " Each arm's last scored launch; evaluation is off the clock."
         if any(run.scores.target_score is not None for run in measured):
             note += " The dotted line is the target."
     names = names[:_MOST_PANELS]
@@ -107,6 +130,7 @@ def scores_over_training(group: Group) -> Figure | None:
         for index, (x, y) in ((n, each[name]) for n, each in curves if name in each):
             look = style.look(index, marked=len(x) < 25)
             (handles[index],) = axes.plot(x / per_unit, y, markersize=3, lw=1.3, **look)
+        _keep_in_range(axes, runs[0][1], name)
     style.legend(figure, [(line, list(group.arms)[index]) for index, line in handles.items()])
     return figure
 

@@ -106,8 +106,10 @@ _WORDING: dict[Kind, str | Callable[..., str]] = {
     "interrupted": "The run was interrupted. `bench resume` finishes it.",
     "synthetic": "The data is synthetic, so the scores only show that training works. For real "
     "questions use --job squad2-quick or squad2-roberta-large.",
-    "shortened": "The run stopped short of the job's {steps:,} steps, so there is no score. "
-    "`bench run` without --budget gives one.",
+    "shortened": "Runs that only measure speed stop short of the job's {steps:,} steps, and are "
+    "not scored.",
+    "scored_early": "A shortened run was scored after {done:,} of the job's {steps:,} steps. That "
+    "is not the job's score, and no verdict uses it. A larger --budget scores the whole job.",
     "wrong_batch": "Step {step} consumed {samples} samples, not the global batch. Correct the "
     "runner.",
     "replicas_ended_apart": "The ranks ended with different weights. Check the runner's "

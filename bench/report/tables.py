@@ -16,7 +16,14 @@ from bench.analysis.summary import Log, Result
 from bench.report.decision import STANDINGS, signed
 from bench.report.plain import warnings_of
 from bench.report.sentences import sentence
-from bench.report.wording import SCORE_NAMES, job_title, score_names, with_interval
+from bench.report.wording import (
+    SCORE_NAMES,
+    job_title,
+    score_names,
+    scored_after,
+    scored_unequally,
+    with_interval,
+)
 
 _points = "{:.2f}".format
 _MOST_SCORE_COLUMNS = 4
@@ -54,13 +61,15 @@ def arms(group: Group, found: Pick, name_width: int | None = None) -> Table:
         "Samples/s (95% interval)": lambda arm: with_interval(
             arm.throughput if arm.unit == "samples" else None
         ),
-        "Training": _typical("timing.train_seconds", units.duration),
+        "Training": _total("timing.train_seconds", units.duration),
     }
     for kind in shown_memories([run for run in group.runs if run.completed]):
         columns[f"Peak {kind.name}"] = _typical(kind.read, units.size)
     for name, title in list(names.items())[:_MOST_SCORE_COLUMNS]:
         columns.setdefault(title, partial(score, name))
     columns["Tuned EM/F1"] = tuned
+    if any(map(scored_after, group.arms.values())):
+        columns["Scored after"] = _scored_after
     for goal in filter(None, map(_goal, group.runs)):
         columns[f"Training to {goal}"] = partial(_time_to_target, goal)
     if group.imported or not group.comparisons:
@@ -70,8 +79,16 @@ def arms(group: Group, found: Pick, name_width: int | None = None) -> Table:
     return _table(columns, [group.arms[label] for label in entries])
 
 
+def _scored_after(arm: ArmRuns) -> str:
+    if steps := scored_after(arm):
+        return f"{steps} (shortened)"
+    return "the whole job" if arm.scored else units.UNKNOWN
+
+
 def _goal(run: Result) -> str | None:
-    known = run.scores.target_score is not None and run.scores.quality
+    known = (
+        run.scores.target_score is not None and run.scores.quality and not run.training.shortened
+    )
     return f"{run.scores.target_metric} {run.scores.target_score:g}" if known else None
 
 
@@ -98,7 +115,7 @@ def details(group: Group) -> Table:
         "Precision": setting(lambda run: run.setup.precision),
         "Padding": setting(lambda run: run.setup.padding),
         "Tokens/s": _typical("timing.tokens_per_second"),
-        "Wall clock": _typical("timing.wall_seconds", units.duration),
+        "Wall clock": _total("timing.wall_seconds", units.duration),
         "CPU cores used": _typical("resources.cpu_cores_used"),
         "GPU use (%)": _typical("resources.nvml_utilisation_percent"),
         "Power per GPU (W)": _typical("resources.nvml_power_watts"),
@@ -115,7 +132,7 @@ def _logged_rate(log: Log) -> str:
 def efficiency(group: Group) -> Table:
     """Has a row for each figure, since they outnumber the arms. An unknown one is a dash."""
     priced = any(run.timing.cost is not None for run in group.runs)
-    cost = {f"Cost per run{'' if priced else ' (give --price)'}": _typical("timing.cost")}
+    cost = {f"Cost per run{'' if priced else ' (give --price)'}": _total("timing.cost")}
     duration = partial(_typical, show=units.duration)
     rows: dict[str, _Cell] = {
         "Padding share": _typical("efficiency.padding_share", units.percent),
@@ -127,16 +144,16 @@ def efficiency(group: Group) -> Table:
         "Gathered per rank and step": _typical("efficiency.gathered_bytes_per_step", units.size),
         "Achieved FLOP/s": _typical("efficiency.flops_per_second", units.prefixed),
         "Share of the matrix-product peak": partial(_share_of_peak, group),
-        "GPU energy per run (J)": _typical("resources.nvml_energy_joules", units.prefixed),
+        "GPU energy per run (J)": _total("resources.nvml_energy_joules", units.prefixed),
         **cost,
     }
     if any(run.timing.checkpoint_seconds for run in group.runs):
-        rows["Checkpoints, per run"] = duration("timing.checkpoint_seconds")
+        rows["Checkpoints, per run"] = _total("timing.checkpoint_seconds", units.duration)
     if any(run.training.restarts for run in group.runs):
         rows["Restarts, in all"] = lambda arm: str(sum(r.training.restarts or 0 for r in arm.runs))
         rows["Lost to restarts, per run"] = duration("timing.lost_seconds")
-    if any(run.timing.projected_cost is not None for run in group.runs):
-        rows["Projected cost of the full job"] = _typical("timing.projected_cost")
+    if priced and any(arm.projected_seconds for arm in group.arms.values()):
+        rows["Projected cost of the full job"] = _total("timing.projected_cost")
     if group.imported:  # a log gives none of the other figures
         rows = cost if priced else {}
     cells = [[name, *map(read, group.arms.values())] for name, read in rows.items()]
@@ -219,7 +236,7 @@ def warnings(group: Group) -> list[str]:
     for old, new in (each.examples for each in group.comparisons):
         lines += map(sentence, unchanged_environments(old, new) if old and new else ())
     lines += [f"{c.candidate}: {sentence(c.left_out)}" for c in group.comparisons if c.left_out]
-    return list(dict.fromkeys(lines + _tuning_warnings(group)))
+    return list(dict.fromkeys(lines + scored_unequally(group) + _tuning_warnings(group)))
 
 
 def _tuning_warnings(group: Group) -> list[str]:
@@ -270,6 +287,11 @@ def _typical(
 ) -> _Cell:
     """Makes a cell that shows the mean of a figure, which may be named by its attribute path."""
     return lambda arm: show(_mean(arm, attrgetter(figure) if isinstance(figure, str) else figure))
+
+
+def _total(figure: str, show: Callable[[float | None], str] = units.number) -> _Cell:
+    """Like `_typical`, for a figure that grows with the length of a run."""
+    return lambda arm: _typical(figure, show)(arm.for_totals)
 
 
 def _mean(arm: ArmRuns, read: Callable[[Result], float | None]) -> float | None:

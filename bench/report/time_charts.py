@@ -1,10 +1,13 @@
-"""Draws the charts that have a line for each launch."""
+"""Draws the charts of what happened during the launches."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
+from numpy.typing import NDArray
 
 from bench.analysis.curves import Curve, Curves
 from bench.analysis.groups import Group
@@ -16,6 +19,13 @@ Lines = list[tuple[int, Curve]]
 
 _MOST_LAUNCHES = 12
 _DASHES = ["-", (0, (4, 3)), (0, (1, 2)), (0, (5, 2, 1, 2))]
+
+
+class Band(NamedTuple):
+    x: NDArray[Any]
+    low: NDArray[Any]
+    median: NDArray[Any]
+    high: NDArray[Any]
 
 
 def throughput(group: Group) -> Figure | None:
@@ -85,7 +95,9 @@ def _over_time(
         return None
     unit, per_unit = time_unit(max(curve.x[-1] for _, curve in lines))
     many = any(len(arm.runs) > _MOST_LAUNCHES for arm in group.arms.values())
-    note += f" A line per launch{f', the latest {_MOST_LAUNCHES} of each arm' if many else ''}."
+    if len(lines) > len({index for index, _ in lines}):
+        launches = f"latest {_MOST_LAUNCHES} launches" if many else "launches"
+        note += f" The line is the median of an arm's {launches}, and the band is their range."
     figure = style.new_figure(title, 3.3, note)
     axes = figure.subplots()
     _draw(figure, axes, group, _scaled(lines, x=per_unit))
@@ -93,12 +105,26 @@ def _over_time(
     return figure
 
 
+def band(curves: Sequence[Curve]) -> Band:
+    """Joins an arm's launches. Each counts only over the stretch that it has points for."""
+    if len(curves) == 1:
+        x, y = curves[0]
+        return Band(x, y, y, y)
+    x = np.unique(np.concatenate([curve.x for curve in curves]))
+    values = [np.interp(x, curve.x, curve.y, left=np.nan, right=np.nan) for curve in curves]
+    return Band(x, np.nanmin(values, 0), np.nanmedian(values, 0), np.nanmax(values, 0))
+
+
 def _draw(figure: Figure, axes: Axes, group: Group, lines: Lines, dashed: bool = False) -> None:
     handles: dict[int, Line2D] = {}
-    for index, (x, y) in lines:
+    for index in dict.fromkeys(index for index, _ in lines):
+        curves = [curve for own, curve in lines if own == index]
+        x, low, median, high = band(curves)
         look = style.look(index, marked=len(x) < 10)
         dashes = _DASHES[index % len(_DASHES)] if dashed else "-"
-        (handles[index],) = axes.plot(x, y, linestyle=dashes, lw=1.3, alpha=0.85, **look)
+        (handles[index],) = axes.plot(x, median, linestyle=dashes, lw=1.3, alpha=0.85, **look)
+        if len(curves) > 1:
+            axes.fill_between(x, low, high, color=style.colour(index), alpha=0.15, lw=0)
     axes.set_xlim(left=0)
     axes.set_ylim(min(0, *(curve.y.min() for _, curve in lines)), 1.05 * axes.get_ylim()[1])
     style.legend(figure, [(line, list(group.arms)[index]) for index, line in handles.items()])

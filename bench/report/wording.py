@@ -37,6 +37,21 @@ def score_names(runs: Iterable[Result]) -> dict[str, str]:
     return {name: name for name in sorted(filter(is_score, names), key=lambda n: "loss" in n)}
 
 
+def scored_after(arm: ArmRuns) -> str | None:
+    """Says how far the arm had trained when it was scored, if that was short of the whole job."""
+    if not arm.scored or not (training := arm.scored[0].training).shortened:
+        return None
+    return f"{training.steps:,} of {training.job_steps:,} steps"
+
+
+def scored_unequally(group: Group) -> list[str]:
+    if len({scored_after(arm) for arm in group.arms.values() if arm.scored}) < 2:
+        return []
+    return [
+        "The arms were scored after different numbers of steps, so do not compare their scores."
+    ]
+
+
 def title(group: Group) -> str:
     if group.example.record.observed:  # scripts have no job with a name
         steps = max(run.training.steps or 0 for run in group.runs)
@@ -106,7 +121,7 @@ def projections(group: Group) -> list[str]:
         f"{arm.label} would train the full job's {arm.completed[0].training.job_steps:,} steps in "
         f"{with_interval(seconds, units.duration)}"
         for arm in group.arms.values()
-        if (seconds := arm.figure(lambda run: run.timing.projected_train_seconds))
+        if (seconds := arm.projected_seconds)
     ]
 
 
@@ -198,6 +213,8 @@ def alone(arm: ArmRuns) -> str:
     if scores := {name: s for key, name in names if (s := arm.score(key))}:
         values = "/".join(units.score(score.estimate) for score in scores.values())
         facts.append(f"scored {'/'.join(scores)} {values}")
+        if steps := scored_after(arm):
+            facts[-1] += f" in a shortened run, after {steps}"
     if (
         not facts
         and (wall := arm.figure(lambda run: run.timing.wall_seconds))

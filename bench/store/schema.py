@@ -225,6 +225,9 @@ class ExperimentRecord(Stored):
     repeats: int
     seeds: list[int] = []
     shortened_steps: int | None = None
+    scored_steps: dict[int, int | None] = {}
+    """The repeats that a budget scores however early they stop, each with its own last step, or
+    None for the whole job."""
     auto: AutoRepeat | None = None
     stopped: dict[int, list[str]] = {}
     """For each repeat, the arms that were settled before it."""
@@ -250,6 +253,10 @@ class ExperimentRecord(Stored):
         for command in self.commands:
             found.insert(command.position, command)
         return found
+
+    def steps_of(self, repeat: int) -> int | None:
+        """The step at which the runs of a repeat stop, or None if they train the whole job."""
+        return self.scored_steps.get(repeat, self.shortened_steps)
 
     def labels_of(self, repeat: int) -> list[str]:
         return [label for label in self.labels if label not in self.stopped.get(repeat, ())]

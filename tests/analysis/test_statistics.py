@@ -85,6 +85,21 @@ def test_intervals_cover_the_truth_95_times_in_100(repeats, bias):
     assert 0.935 < coverage < 0.97
 
 
+@pytest.mark.parametrize("first_spread", [0.1, 0.5])
+def test_intervals_hold_when_the_scored_repeat_is_longer_and_so_less_noisy(first_spread):
+    logs = np.random.default_rng(6).normal(0, 0.02, (1000, 12))
+    logs[:, 0] *= first_spread
+
+    def misses(values, method):
+        found = intervals.mean(list(values), method)
+        return not found.low <= 0 <= found.high
+
+    for count in (3, 6):
+        assert np.mean([misses(each[:count], intervals.fixed) for each in logs]) < 0.06
+    ever = [any(misses(each[:n], intervals.anytime) for n in range(3, 13)) for each in logs]
+    assert np.mean(ever) < 0.05
+
+
 @pytest.mark.parametrize("bias", [0.005, 0.03, 0.085])
 def test_stopping_when_settled_keeps_false_regressions_rare_and_intervals_true(bias):
     rng = np.random.default_rng(2)

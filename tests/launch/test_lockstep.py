@@ -120,12 +120,14 @@ def fit_eight_steps():
 
 
 def test_a_budget_shortens_the_job_but_keeps_its_schedule(tmp_path):
-    job = ["--set", "max_steps=100000", "--budget", "10m", "--repeat", 2]
+    job = ["--set", "max_steps=100000", "--set", "eval_every=2", "--budget", "10m", "--repeat", 2]
     done = bench("run", "--stack", "ddp", *job, "--out", tmp_path, prepare=fit_eight_steps)
     assert [run["steps"] for run in show(tmp_path)] == [8, 8]
     assert "would train the full job's 100,000 steps in" in done.stdout
+    assert "8 of 100,000 steps (shortened)" in done.stdout
+    assert [[each["step"] for each in run["evaluations"]] for run in show(tmp_path)] == [[8], []]
     for run in show(tmp_path):
-        assert (run["status"], run["shortened"], run["quality"]) == ("completed", True, None)
+        assert (run["status"], run["shortened"]) == ("completed", True)
         assert events(run["path"], "rank-0", "step")[1]["learning_rate"] == pytest.approx(
             1e-3 / 20_000
         )
@@ -135,16 +137,18 @@ def test_a_budget_shortens_the_job_but_keeps_its_schedule(tmp_path):
 
 
 def plan_too_hopefully():
-    budget.first_fit = lambda *_: (3, 60)
+    budget.scored_steps = lambda *_: None
 
 
 @pytest.mark.parametrize("mode", ["sequential", "lockstep"])
-def test_a_run_stops_at_the_cap_when_the_plan_was_too_hopeful(tmp_path, mode):
-    arguments = ["--stack", "ddp", "--budget", "1s", "--mode", mode, "--out", tmp_path]
-    bench("run", *arguments, prepare=plan_too_hopefully)
-    (run,) = show(tmp_path)
-    assert (run["status"], run["steps"]) == ("completed", 6)
-    assert run["projected_train_seconds"] > run["train_seconds"]
+def test_runs_that_the_deadline_cuts_stop_at_one_step_and_are_scored(tmp_path, mode):
+    arguments = [*stacks("ddp", "ddp:label=twin"), "--budget", "1s", "--mode", mode]
+    bench("run", *arguments, "--workers", 1, "--out", tmp_path, prepare=plan_too_hopefully)
+    first, second = show(tmp_path)
+    assert first["quality"]["f1"] == second["quality"]["f1"]
+    for run in (first, second):
+        assert (run["status"], run["steps"], run["shortened"]) == ("completed", 6, True)
+        assert run["projected_train_seconds"] > run["train_seconds"]
 
 
 def test_calibrate_finds_a_known_delay(tmp_path):

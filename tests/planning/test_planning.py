@@ -53,6 +53,38 @@ def test_a_budget_plan_fits_or_is_refused(seconds, overhead, step, job_steps, wa
     assert repeats * (overhead + steps * step if steps else cost.whole(job_steps)) <= seconds
 
 
+@given(
+    st.floats(1, 1e5),
+    st.builds(budget.Cost, st.floats(0.1, 100), st.floats(0.01, 100), st.just(30), st.just(10)),
+    st.integers(5, 10_000),
+    st.none() | st.integers(1, 9),
+)
+def test_a_budget_scores_the_whole_job_if_it_fits_and_else_a_part(seconds, cost, job_steps, wanted):
+    later = (wanted or 1) - 1
+    room = 0.95 * seconds - later * cost.unscored(4)
+    try:
+        steps = budget.scored_steps(seconds, cost, job_steps, later)
+    except BenchError:
+        assert cost.unscored(4) + cost.scoring_seconds > room - 1e-6
+        return
+    assert (steps is None) == (cost.whole(job_steps) <= room)
+    spent = cost.unscored(steps) + cost.scoring_seconds if steps else cost.whole(job_steps)
+    repeats, steps = budget.first_fit(seconds - spent, cost, job_steps, wanted, done=1)
+    assert repeats == wanted or (not wanted and 1 <= repeats <= 6)
+    each = cost.unscored(steps) if steps else cost.whole(job_steps)
+    assert spent + (repeats - 1) * each <= seconds
+
+
+def test_a_slow_machine_scores_the_whole_job_and_spends_the_rest_on_speed():
+    cost = budget.Cost(20, 0.8, 4, 4)
+    assert budget.scored_steps(270, cost, 80, 0) is None
+    assert budget.steps_for_auto(270 - 88, cost, 80, done=1) == 29
+    assert budget.first_fit(270 - 88, cost, 80, None, done=1) == (5, 29)
+    assert budget.scored_steps(270, cost, 8000, 0) == 80
+    with pytest.raises(BenchError, match=r"for scoring.*max_eval_examples"):
+        budget.scored_steps(270, budget.Cost(20, 0.8, 400, 400), 80, 0)
+
+
 def test_a_budget_buys_repeats_first_and_shrinks_with_the_time_left():
     cost = budget.Cost(30, 1, 100)
     assert budget.first_fit(1200, cost, 8000, None) == (6, 160)
