@@ -4,13 +4,24 @@ GPU_VENV := build/gpu-venv
 # The Pythons for which every version in requirements/pinned.txt has a wheel.
 PINNED_PYTHONS := 3.11 3.12 3.13 3.14
 WORKFLOWS := tests/experiment
+SQUAD ?= ../shared/data/squad
+EXAMPLE_BUDGET ?= 8m
 STACKS := tests/cluster tests/runners tests/scripts/test_causes.py
 
-.PHONY: run test slow-workflows slow-stacks slow-rest quick thorough gpu gpu-environment setup system-packages lint pins
+.PHONY: run example test slow-workflows slow-stacks slow-rest quick thorough gpu gpu-environment setup system-packages lint pins
 
 run: setup
 	$(BIN)/bench run --job smoke --stack horovod --stack ddp --repeat auto --budget 5m
 	$(BIN)/bench report results/
+
+# Remakes reports/example. Its speeds are worth keeping only if nothing else runs meanwhile.
+example: setup
+	rm -rf build/example
+	$(BIN)/bench run --job squad2-quick --stack horovod --stack ddp --out build/example \
+		--set data.train=$(SQUAD)/train-v2.0-first10.json --set max_train_examples=all \
+		--set data.eval=$(SQUAD)/dev-v2.0.json --set max_eval_examples=all \
+		--set max_length=384 --budget $(EXAMPLE_BUDGET)
+	$(BIN)/bench report build/example --out reports/example
 
 # Side by side, since installing, planning and waiting each leave a core idle.
 test: setup

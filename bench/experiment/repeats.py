@@ -29,8 +29,8 @@ _SEQUENTIAL_TURN_SECONDS = 3.0
 _BRIEF_SECONDS = 3.0
 _MOST_WAITING = 0.02
 """Lockstep can hide no more than this share of an arm's time, which is below the 3% threshold."""
-_CATCHING_UP_SHARE = 0.1
-"""A scored repeat may overrun its time by this share, so that its arms stop at the same step."""
+_CATCHING_UP = 1.25
+"""To get as far as a scored repeat's first arm, an arm may take this many times as long."""
 
 
 @contextmanager
@@ -179,22 +179,21 @@ class Experiment:
     def _run_in_sequence(
         self, arms: Sequence[PlannedArm], repeat: int, deadline: float | None
     ) -> list[LiveRun]:
+        if not deadline:
+            return [run for arm in arms for run in self._run_together([arm], repeat, None)]
+        steps = self.record.steps_of(repeat) or self.cost()[1]
+        costs = [self._cost_of([arm]).unscored(steps) for arm in arms]
         finished: list[LiveRun] = []
-        began, is_scored = time.monotonic(), repeat in self.record.scored_steps
         for number, arm in enumerate(arms):
-            own_deadline = None
-            if deadline and is_scored and number:
-                # The deadline is for training, and the arms before have also been scored.
-                scoring = self._cost_of(arms[:number]).scoring_seconds
-                own_deadline = deadline + scoring + _CATCHING_UP_SHARE * abs(deadline - began)
-            elif deadline:  # the arm gets its share of the time that is left
-                steps, now = self.record.steps_of(repeat) or self.cost()[1], time.monotonic()
-                own, rest = (self._cost_of(each).unscored(steps) for each in ([arm], arms[number:]))
-                own_deadline = now + (deadline - now) * own / rest
-            (run,) = self._run_together([arm], repeat, own_deadline)
-            finished.append(run)
-            if is_scored and run.is_cut_short and run.status == "completed":
-                self.update(scored_steps=self.record.scored_steps | {repeat: run.steps_done})
+            now, last_step = time.monotonic(), None
+            own_deadline = now + (deadline - now) * costs[number] / sum(costs[number:])
+            if finished and repeat in self.record.scored_steps:
+                # Scores can be set side by side only if the arms stop at the same step.
+                first = finished[0]
+                expected = first.seconds * costs[number] / costs[0]
+                own_deadline = max(deadline, now + _CATCHING_UP * expected)
+                last_step = first.steps_done if first.is_cut_short else None
+            finished += self._run_together([arm], repeat, own_deadline, last_step)
         return finished
 
     def update(self, **changes: object) -> None:
@@ -207,7 +206,11 @@ class Experiment:
         self.hosts.require_all()
 
     def _run_together(
-        self, arms: Sequence[PlannedArm], repeat: int, deadline: float | None
+        self,
+        arms: Sequence[PlannedArm],
+        repeat: int,
+        deadline: float | None,
+        last_step: int | None = None,
     ) -> list[LiveRun]:
         runs = []
         for arm in arms:
@@ -222,6 +225,8 @@ class Experiment:
             steps = min(steps, length // 10) if deadline else steps
         elif paces and self.plan.host.gpus:
             steps = min(round(_GPU_TURN_SECONDS / min(paces)), length // 4)
+        for run in runs:
+            run.last_step = min(run.last_step, last_step or run.last_step)
         drive(runs, max(1, steps), self.display, deadline)
         for run in runs:
             self.display.say(run.outcome())
