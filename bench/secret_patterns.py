@@ -150,6 +150,6 @@ def _snake_case(name: str) -> str:
 
 def _looks_random(value: str) -> bool:
     """Unlike eval/rougeL or model.layers.0.fc1, which are made of words and short numbers."""
-    if len(value) < 12 or not re.fullmatch(r"[\w+/=.:-]+", value, re.ASCII):
+    if not 12 <= len(value) <= 1000 or not re.fullmatch(r"[\w+/=.:-]+", value, re.ASCII):
         return False
     return not all(len(part) < 24 and _WORD.fullmatch(part) for part in re.split(r"[\W_]", value))

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from bench import redaction
 from bench.analysis.bisection import Measurement, Reason, State
 from bench.analysis.comparison import Comparison
 from bench.analysis.judging import judge
@@ -63,6 +64,7 @@ class CommitPairs:
         if not self.setup:
             return
         log = self.folder / f"setup-{commit[:_SHORT_HASH]}.log"
+        redaction.remember(self.setup, env)
         shell = Program(["sh", "-c", self.setup], root, env)
         tree = ProcessTree(shell, log, {"BENCH_REPO": str(self.repository.root)})
         try:
