@@ -34,13 +34,14 @@ def run(
     name: str | None = None,
     out: Where = "results",
     offline: bool = False,
+    writable: Where | Sequence[Where] = (),
 ) -> Path:
     """Does `bench run`, and returns the experiment's folder. `load` shows any failed run."""
     from bench.experiment.subprocess_run import run_in_subprocess
 
     given: dict[str, Any] = {"job": job, "workers": workers, "repeat": repeat, "seeds": seeds}
     given |= {"mode": mode, "budget": budget, "name": name, "out": out}
-    return run_in_subprocess(_options(stacks, scripts, settings, offline, given))
+    return run_in_subprocess(_options(stacks, scripts, settings, offline, writable, given))
 
 
 def check(
@@ -51,12 +52,13 @@ def check(
     settings: Mapping[str, Any] | None = None,
     workers: int | None = None,
     offline: bool = False,
+    writable: Where | Sequence[Where] = (),
 ) -> dict[str, Any]:
     """Returns what `bench check --json` prints."""
     from bench.experiment.subprocess_run import check_in_subprocess
 
     given = {"job": job, "workers": workers}
-    return check_in_subprocess(_options(stacks, scripts, settings, offline, given))
+    return check_in_subprocess(_options(stacks, scripts, settings, offline, writable, given))
 
 
 def load(*paths: Where, table: str = "runs") -> "pd.DataFrame":
@@ -106,6 +108,7 @@ def _options(
     scripts: str | Sequence[str],
     settings: Mapping[str, Any] | None,
     offline: bool,
+    writable: Where | Sequence[Where],
     others: Mapping[str, Any],
 ) -> "RunOptions":
     from pydantic import ValidationError
@@ -126,6 +129,8 @@ def _options(
     given["stacks"] = list(map(_arm, [stacks] if isinstance(stacks, str | Mapping) else stacks))
     given["stacks"] += map(script_arm, [scripts] if isinstance(scripts, str) else scripts)
     given["overrides"] = [f"{key}={_written(value)}" for key, value in (settings or {}).items()]
+    folders = [writable] if isinstance(writable, str | PathLike) else writable
+    given["writable"] = list(map(_path, folders))
     if not any(map(str.strip, given["stacks"])):
         raise BenchError('stacks is empty. Name at least one, such as "ddp", or give scripts.')
     try:

@@ -32,6 +32,7 @@ from bench.cli import options, output
 @options.overrides
 @options.thresholds
 @options.allowed
+@options.writable
 @options.mode
 @options.results
 @options.as_json

@@ -12,6 +12,8 @@ from bench.cli import options, output
 @options.job
 @options.workers
 @options.overrides
+@options.allow_writes
+@options.writable
 @options.offline
 @options.as_json
 def check(as_json: bool, **given: Any) -> None:

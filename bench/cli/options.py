@@ -1,5 +1,7 @@
 """Options that several commands share."""
 
+import functools
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -55,6 +57,33 @@ def arms(command: Any) -> Any:
     return script(stack(command))
 
 
+def writable(command: Callable[..., None]) -> Callable[..., None]:
+    """Adds --writable, and passes `--allow writes` on as if it were `--writable /`."""
+
+    @functools.wraps(command)
+    def with_writes(writable: tuple[Path, ...], **given: Any) -> None:
+        if "writes" in given["allowed"]:
+            writable = (Path("/"),)
+            given["allowed"] = tuple(word for word in given["allowed"] if word != "writes")
+        command(writable=writable, **given)
+
+    return click.option(
+        "--writable",
+        metavar="PATH",
+        multiple=True,
+        type=click.Path(path_type=Path),
+        help="A folder that scripts may really change. All their other writes are thrown away, "
+        "unless you give --allow writes. Repeatable.",
+    )(with_writes)
+
+
+allow_writes = click.option(
+    "--allow",
+    "allowed",
+    type=click.Choice(["writes"]),
+    multiple=True,
+    help="Run scripts with no protection of your files.",
+)
 job = click.option(
     "--job",
     metavar="NAME|FILE",

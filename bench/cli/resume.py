@@ -20,9 +20,11 @@ from bench.cli.tune import answer as tuning_answer
     help="Launch each arm N more times, in the latest experiment of PATH.",
 )
 @click.option("--retry-failed", is_flag=True, help="Also go on with runs that raised an error.")
+@options.allow_writes
+@options.writable
 @options.offline
 @cluster_options
-def resume(path: Path, cluster: Any, **given: Any) -> None:
+def resume(path: Path, cluster: Any, allowed: tuple[str, ...], **given: Any) -> None:
     """Finish what is unfinished, each run from its last checkpoint.
 
     PATH is a results folder, an experiment, one of its runs, or a tuning. Across hosts, or with
@@ -38,7 +40,7 @@ def resume(path: Path, cluster: Any, **given: Any) -> None:
     if cluster.submits:
         output.exit_with(*cluster.submit("resume", workflow.find_experiments(path)[-1].parent))
     for folder in [] if given["add_repeats"] else tune.unfinished(path):
-        text, failed = tuning_answer(tune.resume(folder))
+        text, failed = tuning_answer(tune.resume(folder, given["writable"]))
         if folder == path.absolute():
             output.exit_with(text, failed)
         output.say(text)

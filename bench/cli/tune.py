@@ -26,10 +26,12 @@ from bench.cli import options, output
 )
 @click.option(
     "--allow",
+    "allowed",
     metavar="WHAT",
     multiple=True,
     help="Also try other `precision` or gradient `compression`, or accept `unknown` parity.",
 )
+@options.writable
 @options.workers
 @options.overrides
 @options.mode
@@ -38,7 +40,11 @@ from bench.cli import options, output
 @options.offline
 @options.as_json
 def tune(
-    vary: tuple[str, ...], allow: tuple[str, ...], price: float | None, as_json: bool, **given: Any
+    vary: tuple[str, ...],
+    allowed: tuple[str, ...],
+    price: float | None,
+    as_json: bool,
+    **given: Any,
 ) -> None:
     """Find each stack's fastest settings that do the same work, and measure them afresh.
 
@@ -51,7 +57,7 @@ def tune(
     from bench.experiment import tune as workflow
     from bench.planning.request import RunOptions
 
-    output.exit_with(*answer(workflow.tune(RunOptions(**given), vary, allow), price, as_json))
+    output.exit_with(*answer(workflow.tune(RunOptions(**given), vary, allowed), price, as_json))
 
 
 def answer(folder: Path, price: float | None = None, as_json: bool = False) -> tuple[str, bool]:

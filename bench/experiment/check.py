@@ -13,6 +13,7 @@ from bench.errors import BenchError
 from bench.experiment.repeats import Experiment
 from bench.launch import interrupts
 from bench.launch.arm import Plan
+from bench.launch.protection import Protection
 from bench.launch.scratch import ScratchFolder
 from bench.planning.planner import make_plan
 from bench.planning.request import RunOptions
@@ -21,7 +22,10 @@ from bench.store.schema import Probe
 
 def check(options: RunOptions) -> list[Comparison]:
     """Compares each arm with the first, or a lone arm with itself."""
-    plan = make_plan(replace(options.request(), mode="sequential", repeats=1))
+    protection = Protection(options.writable)  # there is no results folder to put layers in
+    plan = make_plan(
+        replace(options.request(), mode="sequential", repeats=1, protection=protection)
+    )
     for arm in (arm for arm in plan.arms if not arm.is_paced):
         raise BenchError(f"bench cannot see inside a {arm.noun}. Give {arm.label} with --script.")
     scratch = ScratchFolder("bench-check-")

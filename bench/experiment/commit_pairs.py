@@ -20,7 +20,8 @@ from bench.experiment.repeats import Experiment
 from bench.experiment.scheduling import Schedule
 from bench.jobs.arms import Arm
 from bench.launch.arm import Plan
-from bench.launch.program import ProcessTree, Program
+from bench.launch.process_tree import ProcessTree
+from bench.launch.program import Program
 from bench.planning.planner import make_plan
 from bench.planning.request import Request
 from bench.store.schema import TRIALS_FOLDER

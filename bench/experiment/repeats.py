@@ -92,6 +92,7 @@ class Experiment:
             other_hosts=other_hosts,
             job_file=plan.job_file,
             auto=plan.auto,
+            writable=list(map(str, plan.protection.writable)),
         )
         write.write_record(folder / EXPERIMENT_FILE, record)
         return cls(plan, folder, record, display, hosts)

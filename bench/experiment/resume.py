@@ -1,7 +1,7 @@
 """`bench resume`: finish an experiment's unfinished runs, and add more."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -20,6 +20,7 @@ from bench.jobs.arms import Arm, resupply_name
 from bench.jobs.load import JobDraft, read_job
 from bench.launch.arm import Plan
 from bench.launch.kinds import kind_of
+from bench.launch.protection import Protection
 from bench.launch.runner_arm import RunnerArm
 from bench.planning.planner import job_file, make_plan
 from bench.planning.request import Request
@@ -33,6 +34,7 @@ class ResumeOptions:
     add_repeats: int
     retry_failed: bool
     offline: bool
+    writable: Sequence[Path] = ()
 
 
 def resume(
@@ -137,11 +139,11 @@ def _replan(folder: Path, options: ResumeOptions, nodes: int) -> Plan:
         resupplied(number, kind_of(each.stack).as_typed(each, each.env, not record.seeds))
         for number, each in enumerate(record.all_arms, 1)
     ]
-    plan = make_plan(
-        Request(
-            arms, job, mode=record.mode, seeds=record.seeds, offline=options.offline, hosts=hosts
-        )
+    request = Request(
+        arms, job, mode=record.mode, seeds=record.seeds, offline=options.offline, hosts=hosts
     )
+    writable = [*map(Path, record.writable), *options.writable]
+    plan = make_plan(replace(request, protection=Protection(writable, folder.parent)))
     changes = []
     for arm, stored in zip(RunnerArm.among(plan), record.arms, strict=True):
         now = arm.versions | plan.assets(arm.job).contents

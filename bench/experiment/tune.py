@@ -62,7 +62,7 @@ def unfinished(path: Path) -> list[Path]:
     return [file.parent.absolute() for file in files if not read_record(file, TuningRecord).final]
 
 
-def resume(folder: Path) -> Path:
+def resume(folder: Path, writable: Sequence[Path] = ()) -> Path:
     """Goes on with what the budget has left. An unfinished final experiment starts anew."""
     record = read_record(folder / TUNING_FILE, TuningRecord)
     if not Path(record.cwd).is_dir():
@@ -74,8 +74,9 @@ def resume(folder: Path) -> Path:
             zip(parse_arms(texts), record.searches, strict=True), 1
         )
     ]
+    given = {"writable": [*record.options.get("writable", ()), *map(Path.absolute, writable)]}
     with chdir(record.cwd):
-        options = RunOptions(**record.options, stacks=texts)
+        options = RunOptions.model_validate({**record.options, **given, "stacks": texts})
         tuning = _Tuning(options, texts, arms, record.vary, record.allowed, record.seconds)
         pairs = zip(tuning.new_searches(), record.searches, strict=True)
         if labels := [now.label for now, then in pairs if now.start != then.start]:

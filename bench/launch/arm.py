@@ -12,6 +12,7 @@ from bench.job_keys import Job
 from bench.jobs.arms import Arm, redacted
 from bench.jobs.assets import Assets
 from bench.launch.live_run import LiveRun
+from bench.launch.protection import Protection
 from bench.launch.rank_group import OtherHosts
 from bench.store.read import Unfinished
 from bench.store.schema import (
@@ -50,6 +51,7 @@ class Plan:
     auto: AutoRepeat | None = None
     is_trial: bool = False
     """A trial only steers a search. No interval rests on it, so its ranks may be forked."""
+    protection: Protection = field(default_factory=Protection)
 
     @property
     def device(self) -> str:
@@ -124,8 +126,9 @@ class PlannedArm(ABC):
     def open_run(self, experiment: ExperimentState, repeat: int) -> LiveRun:
         """Creates or reopens the run's folder. No process starts yet."""
 
-    def notice(self) -> str | None:
-        """Returns what the user must know before this arm's first launch."""
+    @property
+    def protected_folder(self) -> Path | None:
+        """Where the arm starts, if the user's files have to be protected from its launches."""
         return None
 
     @property

@@ -18,7 +18,8 @@ from bench.jobs.arms import Arm, refuse_if_empty
 from bench.launch import logs, process
 from bench.launch.arm import ExperimentState, Plan, PlannedArm
 from bench.launch.live_run import LiveRun
-from bench.launch.program import ProcessTree, Program
+from bench.launch.process_tree import ProcessTree
+from bench.launch.program import Program
 from bench.launch.rank_group import Tick
 from bench.launch.spec import Controls
 from bench.store import owner, write
@@ -150,6 +151,8 @@ class _CommandRun(LiveRun):
                 self.sampler.sample(time.monotonic() - began, "training", [])
                 tick()
                 if (code := tree.wait(SAMPLE_SECONDS)) is not None:
+                    if tree.problem:
+                        raise BenchError(f"{tree.problem}.")
                     return code
         finally:
             tree.kill()

@@ -151,7 +151,7 @@ def wait_until_stopped(process: Child) -> None:
     try:
         os.waitid(os.P_PID, process.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
     except ChildProcessError:  # the kernel tells only a parent, so anyone else has to look
-        halted = {psutil.STATUS_STOPPED, psutil.STATUS_ZOMBIE}
+        halted = {psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP, psutil.STATUS_ZOMBIE}
         with contextlib.suppress(psutil.NoSuchProcess):
             handle = psutil.Process(process.pid)
             while {psutil.Process(each.id).status() for each in handle.threads()} - halted:

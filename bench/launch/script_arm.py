@@ -17,7 +17,7 @@ from bench.launch.script_run import ScriptLaunch, ScriptProbeRun, ScriptRun
 from bench.launch.spec import Controls, most_untimed
 from bench.launch.turns import drive
 from bench.store import owner, write
-from bench.store.schema import RUN_FILE, Probe, StoredCommand
+from bench.store.schema import Probe, StoredCommand
 from bench.wire.observed import LOSS_FACTORS, ObserverConfig
 from bench.wire.rank_config import TRACE_LAST_STEP
 
@@ -27,12 +27,6 @@ _SEVERAL_HOSTS = re.compile(
 )
 _PROBE_VARIABLES = {"TORCH_COMPILE_DISABLE": "1"}
 """The probe's hooks would break compiled graphs, and compiling them would take minutes."""
-_NOTICE = (
-    "bench launches each script several times, and ends it after a few steps. Its output folders "
-    "and experiment trackers will see those launches, so give it a scratch folder and switch "
-    "tracking off. The first launch is a probe on other weights and rows, whose checkpoints are "
-    "thrown away."
-)
 
 
 @dataclass(frozen=True)
@@ -73,8 +67,9 @@ class ScriptArm(PlannedArm):
     def is_open_ended(self) -> bool:
         return "max_steps" not in self.limits
 
-    def notice(self) -> str:
-        return _NOTICE
+    @property
+    def protected_folder(self) -> Path:
+        return self.program.folder
 
     def stored(self, plan: Plan) -> StoredCommand:
         return StoredCommand(
@@ -119,7 +114,7 @@ class ScriptArm(PlannedArm):
         folder = experiment.folder / "waits" / write.folder_name(experiment.record, self.label)
         config = ObserverConfig(str(folder), measures_waits=True)
         steps, untimed = self._lengths(experiment, experiment.record.shortened_steps)
-        launch = self._launch("looking for waits", config, {}, steps, untimed)
+        launch = self._launch(experiment, "looking for waits", config, {}, steps, untimed)
         # With a deadline, the launch gets ten chances to stop.
         run = _run_alone(experiment, launch, max(1, steps // 10) if deadline else steps, deadline)
         return waiting_share(run.rank_events, untimed)
@@ -127,7 +122,7 @@ class ScriptArm(PlannedArm):
     def profile(self, experiment: ExperimentState) -> None:
         folder = experiment.folder / "profiles" / write.folder_name(experiment.record, self.label)
         config = ObserverConfig(str(folder), traces=True)
-        launch = self._launch("profile", config, {}, TRACE_LAST_STEP, 0)
+        launch = self._launch(experiment, "profile", config, {}, TRACE_LAST_STEP, 0)
         run = _run_alone(experiment, launch, TRACE_LAST_STEP)
         if run.error or any(folder.glob("*.trace.json.gz")):
             experiment.display.say(f"{run.title} {run.status}: {run.error or folder}")
@@ -157,14 +152,17 @@ class ScriptArm(PlannedArm):
         if seen:
             facts = ("workers", "device", "job_steps", "python", "versions")
             record = record.model_copy(update={name: getattr(seen, name) for name in facts})
-        earlier = _earlier_launches(experiment.folder)
+        # Only in a folder that is let through can a launch find another one's checkpoint.
+        is_shared = bool(experiment.plan.protection.writable)
+        earlier = _earlier_launches(experiment.folder) if is_shared else None
         folder = write.new_attempt(experiment.folder, record)
         config = ObserverConfig(
             str(folder),
             samples_per_pass=seen.samples_per_pass if seen else None,
             earlier_launches=earlier,
         )
-        launch = self._launch(f"repeat {repeat}", config, controls.variables, steps, untimed)
+        role = f"repeat {repeat}"
+        launch = self._launch(experiment, role, config, controls.variables, steps, untimed)
         run = ScriptRun(launch, folder, experiment.nvml, lockstep)
         run.on_end.enter_context(owner.hold(folder))
         return run
@@ -178,23 +176,32 @@ class ScriptArm(PlannedArm):
         return steps, min(self.limits.get("untimed_steps", UNTIMED_STEPS), most_untimed(steps))
 
     def _launch(
-        self, role: str, config: ObserverConfig, variables: dict[str, str], steps: int, untimed: int
+        self,
+        experiment: ExperimentState,
+        role: str,
+        config: ObserverConfig,
+        variables: dict[str, str],
+        steps: int,
+        untimed: int,
     ) -> ScriptLaunch:
         title, hang_seconds = f"{self.label} ({role})", self.limits.get("hang_seconds")
-        return ScriptLaunch(title, self.program, config, variables, steps, untimed, hang_seconds)
+        protection, say = experiment.plan.protection, experiment.display.say
+        return ScriptLaunch(
+            title, self.program, config, variables, steps, untimed, hang_seconds, protection, say
+        )
 
     def _run_probe(self, experiment: ExperimentState, config: ObserverConfig) -> ScriptProbeRun:
         shutil.rmtree(config.folder, ignore_errors=True)
         experiment.before_launch()
-        launch = self._launch("probe", config, _PROBE_VARIABLES, len(LOSS_FACTORS), 1)
+        launch = self._launch(experiment, "probe", config, _PROBE_VARIABLES, len(LOSS_FACTORS), 1)
         run = ScriptProbeRun(launch, Path(config.folder), experiment.nvml, lockstep=False)
         drive([run], launch.last_step, experiment.display)
         return run
 
 
 def _earlier_launches(experiment: Path) -> tuple[float, float] | None:
-    """Returns the time from the experiment's first timed run until now, if there has been one."""
-    created = [file.stat().st_mtime for file in experiment.glob(f"*-r1/{RUN_FILE}")]
+    """Returns the time from the experiment's first launch until now, if there has been one."""
+    created = [folder.stat().st_mtime for folder in experiment.glob("probes/*/logs")]
     return (min(created), time.time()) if created else None
 
 

@@ -1,6 +1,7 @@
 """The ranks of a user's script, which its own launcher starts and which then call in to bench."""
 
 import dataclasses
+import errno
 import json
 import os
 import select
@@ -15,10 +16,15 @@ from typing import Any
 import psutil
 
 from bench import units
+from bench.errors import is_disk_full
 from bench.launch import process
+from bench.launch.layer import Layer
 from bench.launch.local_ranks import LocalRanks, RankFailed, main_thread, read_message
-from bench.launch.program import ProcessTree, Program
+from bench.launch.process_tree import ProcessTree
+from bench.launch.program import Program
+from bench.launch.protection import METHOD_VARIABLE, Protection
 from bench.launch.rank_group import Tick
+from bench.launch.scratch import is_full, no_room_in
 from bench.wire.messages import Cause, Ended, FirstStep
 from bench.wire.observed import SCRATCH_VARIABLE, ObserverConfig
 
@@ -31,11 +37,17 @@ _NOT_REACHED = (
     "and -S, and extend that variable instead of replacing it, as in PYTHONPATH=src:$PYTHONPATH. "
     "For a container, run bench inside it"
 )
+_OVERLAY_ERRORS = (errno.EOVERFLOW, errno.EROFS, errno.EXDEV, errno.EBUSY)
+"""overlayfs gives these for some changes that the real file system would allow."""
 
 
 class ScriptRanks(LocalRanks):
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, program: Program, protection: Protection) -> None:
         super().__init__(folder)
+        self._program, self._protection = program, protection
+        self._layer: Layer | None = None
+        self.changed_places: list[str] = []
+        """Where the script tried to change the user's files. It is known after `kill`."""
         self.workers = 0
         self.ended: set[int] = set()
         """The ranks that have reached the end of the script."""
@@ -43,9 +55,19 @@ class ScriptRanks(LocalRanks):
         self._tree: ProcessTree | None = None
         self._listener = socket.socket(socket.AF_UNIX)
 
-    def launch(
-        self, program: Program, config: ObserverConfig, variables: Mapping[str, str]
-    ) -> None:
+    def launch(self, config: ObserverConfig, variables: Mapping[str, str]) -> None:
+        program, confinement = self._program, None
+        if self._protection.method:
+            # The observer reaches the results by other names. The script may well have a folder
+            # called `results` too, and must be able to delete that.
+            names = [name for name in ("folder", "baseline") if getattr(config, name)]
+            doors = {self.scratch / name: Path(getattr(config, name)) for name in names}
+            for door in doors:
+                door.mkdir()
+            inside: dict[str, Any] = {door.name: str(door) for door in doors}
+            config = dataclasses.replace(config, **inside)
+            doors[self.scratch] = self.scratch
+            self._layer, confinement = self._protection.cover(program, doors)
         (self.scratch / "config.json").write_text(json.dumps(dataclasses.asdict(config)))
         self._listener.bind(str(self.scratch / "socket"))
         self._listener.listen(1024)
@@ -53,10 +75,7 @@ class ScriptRanks(LocalRanks):
         ours = {"PYTHONPATH": os.pathsep.join(filter(None, [str(_STARTUP), own]))}
         ours[SCRATCH_VARIABLE] = str(self.scratch)
         variables = {k: v for k, v in variables.items() if k not in program.env} | ours
-        try:
-            self._tree = ProcessTree(program, self._log, variables)
-        except OSError as error:
-            raise RankFailed(f"{program.words[0]} cannot be started: {error.strerror}.") from None
+        self._tree = ProcessTree(program, self._log, variables, confinement)
 
     @property
     def tree(self) -> ProcessTree:
@@ -168,10 +187,14 @@ class ScriptRanks(LocalRanks):
             self._tree.kill()
         for each in (self._listener, *self._sockets.values()):
             each.close()
-        for child in self._processes.values():  # the next launch needs their ports and GPU memory
-            while _is_alive(child):
-                time.sleep(0.01)
         self._processes, self._sockets, self._busy, self._tree = {}, {}, set(), None
+        if layer := self._layer:
+            self._layer = None
+            self.changed_places = self._protection.lift(layer, self._program.folder)
+
+    def services_held_back(self) -> list[str]:
+        file = self.scratch / "held-back"
+        return sorted(set(file.read_text().splitlines())) if file.exists() else []
 
     def ending(self) -> str:
         return f"Its output ends as follows (see {self._log}):\n{process.last_lines(self._log, 12)}"
@@ -208,6 +231,11 @@ class ScriptRanks(LocalRanks):
         )
 
     def _failure(self, code: int | None, otherwise: str, cause: Cause = "error") -> RankFailed:
+        if problem := self.tree.problem:
+            return RankFailed(f"{problem}.")
+        output = process.last_lines(self._log, 50)
+        if full := self._full_folder(output):
+            return RankFailed(f"the script ran out of room. {no_room_in(full)}", "disk_full")
         if fault := self.fault:
             return RankFailed(
                 "bench's observer had an error of its own, which is no fault of the script. Please "
@@ -217,7 +245,23 @@ class ScriptRanks(LocalRanks):
         if code and code < 0:
             what = f"the script was killed by signal {-code} ({signal.strsignal(-code)})"
             cause = "killed" if process.ended_from_outside(code) else cause
+        if self._protection.method == "overlay" and any(
+            os.strerror(number) in output for number in _OVERLAY_ERRORS
+        ):
+            what += (
+                ". Perhaps the overlay that protects your files cannot follow what it did. With "
+                f"{METHOD_VARIABLE}=trace in its environment, bench protects them in another way"
+            )
         return RankFailed(f"{what}.\n{self.ending()}", cause)
+
+    def _full_folder(self, output: str) -> Path | None:
+        """Some libraries delete what they could not finish, so that only their message tells."""
+        ours = [self.scratch, self._folder, *([self._layer.path.parent] if self._layer else [])]
+        if full := next(filter(is_full, ours), None):
+            return full
+        is_shared_memory = "shared memory" in output or "/torch_" in output
+        said = is_disk_full(OSError(f"{output} {self.fault}")) and not is_shared_memory
+        return ours[-1] if said and self._layer else None
 
     def _stage(self) -> str:
         """Says how far a script without a step has come."""

@@ -2,7 +2,7 @@
 
 import socket
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,6 +13,7 @@ from bench.collect.sampler import Sampler
 from bench.launch.local_ranks import RankFailed
 from bench.launch.paced_run import STARTUP_SECONDS, PacedRun
 from bench.launch.program import Program
+from bench.launch.protection import Protection
 from bench.launch.rank_group import Tick
 from bench.launch.script_ranks import ScriptRanks
 from bench.store.events import RankEvents
@@ -35,6 +36,8 @@ class ScriptLaunch:
     last_step: int
     untimed_steps: int
     hang_seconds: float | None
+    protection: Protection
+    say: Callable[[str], None]
 
 
 class ScriptRun(PacedRun):
@@ -43,7 +46,7 @@ class ScriptRun(PacedRun):
     saves_checkpoints = True
 
     def __init__(self, launch: ScriptLaunch, folder: Path, nvml: Nvml | None, lockstep: bool):
-        self.script = ScriptRanks(folder)
+        self.script = ScriptRanks(folder, launch.program, launch.protection)
         hang_seconds = launch.hang_seconds or STARTUP_SECONDS
         super().__init__(launch.title, folder, self.script, [], nvml, lockstep, hang_seconds)
         self._launch, self._has_ended = launch, False
@@ -64,7 +67,7 @@ class ScriptRun(PacedRun):
         config = replace(launch.config, moved_ports=_free_ports_for(taken))
         with self.turn(tick):
             self.enter("startup")
-            script.launch(launch.program, config, launch.variables)
+            script.launch(config, launch.variables)
             script.await_first_step(tick, self._hang_seconds)
             samples = EventFile(self.folder / "events/host-0.jsonl")
             self.sampler = Sampler(samples, script.pids, self._nvml, self._lockstep)
@@ -101,6 +104,14 @@ class ScriptRun(PacedRun):
         self.save(tick)
         self.end("completed")
 
+    def kill(self) -> None:
+        script, launch = self.script, self._launch
+        script.kill()
+        places, services = script.changed_places, script.services_held_back()
+        if line := launch.protection.held_back(launch.title, places, services):
+            launch.say(line)
+        super().kill()
+
     def outcome(self) -> str:
         early = f". The script ended by itself after {units.count(self.progress().steps, 'step')}"
         return super().outcome() + early * (self._has_ended and not self.error)
@@ -136,11 +147,8 @@ class ScriptProbeRun(ScriptRun):
     def kill(self) -> None:
         scratch = self.script.scratch
         self.script.kill()
-        self.fault, self.used_autocast = self.script.fault, (scratch / "autocast").exists()
-        made = scratch / "made-folders"
-        for folder in sorted(made.read_text().splitlines() if made.exists() else (), reverse=True):
-            with suppress(OSError):  # only empty ones are removed
-                Path(folder).rmdir()
+        self.fault = None if self.cause == "disk_full" else self.script.fault
+        self.used_autocast = (scratch / "autocast").exists()
         super().kill()
 
 

@@ -23,8 +23,7 @@ from bench.observer import rows, weights
 from bench.observer.batches import Epoch
 from bench.observer.forward import Forward
 from bench.observer.link import rank_and_workers
-from bench.observer.patching import AfterImport, guarded
-from bench.observer.sandbox import Sandbox
+from bench.observer.patching import guarded
 from bench.observer.schedule import Schedule
 from bench.observer.updates import Update
 from bench.wire.observed import LOSS_FACTORS, Observation, ObservedStep, ObserverConfig
@@ -37,7 +36,7 @@ _REACHING_OUT = ("socket.connect", "subprocess.Popen", "os.system", "os.exec", "
 
 
 class Probe:
-    def __init__(self, config: ObserverConfig, scratch: Path, after_import: AfterImport) -> None:
+    def __init__(self, config: ObserverConfig, scratch: Path) -> None:
         assert config.baseline
         self._config, self._scratch, self._baseline = config, scratch, Path(config.baseline)
         self._seen = Observation(python=sys.executable)
@@ -45,7 +44,6 @@ class Probe:
         self.optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
         self.rows = rows.Rows(self._baseline, scratch / "random")
         self._forward = Forward(self._seen, config.keeps_autocast, (scratch / "autocast").touch)
-        self._sandbox = Sandbox(scratch, (config.folder, config.baseline), after_import)
         self._named: dict[str, Any] = {}
         self._groups: dict[tuple[int, int], int] = {}
         self._uncleared: set[str] = set()
@@ -66,7 +64,7 @@ class Probe:
         """Finds the model and gives it the baseline's weights, just before it is first used."""
         if self._prepared:
             return
-        self._prepared = self._sandbox.active = True
+        self._prepared = True
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
         groups = (group for each in self.optimizers for group in each.param_groups)
         trained = list({id(p): p for group in groups for p in group["params"]}.values())

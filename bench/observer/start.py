@@ -29,7 +29,7 @@ def start(scratch: Path, after_import: AfterImport) -> None:
     faulthandler.register(signal.SIGUSR2, stack_file)
     if config.moved_ports and torch.distributed.is_available():
         _move_ports(config.moved_ports)
-    probe = Probe(config, scratch, after_import) if config.baseline else None
+    probe = Probe(config, scratch) if config.baseline else None
     Loop(Timer(config, scratch, after_import), probe, after_import)
 
 

@@ -34,7 +34,10 @@ _OWN_JOB_REPEATS = 3
 
 def make_plan(request: Request) -> Plan:
     _check_surroundings(request)
-    plan = dataclasses.replace(_plan(request), is_trial=request.is_trial)
+    plan = _plan(request)
+    plan = dataclasses.replace(plan, is_trial=request.is_trial, protection=request.protection)
+    if folders := [folder for arm in plan.arms if (folder := arm.protected_folder)]:
+        request.protection.choose(folders)
     if not request.is_trial:
         stored = list(cautions.allocation_warnings(plan.host))
         notes = [*plan.notes, *stored, *cautions.neighbour_warnings()]
@@ -94,21 +97,18 @@ def own_job_arms(request: Request) -> list[PlannedArm]:
 def _plan(request: Request) -> Plan:
     trainers, others = _training_the_job(request), own_job_arms(request)
     mode = request.mode if all(other.is_paced for other in others) else "sequential"
-    notices = list(dict.fromkeys(filter(None, (other.notice() for other in others))))
     if trainers:
         plan = _plan_job(dataclasses.replace(request, arms=trainers, mode=mode))
         planned = {arm.label: arm for arm in (*plan.arms, *others)}
         arms = [planned[arm.label] for arm in request.arms]
-        return dataclasses.replace(plan, arms=arms, notes=[*plan.notes, *notices])
+        return dataclasses.replace(plan, arms=arms)
     host = describe_host(_surveyed(request, Environment(), {}).gpus)
     mode = mode or ("sequential" if host.gpus else "lockstep")
     repeats = request.repeats
     if not repeats and not request.budget_seconds and not any(o.is_open_ended for o in others):
         repeats = _OWN_JOB_REPEATS if all(other.is_paced for other in others) else 1
     budget = request.budget_seconds
-    return Plan(
-        others, others[0].noun, host, mode, repeats, assets.Prepared(), (), budget, notes=notices
-    )
+    return Plan(others, others[0].noun, host, mode, repeats, assets.Prepared(), (), budget)
 
 
 def _plan_own_job(arm: Arm, request: Request) -> PlannedArm:

@@ -12,6 +12,7 @@ from bench.errors import BenchError
 from bench.jobs.arms import Arm, parse_arms, require_distinct
 from bench.jobs.load import JobDraft, parse_assignments, read_job
 from bench.launch.kinds import kind_of
+from bench.launch.protection import Protection
 from bench.planning.survey import Survey
 from bench.store.schema import AutoRepeat, Mode
 
@@ -32,6 +33,7 @@ class Request:
     is_trial: bool = False
     surveys: dict[str, Survey] = field(default_factory=dict)
     """What is known of each environment. The requests made from this one share it."""
+    protection: Protection = field(default_factory=Protection)
 
 
 class RunOptions(BaseModel, frozen=True, extra="forbid"):
@@ -50,6 +52,7 @@ class RunOptions(BaseModel, frozen=True, extra="forbid"):
     mode: Mode | None = None
     budget: str | None = None
     offline: bool = False
+    writable: Sequence[Path] = ()
     out: Path = Path("results")
     name: str | None = None
     profile: bool = False
@@ -68,6 +71,7 @@ class RunOptions(BaseModel, frozen=True, extra="forbid"):
             budget_seconds=units.parse_duration(self.budget) if self.budget else None,
             offline=self.offline,
             auto=self._auto(len(seeds)),
+            protection=Protection(self.writable, self.out),
         )
 
     def _auto(self, seeds: int) -> AutoRepeat | None:

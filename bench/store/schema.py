@@ -237,6 +237,8 @@ class ExperimentRecord(Stored):
     host: Host
     other_hosts: list[Host] = []
     job_file: JobFile | None = None
+    writable: list[str] = []
+    """The paths that scripts may really change. `--allow writes` makes it the root folder."""
     arms: list[StoredArm]
     commands: list[StoredCommand] = []
 

@@ -24,7 +24,7 @@ class ObserverConfig:
     samples_per_pass: int | None = None
     """Set if a data loader's batches do not show what the model was given."""
     earlier_launches: tuple[float, float] | None = None
-    """A file that was modified between these times was written by an earlier timed launch."""
+    """A file that was modified between these times was written by an earlier launch."""
     baseline: str | None = None
     """Set in a probe: the folder in which the first script leaves its weights and rows."""
     keeps_autocast: bool = False

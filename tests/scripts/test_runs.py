@@ -10,6 +10,7 @@ import pytest
 
 import bench as api
 from bench.launch.program import Program
+from bench.launch.protection import Protection
 from bench.launch.script_run import ScriptLaunch, ScriptRun
 from bench.wire.observed import ObserverConfig
 from tests.commands import SHORT, alive, bench, by_label, compare, invoke, running, show, wait_for
@@ -45,8 +46,7 @@ def test_a_script_is_ended_after_its_steps_and_counted(timed):
     assert 0 < run["samples_per_second"] < 4 / 0.01
     assert run["peak_host_memory_bytes"] > 10**8
     assert api.load(run["path"], table="steps")["samples"].tolist() == [4] * 24
-    output = (timed / "output.txt").read_text()
-    assert output.index("output folders and experiment trackers") < output.index("Results go to")
+    assert "Held back" not in (timed / "output.txt").read_text()
 
 
 def test_an_observed_script_has_the_losses_of_an_unobserved_one(timed):
@@ -99,7 +99,8 @@ def test_a_script_that_takes_no_step_is_told_how_far_it_came(tmp_path):
 
 def test_a_hang_is_named_with_its_line(tmp_path, monkeypatch):
     program = Program([*shlex.split(written(tmp_path, "tiny", "tiny")), "hangs"], tmp_path, {})
-    launch = ScriptLaunch("tiny", program, ObserverConfig(str(tmp_path)), {}, 9, 1, None)
+    config = ObserverConfig(str(tmp_path))
+    launch = ScriptLaunch("tiny", program, config, {}, 9, 1, None, Protection(), print)
     run = ScriptRun(launch, tmp_path, None, lockstep=False)
     try:
         run.start(lambda: None)
@@ -111,18 +112,13 @@ def test_a_hang_is_named_with_its_line(tmp_path, monkeypatch):
     assert re.search(r'rank 0 hung.*\n  File ".*tiny.py", line \d+', run.error)
 
 
-def test_checkpoints_are_whole_and_never_the_probes_and_a_resume_is_noticed(tmp_path, monkeypatch):
-    (out := tmp_path / "out").mkdir()
-    (out / "old.pt").write_text("the user's")
-    command = written(tmp_path, "tiny", "tiny") + " saves resumes"
+def test_in_a_writable_folder_checkpoints_are_whole_and_a_resume_is_noticed(tmp_path, monkeypatch):
+    command, out = written(tmp_path, "tiny", "tiny") + " saves resumes", tmp_path / "out"
     monkeypatch.chdir(tmp_path)
-    assert api.check(scripts=[command])["parity"] == "identical"
-    assert [file.name for file in out.iterdir()] == ["old.pt"]
-
-    first, second = show(api.run(scripts=command, settings={"max_steps": 7}, repeat=2))
+    limit = {"max_steps": 7}
+    first, second = show(api.run(scripts=command, settings=limit, repeat=2, writable="out"))
     assert {file.read_text() for file in out.glob("slow-*")} == {"begun\nwhole\n"}
     assert first["checkpoint_seconds"] > 0
-    assert "an earlier launch wrote" not in " ".join(first["warnings"])
     assert f"read {out}/last.pt, which an earlier launch wrote" in " ".join(second["warnings"])
 
 
@@ -147,7 +143,7 @@ def test_a_script_and_a_runner_get_a_ratio_and_what_differs_outright(tmp_path):
 
 def test_no_process_outlives_bench_after_kill_9(tmp_path):
     command = written(tmp_path, "tiny", "tiny") + " daemon"
-    words = "run", *arm(command, "x", f",cwd={tmp_path}"), "--out", tmp_path
+    words = "run", *arm(command, "x", f",cwd={tmp_path}"), "--out", tmp_path, "--allow=writes"
     with running(*words, log=tmp_path / "log") as process:
         wait_for(lambda: list(tmp_path.glob("*/1-x-r1/events/host-0.jsonl")))
         family = psutil.Process(process.pid).children(recursive=True)

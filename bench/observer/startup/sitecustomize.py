@@ -4,6 +4,8 @@ It holds back what the script would publish, and starts the observer once torch 
 Any Python that a launch starts reads it, so it uses only syntax that old versions understand.
 """
 
+import errno
+import functools
 import importlib.machinery
 import importlib.util
 import os
@@ -73,6 +75,33 @@ def _start_observer(scratch: Path, finder: _AfterImport) -> None:
     sys.modules.update(theirs)
 
 
+def _rename_or_copy(rename: Any, src: Any, dst: Any, **descriptors: Any) -> None:
+    """The sandbox has more mounts than the real system, and an overlay without privileges cannot
+    rename a real folder. Both refuse a rename as if it crossed devices, and `mv` then copies."""
+    try:
+        rename(src, dst, **descriptors)
+        return
+    except OSError as error:
+        if error.errno != errno.EXDEV or any(descriptors.values()):
+            raise
+    import shutil
+    import tempfile
+
+    source, target = Path(os.fsdecode(src)), Path(os.fsdecode(dst))
+    is_folder = source.is_dir() and not source.is_symlink()
+    with tempfile.TemporaryDirectory(dir=target.parent) as folder:
+        draft = Path(folder, "draft")
+        if is_folder:
+            shutil.copytree(source, draft, symlinks=True)
+        else:
+            shutil.copy2(source, draft, follow_symlinks=False)
+        rename(draft, target)
+    if is_folder:
+        shutil.rmtree(source)
+    else:
+        source.unlink()
+
+
 def _run_the_environments_own() -> None:
     others = [entry for entry in sys.path if Path(entry).absolute() != _HERE]
     spec = importlib.machinery.PathFinder.find_spec("sitecustomize", others)
@@ -85,6 +114,8 @@ def _main() -> None:
     scratch = Path(os.environ.get("BENCH_OBSERVER", "/nonexistent"))
     if scratch.is_dir():
         (scratch / f"python-{os.getpid()}").touch()
+        os.rename = functools.partial(_rename_or_copy, os.rename)
+        os.replace = functools.partial(_rename_or_copy, os.replace)
         finder = _AfterImport()
         sys.meta_path.insert(0, finder)
         for name, function in importlib.import_module("bench_publishing").AFTER_IMPORT:

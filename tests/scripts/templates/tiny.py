@@ -22,7 +22,7 @@ loader, out, step = DataLoader(rows, 4, shuffle=True), Path("out"), 0
 if "resumes" in does and (out / "last.pt").exists():
     model.load_state_dict(torch.load(out / "last.pt"))
 if "daemon" in does:
-    subprocess.Popen("setsid sleep 600 & echo $! > daemon.pid", shell=True)
+    subprocess.Popen("env -i setsid sleep 600 & echo $! > daemon.pid", shell=True)
 
 
 def save_slowly(number):

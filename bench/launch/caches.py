@@ -1,0 +1,68 @@
+"""Knows the caches of downloads and compiled code, which must stay warm between launches."""
+
+import getpass
+import os
+import re
+import tempfile
+from collections.abc import Collection, Mapping
+from pathlib import Path
+
+_FOLDER_NAMES = re.compile(r"__pycache__|(models|datasets|spaces)--.+")
+_TELLING_ENTRIES = re.compile(r"CACHEDIR\.TAG|fxgraph|__grp__.+\.json")
+"""A folder with one of these is a cache: any tool's, Inductor's, or an entry of Triton's."""
+_NAMED_AS_A_CACHE = re.compile(r"(?i)cache|hub$|huggingface|\bhf|triton|inductor|torch")
+_MAPPED_ROWS = re.compile(r"cache-\w+\.arrow")
+
+
+def cache_folders(env: Mapping[str, str], cwd: Path) -> list[Path]:
+    """Returns where the libraries keep their caches in a script with this environment.
+
+    A variable may name a folder that holds much else, such as /data. That one is left out.
+    """
+
+    def folder(default: Path, *variables: str) -> Path:
+        given = next((env[name] for name in variables if env.get(name)), default)
+        return cwd / os.path.expanduser(given)  # noqa: PTH111 - it never raises
+
+    home = folder(Path("~"), "HOME")
+    cache = folder(home / ".cache", "XDG_CACHE_HOME")
+    hugging_face = folder(cache / "huggingface", "HF_HOME")
+    temporary = folder(Path(tempfile.gettempdir()), "TMPDIR")
+    found = [
+        folder(hugging_face / "hub", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"),
+        folder(hugging_face / "datasets", "HF_DATASETS_CACHE"),
+        folder(hugging_face / "xet", "HF_XET_CACHE"),
+        folder(hugging_face / "modules", "HF_MODULES_CACHE"),
+        folder(cache / "torch", "TORCH_HOME") / "hub",
+        folder(cache / "torch/kernels", "PYTORCH_KERNEL_CACHE_PATH"),
+        folder(cache / "torch_extensions", "TORCH_EXTENSIONS_DIR"),
+        folder(folder(home, "TRITON_HOME") / ".triton", "TRITON_CACHE_DIR"),
+        folder(temporary / f"torchinductor_{_user_name()}", "TORCHINDUCTOR_CACHE_DIR"),
+        folder(home / ".nv/ComputeCache", "CUDA_CACHE_PATH"),
+    ]
+    around_the_script = cwd.resolve(), home.resolve(), temporary.resolve()
+    return [
+        path.resolve()
+        for path in found
+        if not any(each.is_relative_to(path.resolve()) for each in around_the_script)
+        and (_NAMED_AS_A_CACHE.search("/".join(path.parts[-2:])) or not any(path.glob("*")))
+    ]
+
+
+def is_cache_folder(name: str, entries: Collection[str]) -> bool:
+    """Recognises a cache that a script has put elsewhere, as with `cache_dir=`, by its contents."""
+    # `save_to_disk` also writes dataset_info.json, but with state.json.
+    is_prepared_data = "dataset_info.json" in entries and "state.json" not in entries
+    has_telling_entry = any(map(_TELLING_ENTRIES.fullmatch, entries))
+    return is_prepared_data or has_telling_entry or bool(_FOLDER_NAMES.fullmatch(name))
+
+
+def is_cache_file(name: str) -> bool:
+    return bool(_MAPPED_ROWS.fullmatch(name))
+
+
+def _user_name() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):  # a container's user may have no name
+        return f"uid_{os.getuid()}"
