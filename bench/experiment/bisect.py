@@ -38,7 +38,7 @@ def bisect(
     with interrupts.handled(), Display() as display, ExitStack() as checkouts:
         for line in [*notes, f"Results go to {folder}"]:
             display.say(line)
-        pairs = CommitPairs(repository, request, setup, folder, display)
+        pairs = CommitPairs(repository, (good, bad), request, setup, folder, display)
 
         def arm_at(commit: str) -> tuple[str, Arm]:
             try:

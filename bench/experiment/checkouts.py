@@ -30,6 +30,7 @@ def git(
     """Only with `fetches` may a partial clone download what it lacks, which it then stores."""
     quiet = "-c", f"core.hooksPath={os.devnull}", "-c", "core.fsmonitor="
     env = {name: value for name, value in os.environ.items() if name not in _REDIRECTIONS}
+    env["GIT_OPTIONAL_LOCKS"] = "0"  # or reading the working tree would rewrite the index
     if not fetches:
         env["GIT_NO_LAZY_FETCH"] = "1"
     try:

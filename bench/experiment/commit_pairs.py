@@ -14,6 +14,7 @@ from bench.analysis.judging import judge
 from bench.cluster.coordinator import Coordinator
 from bench.collect.progress import Display, Forecast
 from bench.errors import BenchError
+from bench.experiment import commit_copy
 from bench.experiment.check import probe_arms
 from bench.experiment.checkouts import Repository
 from bench.experiment.repeats import Experiment
@@ -36,6 +37,8 @@ class Unbuildable(BenchError):
 @dataclass
 class CommitPairs:
     repository: Repository
+    ends: tuple[str, str]
+    """The good commit and the bad one."""
     request: Request
     """It has the script as its only arm."""
     setup: str | None
@@ -48,10 +51,7 @@ class CommitPairs:
         script = self.request.arms[0]
         with self.repository.checkout(commit) as root:
             cwd = root / self.repository.subfolder
-            # A package that is installed from the user's checkout would hide the commit's own.
-            paths = [str(path) for path in (root / "src", root) if path.is_dir()]
-            paths += filter(None, [os.environ.get("PYTHONPATH")])
-            env = {**script.env, "PYTHONPATH": os.pathsep.join(paths)}
+            env = {**script.env, **commit_copy.variables_for(self.repository, root, self.ends)}
             self._build(commit, root, env)
             settings = {**script.settings, "cwd": str(cwd), "run": self._command(cwd)}
             arm = replace(script, label=commit[:_SHORT_HASH], env=env, settings=settings)

@@ -236,6 +236,8 @@ class ScriptRanks(LocalRanks):
         output = process.last_lines(self._log, 50)
         if full := self._full_folder(output):
             return RankFailed(f"the script ran out of room. {no_room_in(full)}", "disk_full")
+        if (refusal := self.scratch / "refusal").exists():
+            return RankFailed(f"bench stopped the script: {refusal.read_text()}")
         if fault := self.fault:
             return RankFailed(
                 "bench's observer had an error of its own, which is no fault of the script. Please "

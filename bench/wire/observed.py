@@ -10,6 +10,8 @@ from typing import Any, Literal
 
 SCRATCH_VARIABLE = "BENCH_OBSERVER"
 """Names the launch's private folder, and so also marks every process of that launch."""
+COMMIT_COPY_VARIABLE = "BENCH_COMMIT_COPY"
+"""Names the file that describes a commit's copy, if the launch must take its code from one."""
 LOSS_FACTORS = (2.0**-10, 1.0, 1.0, 2.0**10)
 """The probe multiplies each step's loss by these. The first gradient is then too short to be
 clipped, which shows its scale, and the last is so long that it shows the clipping limit."""

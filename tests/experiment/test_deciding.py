@@ -72,11 +72,12 @@ def git(repo, *words):
 
 
 def history(repo, *versions):
-    """Commits each version of the script, and returns the hashes."""
-    repo.mkdir()
+    """Commits each version of the module that the script runs, and returns the hashes."""
+    (repo / "libs").mkdir(parents=True)
+    (repo / "train.py").write_text("import training")
     git(repo, "init", "-q")
     for number, changes in enumerate(versions):
-        written(repo, "tiny", "train", changes)
+        written(repo / "libs", "tiny", "training", changes)
         git(repo, "add", ".")
         git(repo, "commit", "-q", "--allow-empty", "-m", f"Version {number}")
     return git(repo, "rev-list", "--reverse", "HEAD").split()
@@ -85,7 +86,8 @@ def history(repo, *versions):
 def bisect(repo, commits, code):
     script = shlex.join([sys.executable, "train.py"])
     ends = ["--good", commits[0], "--bad", commits[-1], "--script", script, "--json"]
-    return json.loads(bench("bisect", *ends, cwd=repo, code=code).stdout)
+    env = {"PYTHONPATH": str(repo / "libs")}  # into the checkout, as an editable install points
+    return json.loads(bench("bisect", *ends, cwd=repo, code=code, env=env).stdout)
 
 
 def test_bisect_names_the_commit_that_changed_the_work_and_leaves_the_checkout_alone(tmp_path):
@@ -110,6 +112,7 @@ def test_bisect_refuses_what_it_could_only_get_wrong(tmp_path):
         ((bad, good), "python train.py", "must be an ancestor"),
         (("v9", bad), "python train.py", "has no such commit"),
         ((good, bad), f"python {repo}/train.py", "every commit would run the same code"),
+        ((good, bad), f"sh -c 'cd {repo}; python train.py'", f"it runs {repo}/train.py, which"),
     ]:
         words = ["--good", ends[0], "--bad", ends[1], "--script", script]
         assert message in bench("bisect", *words, cwd=repo, code=2).stderr

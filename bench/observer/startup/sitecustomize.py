@@ -116,6 +116,9 @@ def _main() -> None:
         (scratch / f"python-{os.getpid()}").touch()
         os.rename = functools.partial(_rename_or_copy, os.rename)
         os.replace = functools.partial(_rename_or_copy, os.replace)
+        commit_copy = os.environ.get("BENCH_COMMIT_COPY")
+        if commit_copy:
+            importlib.import_module("bench_commit_copy").install(Path(commit_copy), scratch)
         finder = _AfterImport()
         sys.meta_path.insert(0, finder)
         for name, function in importlib.import_module("bench_publishing").AFTER_IMPORT:
