@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 GPU_VENV := build/gpu-venv
+TRACKERS := build/trackers
+OLDER_HUBS := 0.20.3 0.36.2 1.2.4
 # The Pythons for which every version in requirements/pinned.txt has a wheel.
 PINNED_PYTHONS := 3.11 3.12 3.13 3.14
 WORKFLOWS := tests/experiment
@@ -40,8 +42,22 @@ quick: .venv/installed lint
 	$(BIN)/pytest -q -m "not slow"
 
 # Every flaw and every honest change of the test scripts, where `make test` takes a sample.
-thorough: setup
+# Then the real experiment trackers, which `make test` does not install.
+thorough: setup $(TRACKERS)/installed
 	BENCH_TEST_THOROUGH=1 $(BIN)/pytest tests/scripts/test_causes.py
+	$(TRACKERS)/bin/python -m pytest tests/publishing
+
+# The trackers' requirements clash with the pins, so they go in front of .venv's packages.
+$(TRACKERS)/installed: requirements/trackers.txt .venv/installed
+	$(BIN)/python -m venv --clear $(TRACKERS)
+	$(TRACKERS)/bin/pip install --quiet --requirement requirements/trackers.txt
+	for version in $(OLDER_HUBS); do \
+		$(TRACKERS)/bin/pip install --quiet --target $(TRACKERS)/hub-$$version \
+			huggingface_hub==$$version || exit; \
+	done
+	$(BIN)/python -c 'import sys; print(*sys.path[1:], "$(CURDIR)", sep="\n")' \
+		> "$$(echo $(TRACKERS)/lib/python*/site-packages)/borrowed.pth"
+	touch $@
 
 # With the torch that PYTHON has, or else with that of `make setup`. REHEARSE=1 uses the CPU.
 gpu:

@@ -17,7 +17,7 @@ import psutil
 
 from bench import units
 from bench.errors import is_disk_full
-from bench.launch import process
+from bench.launch import offline, process
 from bench.launch.layer import Layer
 from bench.launch.local_ranks import LocalRanks, RankFailed, main_thread, read_message
 from bench.launch.process_tree import ProcessTree
@@ -74,6 +74,7 @@ class ScriptRanks(LocalRanks):
         own = program.env.get("PYTHONPATH", os.environ.get("PYTHONPATH"))
         ours = {"PYTHONPATH": os.pathsep.join(filter(None, [str(_STARTUP), own]))}
         ours[SCRATCH_VARIABLE] = str(self.scratch)
+        ours |= offline.variables({**os.environ, **program.env})
         variables = {k: v for k, v in variables.items() if k not in program.env} | ours
         self._tree = ProcessTree(program, self._log, variables, confinement)
 

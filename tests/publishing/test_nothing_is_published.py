@@ -13,7 +13,9 @@ from contextlib import suppress
 
 import pytest
 
+from bench.launch import offline
 from tests.commands import ROOT, bench, show, wait_for
+from tests.experiment.test_checkouts import commit, git
 from tests.publishing.stand_in import FILE, LIGHTNING, SCRIPTS, TRAINER, StandIn
 
 pytestmark = pytest.mark.slow
@@ -43,7 +45,8 @@ class Launch:
         env = {"PATH": os.environ["PATH"], "HOME": str(home), "OMP_NUM_THREADS": "1", **variables}
         env["PYTHONPATH"] = os.pathsep.join(map(str, filter(None, paths)))
         # The stand-in has no storage server for Xet, and under bench none may be needed.
-        env |= {"BENCH_OBSERVER": str(scratch)} if watched else {"HF_HUB_DISABLE_XET": "1"}
+        ours = {"BENCH_OBSERVER": str(scratch), **offline.variables(env)}
+        env |= ours if watched else {"HF_HUB_DISABLE_XET": "1"}
         log = scratch / "output"
         with StandIn() as self.server, log.open("w") as file:
             streams = {"stdin": subprocess.DEVNULL, "stdout": file, "stderr": file}
@@ -75,6 +78,20 @@ def test_the_hub_is_read_and_never_changed(tmp_path, version):
     watched = Launch(tmp_path, command, True, version)
     watched.assert_published_nothing(HUB)
     assert FILE.decode() in watched.output
+
+
+def test_git_fetches_and_never_pushes(tmp_path):
+    git(tmp_path, "init", "-q")
+    commit(tmp_path, {"weights": ""})
+    own = {"GIT_CONFIG_COUNT": "1", "GIT_CONFIG_KEY_0": "alias.up", "GIT_CONFIG_VALUE_0": "push"}
+    for word, refuses, arrives in [("up", False, True), ("up", True, False), ("fetch", True, True)]:
+        with StandIn() as server:
+            env = os.environ | server.variables | own | (offline.variables(own) if refuses else {})
+            address = server.url.replace("//", "//me:token@") + "/me/existing"
+            command = ["git", word, address, "HEAD"]
+            done = subprocess.run(command, env=env, cwd=tmp_path, capture_output=True, text=True)
+        assert bool(server.requests) == arrives
+        assert ("held-back-by-bench" in done.stderr) != arrives
 
 
 @pytest.mark.parametrize("name", TRACKERS)

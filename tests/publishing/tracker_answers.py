@@ -26,6 +26,14 @@ def _wandb(query):
     run = {"id": "r", "name": "run", "displayName": "run", "config": "{}", "project": project}
     if "upsertBucket" in query:
         return {"upsertBucket": {"bucket": run, "inserted": True}}
+    if "ArtifactByName" in query:
+        source = {"name": "project", "entity": {"name": "me"}}
+        artifact = {"id": "a", "digest": "stored", "state": "COMMITTED", "size": 1, "fileCount": 1}
+        artifact |= {"artifactSequence": {"name": "data", "project": source}, "versionIndex": 0}
+        artifact |= {"artifactType": {"name": "dataset"}, "createdAt": "2020-01-01", "tags": []}
+        artifact |= {"ttlDurationSeconds": 0, "ttlIsInherited": False, "aliases": []}
+        unset = ["description", "metadata", "historyStep", "commitHash", "updatedAt"]
+        return {"project": {"artifact": artifact | dict.fromkeys(unset)}}
     if "viewer" in query:
         viewer = {"id": "u", "entity": "me", "username": "me", "flags": "{}"}
         return {"viewer": viewer | {"teams": {"edges": []}}}

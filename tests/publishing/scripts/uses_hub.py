@@ -35,10 +35,11 @@ for api in apis:
     api.delete_repo("me/existing")
 with hub.HfFileSystem().open("me/new/notes.txt", "w") as file:
     file.write("notes")
-hub.ModelCard("---\nlicense: mit\n---\nA card").push_to_hub("me/new")
 if hasattr(hub, "upload_large_folder"):
     hub.upload_large_folder("me/new", "folder", repo_type="model", print_report=False)
 if is_current:
+    # Older versions validate a card at huggingface.co, whatever the endpoint.
+    hub.ModelCard("---\nlicense: mit\n---\nA card").push_to_hub("me/new")
     command = "huggingface_hub.cli.hf"
     subprocess.run([sys.executable, "-m", command, "upload", "me/other", "folder"], check=True)
 print(Path(hub.hf_hub_download("me/existing", "file.txt")).read_text())

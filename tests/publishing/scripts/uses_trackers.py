@@ -14,14 +14,17 @@ def wandb():
     import wandb
 
     os.environ["WANDB_MODE"] = "online"
-    wandb.login(key="k" * 40)
+    assert wandb.login(key=os.environ.pop("WANDB_API_KEY"))
     with wandb.init(project="project", mode="online", settings={"mode": "online"}) as run:
         run.log({"loss": 1.0})
+        Path(run.name).mkdir()
         if "BENCH_OBSERVER" not in os.environ:
             return  # the stand-in cannot store artifacts
         artifact = run.log_artifact("weights.bin", name="model", type="model").wait()
         run.link_artifact(artifact, "registry/models")
         run.save("weights.bin")
+        assert run.use_artifact("data:latest").digest == "stored"
+    wandb.Api().create_project("new", "me")
     subprocess.run([sys.executable, "-m", "wandb", "sync", Path(run.dir).parent], check=True)
 
 

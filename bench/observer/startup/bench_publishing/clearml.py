@@ -35,6 +35,8 @@ _OFFLINE = _Offline()
 
 @after_import("clearml")
 def _go_offline(clearml: Any) -> None:
+    if not hasattr(clearml, "backend_api"):
+        return  # a module of the user's has this name
     session = clearml.backend_api.Session
     session._offline_mode = clearml.backend_interface.base.InterfaceBase._offline_mode = _OFFLINE
     connect = functools.lru_cache(None)(session._make_all_sessions_go_online)

@@ -27,6 +27,8 @@ def _start_offline(module: Any) -> None:
 
 @after_import("comet_ml")
 def _replace_online_experiments(comet: Any) -> None:
+    if not hasattr(comet, "ExistingOfflineExperiment"):
+        return  # a module of the user's has this name
     offline_kinds = {
         comet.Experiment: comet.OfflineExperiment,
         comet.ExistingExperiment: comet.ExistingOfflineExperiment,

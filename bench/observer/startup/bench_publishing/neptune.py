@@ -16,7 +16,7 @@ def _keep_local(neptune: Any) -> None:
 
     def create(original: Any, *arguments: Any, **named: Any) -> None:
         named = by_name(original, arguments, named)
-        mode = named.get("mode") or os.environ.get("NEPTUNE_MODE")
+        mode = named.get("mode")
         if mode not in ("offline", "debug", "read-only"):
             note_held_back(_SERVICE)
             if str(named.get("with_id")).startswith("OFFLINE"):  # as the debug mode names its runs
@@ -26,7 +26,7 @@ def _keep_local(neptune: Any) -> None:
         original(**{**named, "mode": mode})
 
     for name in ("Run", "Model", "ModelVersion", "Project"):
-        if hasattr(neptune, name):  # an unrelated package may have this name
+        if hasattr(neptune, name):  # a module of the user's may have this name
             around(getattr(neptune, name), "__init__", create)
 
 
@@ -34,7 +34,7 @@ def _keep_local(neptune: Any) -> None:
 def _keep_offline(neptune: Any) -> None:
     def create(original: Any, run: Any, **named: Any) -> None:
         mode = named.get("mode") or os.environ.get("NEPTUNE_MODE")
-        if mode not in ("offline", "disabled"):
+        if mode != "disabled":
             note_held_back(_SERVICE)
             mode = "offline"
         original(run, **{**named, "mode": mode})

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from pathlib import Path
 from typing import Any
 
 from .hooks import after_import, around, by_name, note_held_back, skip
@@ -24,34 +25,57 @@ def _start_runs_offline(module: Any) -> None:
         settings = named.get("settings") or {}
         in_settings = settings.get("mode") if isinstance(settings, dict) else settings.mode
         mode = named.get("mode") or in_settings or os.environ.get("WANDB_MODE")
-        if mode not in ("disabled", "offline", "dryrun"):
-            note_held_back(_SERVICE)
-        return original(**{**named, "mode": "disabled" if mode == "disabled" else "offline"})
+        if mode == "disabled":
+            return original(**{**named, "mode": mode})
+        note_held_back(_SERVICE)
+        run = original(**{**named, "mode": "offline"})
+        if not run.name:  # the server would choose one, and scripts name folders after it
+            run.name = f"offline-{run.id}"
+        return run
 
     around(module, "init", init)
 
 
-@after_import("wandb")
-def _stand_in_for_online_features(wandb: Any) -> None:
+@after_import("wandb.sdk.wandb_login")
+def _keep_the_key(module: Any) -> None:
+    """Offline, `login` fails and forgets the key, which a download will need."""
+
+    def login(original: Any, *arguments: Any, **named: Any) -> bool:
+        named = by_name(original, arguments, named)
+        for name, variable in (("key", "WANDB_API_KEY"), ("host", "WANDB_BASE_URL")):
+            if named.get(name):
+                os.environ[variable] = named[name]
+        return True
+
+    around(module, "login", login)
+
+
+@after_import("wandb.sdk.wandb_run")
+def _stand_in_for_online_features(module: Any) -> None:
     """An offline run raises an error at each of these."""
 
     def use_artifact(_: Any, run: Any, artifact_or_name: Any, *more: Any, **named: Any) -> Any:
         if not isinstance(artifact_or_name, str):
             return artifact_or_name
+        import wandb
+
         place = {"entity": run.entity or None, "project": run.project}
         return wandb.Api(place, api_key=run.settings.api_key).artifact(artifact_or_name)
 
     def use_model(_: Any, run: Any, name: str) -> str:
         folder = run.use_artifact(name).download()
-        files = os.listdir(folder)  # noqa: PTH208
-        return str(os.path.join(folder, files[0]) if len(files) == 1 else folder)  # noqa: PTH118
+        files = list(Path(folder).iterdir())
+        return str(files[0] if len(files) == 1 else folder)
 
-    run = wandb.sdk.wandb_run.Run
-    around(run, "use_artifact", use_artifact)
-    around(run, "use_model", use_model)
-    skip(run, "link_artifact link_model", _SERVICE)
-    skip(wandb.Artifact, "link", _SERVICE)
-    around(wandb.Artifact, "wait", lambda _, artifact, *more, **named: artifact)
+    around(module.Run, "use_artifact", use_artifact)
+    around(module.Run, "use_model", use_model)
+    skip(module.Run, "link_artifact link_model", _SERVICE)
+
+
+@after_import("wandb.sdk.artifacts.artifact")
+def _wait_for_no_upload(module: Any) -> None:
+    skip(module.Artifact, "link", _SERVICE)
+    around(module.Artifact, "wait", lambda _, artifact, *more, **named: artifact)
 
 
 @after_import("wandb.apis.public.service_api")
