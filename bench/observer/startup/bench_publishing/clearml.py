@@ -52,14 +52,15 @@ def _go_offline(clearml: Any) -> None:
         finally:
             _OFFLINE.looks_up = False
 
-    def init(original: Any, *arguments: Any, **named: Any) -> Any:
+    def start_task(original: Any, *arguments: Any, **named: Any) -> Any:
         note_held_back(_SERVICE)
         return original(*arguments, **named)
 
     for owner, names in _LOOKUPS.items():
         for name in names.split():
             around(getattr(clearml, owner), name, look_up)
-    around(clearml.Task, "init", init)
+    # Not `init`, which finds the script's repository by looking at its caller.
+    around(clearml.Task, "_create_dev_task", start_task)
     around(clearml.Task, "set_offline", lambda *_, **__: None)
     clearml.OutputModel.published = False  # offline, asking raises an error in update_weights
     # A lookup would note itself in the current task, which the server does not know.
