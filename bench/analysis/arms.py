@@ -71,6 +71,8 @@ class ArmRuns:
     @property
     def unit(self) -> str:
         """What throughput is counted in. A language model's is in tokens, by custom."""
+        if any(run.has_only_steps for run in self.completed):
+            return "steps"
         is_language_model = any(run.record.recipe.get("task") == "causal_lm" for run in self.runs)
         return "tokens" if is_language_model else "samples"
 

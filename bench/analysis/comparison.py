@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
+from typing import Literal
 
 from bench.analysis.cautions import same_packages
 from bench.analysis.intervals import Interval
@@ -28,6 +29,8 @@ class Outcome:
     """The difference within each pair, from which the interval came. A ratio uses logarithms."""
     memory: Memory | None = None
     """The kind of memory that was compared, if the metric is `peak_memory`."""
+    counted: Literal["samples", "steps"] | None = None
+    """What was counted in each second, if the metric is `speed`."""
 
 
 @dataclass(frozen=True)
@@ -64,6 +67,10 @@ class Comparison:
     @property
     def speed(self) -> Interval | None:
         return next((o.interval for o in self.outcomes if o.metric.name == "speed"), None)
+
+    @property
+    def speed_unit(self) -> str | None:
+        return next((o.counted for o in self.outcomes if o.counted), None)
 
     @property
     def valid_speed(self) -> Interval | None:

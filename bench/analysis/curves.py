@@ -41,9 +41,10 @@ def measured_curves(
     evaluations: Sequence[Mapping[str, Any]] = (),
 ) -> Curves:
     table, elapsed, timed = steps.table, steps.seconds.cumsum(), slice(steps.untimed, None)
+    done = table["samples"].cumsum()
     seconds = np.array([each["train_seconds"] for each in evaluations], float)
     return Curves(
-        samples_per_second=rates(elapsed, table["samples"].cumsum()),
+        samples_per_second=rates(elapsed, done) if done.any() else None,
         loss=means(table["step"], table["loss"]),
         gpu_memory_bytes=peaks(elapsed, table["gpu_reserved_bytes"]),
         host_memory_bytes=peaks(samples["t"], samples["largest_memory_bytes"]),

@@ -9,7 +9,7 @@ from bench.analysis.efficiency import efficiency
 from bench.analysis.goal import Goal
 from bench.analysis.notes import Note
 from bench.analysis.resources import Resources, resources
-from bench.analysis.steps import PARTS, Steps, join_ranks, replicas_agree
+from bench.analysis.steps import PARTS, Steps, has_all_samples, join_ranks, replicas_agree
 from bench.analysis.summary import EVIDENCE, Result, Scores, Setup, Timing, Training
 from bench.store.events import Events
 from bench.store.read import Run
@@ -21,7 +21,11 @@ _FEW_TIMED_STEPS = 10
 
 def steps_of(run: Run) -> Steps:
     restarts = [restart.resumed.step for restart in run.events.restarts if restart.stepped]
-    return join_ranks(run.events.ranks, run.record.untimed_steps, restarts)
+    steps = join_ranks(run.events.ranks, run.record.untimed_steps, restarts)
+    seen = run.record.observed
+    if seen and seen.counts_samples and not has_all_samples(run.events.ranks):
+        steps.table["samples"] = 0  # the probe could count them, but some later step could not
+    return steps
 
 
 def analyse(run: Run) -> Result:
@@ -64,8 +68,8 @@ def _setup(run: Run) -> Setup:
             machine=summary.machine(record),
             host_count=len(record.hosts),
             workers=record.workers,
-            global_batch=next((step.samples for step in record.probes[-1].steps), None),
-            micro_batch=seen.micro_batch,
+            global_batch=next((step.samples or None for step in record.probes[-1].steps), None),
+            micro_batch=None if seen.counts_samples is False else seen.micro_batch,
             precision=record.probes[-1].precision if seen.steps else None,
         )
     return Setup(
@@ -114,6 +118,7 @@ def _timing(run: Run, steps: Steps, shortened: bool) -> Timing:
     parts = _phase_seconds(run, steps)
     return Timing(
         samples_per_second=steps.rate("samples"),
+        steps_per_second=1 / steps.mean_seconds if steps.mean_seconds else None,
         tokens_per_second=steps.rate("tokens"),
         train_seconds=float(steps.seconds.sum()) if len(steps) and whole else None,
         wall_seconds=events.end.t if events.end and events.phases else None,
@@ -170,7 +175,10 @@ def _cautions(run: Run, steps: Steps, used: Resources) -> list[Note]:
         found.append(Note.of("script_resumed", file=inherited.file))
     if run.status == "completed" and 0 < (timed := int(steps.timed.sum())) < _FEW_TIMED_STEPS:
         found.append(Note.of("few_timed_steps", steps=timed))
-    if (seen := run.record.observed) and "no_loader" in seen.obstacles:
+    seen = run.record.observed
+    if seen and len(steps) and not steps.table["samples"].any():
+        found.append(Note.of("samples_unknown"))
+    elif seen and seen.samples_per_pass and "no_loader" in seen.obstacles:
         found.append(Note.of("samples_from_model", samples=seen.samples_per_pass))
     return found
 

@@ -8,7 +8,8 @@ from typing import Any, Literal
 Kind = Literal[
     # Cautions cast doubt on a run's measurement.
     "stored_text", "slowing_switch", "foreign_process", "throttled", "energy_mismatch",
-    "gpu_unseen", "few_timed_steps", "same_packages", "samples_from_model", "script_resumed",
+    "gpu_unseen", "few_timed_steps", "same_packages", "samples_from_model", "samples_unknown",
+    "script_resumed",
     # Warnings say what else happened to a run, or what its log lacks.
     "resumed_after_failure", "resumed_alone", "damaged", "interrupted", "synthetic", "shortened",
     "wrong_batch", "replicas_ended_apart", "skipped_steps", "no_nccl", "log_damaged", "log_cut_off",
@@ -23,6 +24,7 @@ Kind = Literal[
     "resumed_script", "script_and_runner", "gradients_apart",
     # Causes say why the work differs.
     "other_recipe", "other_shapes", "other_layers", "trains_more", "no_optimizer", "other_batch",
+    "other_step_size",
     "cleared_early", "ranks_share_rows", "epochs_share_order", "changed_samples", "other_inputs",
     "other_labels", "other_row_count", "ends_sooner", "no_shuffle", "other_shuffle",
     "replicas_apart", "stale", "likely_stale", "other_precision", "other_dtype", "other_start",

@@ -72,6 +72,7 @@ def _joined_step(ranks: Sequence[ObservedStep]) -> ObservedStep:
     return replace(
         ranks[0],
         inputs=[sum(each) for each in zip(*(rank.inputs for rank in ranks), strict=True)],
+        input_shapes=[shape for rank in ranks for shape in rank.input_shapes],
         loss_terms=[terms for rank in ranks for terms in rank.loss_terms],
     )
 

@@ -4,11 +4,12 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from statistics import fmean
+from typing import Any
 
 from bench.analysis import intervals
 from bench.analysis.arms import ArmRuns, ExperimentRuns, scores_by_seed
 from bench.analysis.comparison import Comparison, Outcome, conclude
-from bench.analysis.memory import Memory, best_memory, shared_memory
+from bench.analysis.memory import best_memory, shared_memory
 from bench.analysis.notes import Note
 from bench.analysis.parity import parity, parity_of_pairs
 from bench.analysis.script_parity import script_alone
@@ -45,8 +46,9 @@ def compare_arms(baseline: ArmRuns, candidate: ArmRuns, rules: Rules) -> Compari
     good = [(a, b) for a, b in pairs if a.completed and b.completed]
     stopped_apart = sum(a.outlasted(b) or b.outlasted(a) for a, b in good)
     outcomes, runs = [], [run for pair in good for run in pair]
-    method = intervals.anytime if any(r.record.auto_repeat for r in runs) else intervals.fixed
-    for name, read, memory in _figures(runs):
+    looked_before = any(run.record.auto_repeat or run.record.added for run in runs)
+    method = intervals.anytime if looked_before else intervals.fixed
+    for name, read, what in _figures(runs):
         fair = [(a, b) for a, b in good if name != "speed" or a.kept_step_with(b)]
         values = [(read(a) or 0, read(b) or 0) for a, b in fair]
         if not fair and stopped_apart:
@@ -58,7 +60,7 @@ def compare_arms(baseline: ArmRuns, candidate: ArmRuns, rules: Rules) -> Compari
             outcomes.append(Outcome(rules.metrics[name], None, "inconclusive", advice, 3))
         elif values and all(0 < value < math.inf for pair in values for value in pair):
             outcome = paired_outcome(rules.metrics[name], values, method)
-            outcomes.append(replace(outcome, memory=memory))
+            outcomes.append(replace(outcome, **what))
         else:
             outcomes.append(_unmeasured(rules.metrics[name], runs))
     completed = [a for a, _ in good], [b for _, b in good]
@@ -96,7 +98,7 @@ def compare_unpaired(
     if not before:
         faults.append(Note.of("no_old_run", label=labels[0]))
     outcomes = []
-    for name, read, memory in _figures(before + after):
+    for name, read, what in _figures(before + after):
         metric = rules.metrics[name]
         values = [read(run) or 0 for run in before + after]
         if not (before and after and all(0 < value < math.inf for value in values)):
@@ -115,7 +117,7 @@ def compare_unpaired(
         interval = intervals.difference(*samples).exp()
         verdict = metric.judge(interval)
         reason = advice if verdict == "inconclusive" else None
-        outcomes.append(Outcome(metric, interval, verdict, reason, memory=memory))
+        outcomes.append(Outcome(metric, interval, verdict, reason, **what))
     outcomes += _quality_outcomes(before, after, rules) if after else []
     by_seed = {run.setup.seed: run for run in before}
     pairs = [(by_seed[run.setup.seed], run) for run in after if run.setup.seed in by_seed]
@@ -135,11 +137,13 @@ def paired_outcome(
     outcome = Outcome(metric, interval, verdict, differences=differences)
     may_be_noise = verdict == "regression" and ratio and method is intervals.fixed
     if may_be_noise and not intervals.is_beyond_doubt(differences):
-        advice = Note.of("narrow_regression", added=len(pairs))
-        return replace(outcome, advice=advice, repeats_needed=2 * len(pairs))
+        needed = max(2 * len(pairs), metric.repeats_to_settle(differences, intervals.anytime))
+        advice = Note.of("narrow_regression", added=needed - len(pairs))
+        return replace(outcome, advice=advice, repeats_needed=needed)
     if verdict != "inconclusive":
         return outcome
-    needed = metric.repeats_to_settle(differences, method)
+    # Repeats that are added after this look are judged by the confidence sequence.
+    needed = metric.repeats_to_settle(differences, intervals.anytime if ratio else method)
     if not ratio:
         return replace(outcome, advice=Note.of("more_seeds", needed=needed))
     advice = Note.of("more_repeats", needed=needed, added=needed - len(pairs))
@@ -210,11 +214,14 @@ def _unfinished(runs: Sequence[Result]) -> list[Note]:
     return [fault(run) for run in runs if not run.completed]
 
 
-def _figures(runs: Sequence[Result]) -> Iterator[tuple[str, _Read, Memory | None]]:
-    """Yields each ratio's name, the function that reads its figure, and its kind of memory."""
-    yield "speed", lambda run: run.timing.samples_per_second, None
+def _figures(runs: Sequence[Result]) -> Iterator[tuple[str, _Read, dict[str, Any]]]:
+    """Yields each ratio's name, the function that reads it, and the fields that describe it."""
+    if any(run.has_only_steps for run in runs):
+        yield "speed", lambda run: run.timing.steps_per_second, {"counted": "steps"}
+    else:
+        yield "speed", lambda run: run.timing.samples_per_second, {"counted": "samples"}
     memory = shared_memory(runs)
-    yield "peak_memory", memory.read if memory else lambda _: None, memory
+    yield "peak_memory", memory.read if memory else lambda _: None, {"memory": memory}
 
 
 def _unmeasured(metric: Metric, runs: Sequence[Result]) -> Outcome:

@@ -9,7 +9,7 @@ import numpy as np
 from pydantic import TypeAdapter
 
 from bench.analysis.observations import join_observations
-from bench.analysis.steps import join_ranks, replicas_agree
+from bench.analysis.steps import has_all_samples, join_ranks, replicas_agree
 from bench.store.events import Events, RankEvents
 from bench.store.replay import read_events
 from bench.store.schema import Probe, ProbeStep
@@ -61,7 +61,9 @@ def read_script_probe(folder: Path, workers: int) -> Probe:
     seen = join_observations([reader.validate_json(file.read_text()) for file in files])
     steps = join_ranks(events.ranks)
     rows = list(zip(steps.table, seen.steps, LOSS_FACTORS, strict=False))
-    seen.samples_per_pass = _samples_per_pass(seen, int(min(steps.table["samples"][:2], default=0)))
+    drawn = int(min(steps.table["samples"][:2], default=0))
+    seen.counts_samples = has_all_samples(events.ranks) and not _rows_are_batches(seen, drawn)
+    seen.samples_per_pass = _samples_per_pass(seen, drawn)
     own = [
         max(1e-4, whole - step.probe_seconds)
         for whole, step in zip(steps.seconds, seen.steps, strict=False)
@@ -92,25 +94,32 @@ def unobserved_probe(seconds: float) -> Probe:
         overhead_seconds=seconds,
         host_memory_bytes=0,
         gpu_memory_bytes=None,
-        observed=Observation(obstacles=["observer_fault"]),
+        observed=Observation(obstacles=["observer_fault"], counts_samples=True),
     )
 
 
+def _rows_are_batches(seen: Observation, drawn: int) -> bool:
+    """Whether the loader hands out one row at a time, and the model is given several."""
+    shapes = [shape for step in seen.steps[:1] for shape in step.input_shapes]
+    return drawn == len(shapes) and any(len(shape) > 1 and 1 not in shape[:2] for shape in shapes)
+
+
 def _samples_per_pass(seen: Observation, drawn: int) -> int | None:
-    """Counts at the model if batches are not drawn step by step, or each rank slices one."""
+    """Counts at the model if each rank takes a slice of the same batch."""
     given = (seen.micro_batch or 0) * sum(step.passes for step in seen.steps[:1]) * seen.workers
     if seen.repeated_share and drawn == given * seen.workers:
         seen.obstacles.append("sliced_batch")
         seen.repeated_share = 0.0
         return seen.micro_batch
-    return None if drawn else seen.micro_batch or 1
+    return None
 
 
 def _script_step(row: Any, step: ObservedStep, factor: float, seen: Observation) -> ProbeStep:
     per_pass = seen.samples_per_pass
+    samples = per_pass * (step.passes or 1) * seen.workers if per_pass else row["samples"]
     return ProbeStep(
         digest=0,
-        samples=per_pass * (step.passes or 1) * seen.workers if per_pass else row["samples"],
+        samples=samples if seen.counts_samples else 0,
         learning_rate=row["learning_rate"],
         loss=row["loss"],
         gradient_norm=math.hypot(*(figures[0] for figures in step.gradients.values())),

@@ -46,7 +46,7 @@ def compare_gradients(setups: Setups, only_first_step: bool) -> Agreement:
         apart = distance(x.gradients, y.gradients)
         compared, deviation = index + 1, max(apart, deviation)
         if not apart <= tolerance:
-            same_size = first.samples == second.samples
+            same_size = first.samples == second.samples or not (first.samples and second.samples)
             cause = step.explain() if same_size else batch_cause(setups, index)
             return Agreement(compared, deviation, cause)
         if found := step.other_update():
@@ -65,6 +65,41 @@ def _other_values(setups: Setups) -> Cause | None:
     ):
         return Cause("samples", Note.of("other_inputs", **setups.sides(None, None)))
     return None
+
+
+def step_size_cause(setups: Setups) -> Cause | None:
+    """Compares the steps of scripts whose samples cannot be counted, by their inputs' shapes.
+
+    Other padding changes the shapes too, but neither the gradient nor the number of targets.
+    """
+    first, second = _fixed_size(setups.x), _fixed_size(setups.y)
+    if not first or not second or first.free_axes != second.free_axes:
+        return None
+    x, y = setups.x.steps, setups.y.steps
+    if first.values == second.values or distance(x[0].gradients, y[0].gradients) <= FP32_TOLERANCE:
+        return None
+    steps = min(len(x), len(y))
+    work = [sum(terms[0] for step in own[:steps] for terms in step.loss_terms) for own in (x, y)]
+    if not all(work):
+        work = [sum(step.inputs[0] for step in own[:steps]) for own in (x, y)]
+    if not all(work) or math.log(work[1] / work[0]) / math.log(second.values / first.values) < 0.5:
+        return None
+    shapes = [own[0].input_shapes for own in (x, y)]
+    return Cause("global_batch", Note.of("other_step_size", **setups.sides(*shapes)))
+
+
+class _Size(NamedTuple):
+    values: int
+    """The product of the axes that never change, times a step's passes on all ranks."""
+    free_axes: int
+
+
+def _fixed_size(seen: Observation) -> _Size | None:
+    shapes = [shape for step in seen.steps for shape in step.input_shapes]
+    if len(set(map(len, shapes))) != 1 or not seen.steps[0].input_shapes:
+        return None
+    fixed = [axis[0] for axis in zip(*shapes, strict=True) if len(set(axis)) == 1]
+    return _Size(math.prod(fixed) * len(seen.steps[0].input_shapes), len(shapes[0]) - len(fixed))
 
 
 def batch_cause(setups: Setups, index: int) -> Cause:

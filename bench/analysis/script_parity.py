@@ -8,7 +8,12 @@ from bench.analysis.causes import Cause, precision_cause, ranked, sides
 from bench.analysis.levels import Difference, Parity, against, unknown
 from bench.analysis.notes import Note
 from bench.analysis.script_causes import BLIND_SPOTS, Setups, own_faults, same_rate
-from bench.analysis.script_gradients import Agreement, batch_cause, compare_gradients
+from bench.analysis.script_gradients import (
+    Agreement,
+    batch_cause,
+    compare_gradients,
+    step_size_cause,
+)
 from bench.analysis.summary import Result
 from bench.wire.observed import Observation
 
@@ -34,8 +39,8 @@ def script_parity(a: Result, b: Result) -> Parity:
     setups = Setups(a, b, x, y)
     causes, agreement = [*_faults(setups), *setups.causes(), *_lengths(a, b)], None
     real = {cause.kind for cause in causes if not cause.harmless}
-    if _batches_differ(setups):
-        causes.append(batch_cause(setups, 0))
+    if other_batch := _other_batch(setups):
+        causes.append(other_batch)
         real.add("global_batch")
     # What follows from a cause that is already known would only bury it.
     if not real & _CHANGE_THE_GRADIENT and not (
@@ -109,7 +114,12 @@ def _lengths(a: Result, b: Result) -> Iterator[Cause]:
 
 
 def _changes_the_epoch(cause: Cause) -> bool:
-    return cause.note.kind in ("other_batch", "ranks_share_rows", "other_row_count")
+    return cause.note.kind in (
+        "other_batch",
+        "other_step_size",
+        "ranks_share_rows",
+        "other_row_count",
+    )
 
 
 def _follows_from_epoch_length(cause: Cause, seen: Observation) -> bool:
@@ -138,7 +148,8 @@ def _obstacles(setups: Setups) -> Iterator[Note]:
 def _is_safe_to_name(cause: Cause, setups: Setups, obstacles: list[Note]) -> bool:
     """Whether a disagreement is the scripts' own, and not due to what the probe could not align."""
     x, y = setups.x, setups.y
-    if cause.kind == "global_batch" and not (x.samples_per_pass or y.samples_per_pass):
+    by_loader = all(s.counts_samples is not False and not s.samples_per_pass for s in (x, y))
+    if cause.kind == "global_batch" and by_loader:
         return True
     if cause.kind == "samples" and any(each.rows and each.rows.search_gave_up for each in (x, y)):
         return False
@@ -159,7 +170,7 @@ def _settings(a: Result, b: Result, x: Observation, y: Observation) -> Iterator[
     def settings(run: Result, seen: Observation) -> dict[str, object]:
         return {
             "workers": seen.workers,
-            "micro_batch": seen.micro_batch or "unknown",
+            "micro_batch": run.setup.micro_batch or "unknown",
             "device": seen.device,
             **seen.versions,
             "optimizer steps counted before the first gradient": seen.blank_steps,
@@ -206,9 +217,13 @@ def _rates(run: Result) -> list[float]:
     return timed or [max(filter(None, step.learning_rates), default=0.0) for step in steps]
 
 
-def _batches_differ(setups: Setups) -> bool:
-    """Without a loader, a script's samples are counted at its model, and so are the other's."""
+def _other_batch(setups: Setups) -> Cause | None:
+    """If one script's samples were counted at its model, so are the other's."""
     both = setups.x, setups.y
+    if any(seen.counts_samples is False for seen in both):
+        return step_size_cause(setups)
     at_model = {seen.workers * seen.steps[0].passes * (seen.micro_batch or 0) for seen in both}
     alike = any(seen.samples_per_pass for seen in both) and len(at_model) == 1
-    return setups.a.setup.global_batch != setups.b.setup.global_batch and not alike
+    if alike or setups.a.setup.global_batch == setups.b.setup.global_batch:
+        return None
+    return batch_cause(setups, 0)

@@ -98,6 +98,12 @@ def join_ranks(
     return Steps(table, seconds[slowest], untimed, restarts, interrupted)
 
 
+def has_all_samples(ranks: Sequence[RankEvents]) -> bool:
+    """Whether every step's samples were counted. One rank may draw the batches of all."""
+    counts = [rank.steps["samples"] for rank in ranks if rank.steps["samples"].any()]
+    return bool(counts) and all(each.all() for each in counts)
+
+
 def waiting_share(ranks: Sequence[RankEvents], untimed: int) -> float:
     """Returns the share of the timed steps in which the rank that waited most was blocked."""
     steps = join_ranks(ranks, untimed)

@@ -35,7 +35,7 @@ SUMMARY_KEYS = """
     logged_rate logged_rate_unit log_file log_format given cost projected_cost host_count failure
     conduct checkpoint_seconds lost_seconds resumed_alone evaluations target_metric target_score
     seconds_to_target steps_to_target best_score best_step stopped_by model pretrained
-    nvml_power_capped_share gathered_bytes_per_step
+    nvml_power_capped_share gathered_bytes_per_step steps_per_second
 """.split()  # noqa: SIM905
 
 
@@ -80,6 +80,7 @@ class Timing:
     """The run's speed, its durations, and what they cost."""
 
     samples_per_second: float | None = None
+    steps_per_second: float | None = None
     tokens_per_second: float | None = None
     train_seconds: float | None = None
     wall_seconds: float | None = None
@@ -166,6 +167,11 @@ class Result:
     def completed(self) -> bool:
         """Whether it completed undamaged. Damaged events give figures for only part of a run."""
         return self.status == "completed" and not self.damage
+
+    @property
+    def has_only_steps(self) -> bool:
+        """Whether it was timed, but its samples could not be counted."""
+        return bool(self.timing.steps_per_second) and not self.timing.samples_per_second
 
     def stopped_apart_from(self, other: "Result") -> bool:
         """Whether a target or patience made the two runs end at different steps."""

@@ -100,7 +100,7 @@ class Follower:
         if len(steps):
             eta = float(steps.eta_seconds(self._total_steps - self._done)[-1])
             reserved = float(np.nan_to_num(steps.table["gpu_reserved_bytes"][-1])) or None
-        rate = steps.rate("samples")
+        rate = steps.rate("samples") if steps.table["samples"].all() else None
         if phase == "evaluation":
             phase += f" {self._evaluated_share:.0%}"
         done, total = self._done + len(steps), self._total_steps

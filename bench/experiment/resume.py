@@ -101,7 +101,8 @@ def _finish(
             raise changed_since(["the machine"])
         display.say(f"Resuming {folder}")
         experiment = Experiment(plan, folder, record, display, hosts)
-        experiment.update(repeats=repeats)
+        first_added = record.repeats + 1 if options.add_repeats else None
+        experiment.update(repeats=repeats, first_added=record.first_added or first_added)
         experiment.unfinished = work
         labels = {label for left in work.values() for label in left}
         experiment.probe(labels or unsettled(record, folder))

@@ -159,6 +159,7 @@ class ScriptArm(PlannedArm):
         config = ObserverConfig(
             str(folder),
             samples_per_pass=seen.samples_per_pass if seen else None,
+            counts_samples=not seen or seen.counts_samples is not False,
             earlier_launches=earlier,
         )
         role = f"repeat {repeat}"

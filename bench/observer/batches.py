@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import threading
 import time
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch.utils.data import default_collate
 
 
 @dataclass(eq=False)
@@ -20,6 +22,11 @@ class Epoch:
     last_used: float = 0.0
     sizes: deque[int] = field(default_factory=deque)
     """The sizes of the batches that have been ordered from the loader's workers."""
+    batch_size: int | None = None
+    """Set if the loader itself puts rows together. An epoch's last batch may be smaller."""
+    stacks_rows: bool = False
+    """Whether the rows are known to lie along the first axis."""
+    latest_samples: int | None = None
     trains: bool = False
 
     @classmethod
@@ -28,6 +35,9 @@ class Epoch:
         epoch: Epoch | None = vars(iterator).get("_bench_epoch")
         if epoch is None or epoch.sampler is not iterator._sampler_iter:
             epoch = iterator._bench_epoch = cls(iterator._sampler_iter)
+            if iterator._auto_collation:
+                epoch.batch_size = getattr(iterator._index_sampler, "batch_size", None)
+                epoch.stacks_rows = iterator._collate_fn is default_collate
         return epoch
 
 
@@ -37,17 +47,23 @@ class Draw:
 
     epoch: Epoch
     seconds: float
-    samples: int = 0
+    samples: int | None = 0
+    """None if they cannot be counted for sure."""
     tokens: int = 0
     padded_tokens: int = 0
+    ended: float = field(default_factory=time.perf_counter)
+    with_gradients: bool = field(default_factory=torch.is_grad_enabled)
+    in_background: bool = field(
+        default_factory=lambda: threading.current_thread() is not threading.main_thread()
+    )
+    """A thread draws at its own pace, so its batches need not be those of the present step."""
 
     @classmethod
     def of(cls, epoch: Epoch, seconds: float, batch: Any) -> Draw:
-        if epoch.sizes:
-            samples = epoch.sizes.popleft()
-        else:
-            sizes = Counter(len(each) for each in _tensors(batch) if each.ndim)
-            samples = sizes.most_common(1)[0][0] if sizes else 1
+        samples = epoch.sizes.popleft() if epoch.sizes else _rows_of_stream(epoch, batch)
+        if samples and _sequences(batch) > samples:
+            samples = None  # the rows were packed beforehand
+        epoch.latest_samples = samples
         mask = batch.get("attention_mask") if isinstance(batch, Mapping) else None
         if isinstance(mask, torch.Tensor) and mask.ndim == 2 and mask.is_cpu:
             return cls(epoch, seconds, samples, int(mask.count_nonzero()), mask.numel())
@@ -72,7 +88,7 @@ class Batches:
 
     def add(self, draw: Draw) -> None:
         self._draws.append(draw)
-        if torch.is_grad_enabled():
+        if draw.with_gradients:
             self._candidate = draw.epoch
 
     def backward(self) -> None:
@@ -94,6 +110,28 @@ class Batches:
         ahead = max(0, counts[0] - counts[1]) if len(counts) == 2 and counts[1] else 0
         self._queue.extend(each for each in draws if each.epoch.trains)
         return [self._queue.popleft() for _ in range(len(self._queue) - ahead)]
+
+
+def total_samples(draws: list[Draw]) -> int | None:
+    if any(each.samples is None for each in draws):
+        return None
+    return sum(each.samples or 0 for each in draws)
+
+
+def _rows_of_stream(epoch: Epoch, batch: Any) -> int | None:
+    """A batch that was not made from a list of indices may have its rows on any axis, or none."""
+    lengths = {len(each) for each in _tensors(batch) if each.ndim}
+    if len(lengths) == 1 and (epoch.stacks_rows or epoch.batch_size in lengths):
+        return lengths.pop()
+    return None
+
+
+def _sequences(batch: Any) -> int:
+    """Counts the places at which `position_ids` start again."""
+    positions = batch.get("position_ids") if isinstance(batch, Mapping) else None
+    if not isinstance(positions, torch.Tensor) or positions.ndim != 2 or not positions.is_cpu:
+        return 0
+    return int(((positions[:, :-1] == 0) & (positions[:, 1:] == 1)).sum())
 
 
 def _tensors(batch: Any) -> Iterator[torch.Tensor]:

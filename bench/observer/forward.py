@@ -66,10 +66,13 @@ class Forward:
             seen.exact &= weight.dtype != dtype and not self._keeps_autocast
         self._note_input(module, arguments[0])
 
-    def end_pass(self, step: ObservedStep) -> None:
+    def end_pass(self, step: ObservedStep, drawn: int | None) -> None:
+        """`drawn` is the size of the loader's batch, which need not lie along the first axis."""
         if self._input:
             module, inputs = self._input
-            self._seen.micro_batch = self._seen.micro_batch or len(torch.atleast_1d(inputs))
+            step.input_shapes.append(shape := list(torch.atleast_1d(inputs).shape))
+            rows = drawn if drawn in shape[:2] else shape[0]
+            self._seen.micro_batch = self._seen.micro_batch or rows
             figures = _summary(torch.atleast_2d(inputs), getattr(module, "padding_idx", None))
             step.inputs = [a + b for a, b in zip(step.inputs, figures, strict=True)]
         step.loss_terms += self._terms

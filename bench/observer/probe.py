@@ -106,7 +106,7 @@ class Probe:
         self.prepare(replaces_weights=False)  # only if the script calls no module
         with self._own_time():
             step, steps = self._step, self._seen.steps
-            self._forward.end_pass(step)
+            self._forward.end_pass(step, epoch.latest_samples if epoch else None)
             self._forward.paused = True
             self._seen.random |= self._random_state not in (None, self._current_random_state())
             self._uncleared = {name for name in self._uncleared if _has_gradient(self._named[name])}

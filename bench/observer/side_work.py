@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import builtins
 import io
+import math
 import re
 import time
-from collections.abc import Callable
+from collections import Counter, deque
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -18,18 +20,38 @@ from bench.observer.patching import AfterImport, around
 
 _SHORTEST_EVALUATION_SECONDS = 1e-3
 """Anything shorter is only a switch to evaluation mode and back."""
+_RECENT_STEPS = 10
 _CHECKPOINT = re.compile(r"\.(pt|pth|ckpt|bin|safetensors|tar|distcp)$|/(adapter_)?config\.json$")
+Span = tuple[float, float]
+
+
+class _Habit:
+    """Whatever a script does in at least half of its steps is part of what a step costs."""
+
+    def __init__(self) -> None:
+        self._recent: deque[bool] = deque(maxlen=_RECENT_STEPS)
+
+    def unless_usual(self, spans: list[Span]) -> list[Span]:
+        """Takes each step's spans in turn."""
+        self._recent.append(bool(spans))
+        return [] if sum(self._recent) >= len(self._recent) / 2 else spans
 
 
 class SideWork:
+    """Takes time off the clock only if it is sure that training does not need it."""
+
     def __init__(
         self, earlier_launches: tuple[float, float] | None, after_import: AfterImport
     ) -> None:
         self.inherited_file: str | None = None
         self._earlier_launches = earlier_launches
         self._evaluating_since: float | None = None
-        self._evaluations: list[tuple[float, float]] = []
-        self._saves: list[tuple[float, float]] = []
+        self._evaluations: list[Span] = []
+        self._saves: list[Span] = []
+        self._backward_passes: list[float] = []
+        self._passing, self._switching, self._saving = _Habit(), _Habit(), _Habit()
+        self._trained: set[int] = set()
+        self._setting_mode = False
         self._step_began = time.perf_counter()
         around(torch.nn.Module, "train", self._set_mode)
         around(torch, "save", self._save)
@@ -37,27 +59,59 @@ class SideWork:
         if earlier_launches:
             around(builtins, "open", self._open)
 
+    def note_trained(self, parameters: Iterable[Any]) -> None:
+        self._trained.update(map(id, parameters))
+
     def backward(self) -> None:
         """What began with `eval()` was no evaluation if it leads to a gradient."""
         self._evaluating_since = None
+        self._backward_passes.append(time.perf_counter())
 
     def begin_step(self) -> None:
         self._step_began, self._earlier_launches = time.perf_counter(), None
 
     def end_step(self, draws: list[Draw]) -> tuple[float, float]:
-        """Returns the step's seconds of evaluation and of saving.
+        """Returns the step's seconds of evaluation and of saving."""
+        evaluations = self._evaluations_among(draws)
+        saves = self._saving.unless_usual(self._saves)
+        self._evaluations, self._saves, self._backward_passes = [], [], []
+        return _covered(evaluations + saves) - _covered(saves), _covered(saves)
 
-        An evaluation lasts from `eval()` to `train()`, or is an epoch that was not trained on.
-        """
-        epochs = {each.epoch for each in draws if not each.epoch.trains}
-        spans = [(each.began, each.last_used) for each in epochs if each.began > self._step_began]
-        spans = [s for s in spans + self._evaluations if s[1] - s[0] > _SHORTEST_EVALUATION_SECONDS]
-        saving, both = _covered(self._saves), _covered(spans + self._saves)
-        self._evaluations, self._saves = [], []
-        return both - saving, saving
+    def _evaluations_among(self, draws: list[Draw]) -> list[Span]:
+        """An evaluation is a pass over a loader that is not trained on, or else it lasts from
+        `eval()` to `train()` and is over before the step has its batch. Once the step has that,
+        such a stretch is a teacher's pass, a rollout or an attack, which the step needs."""
+        draws = [each for each in draws if not each.in_background]
+        counts = Counter(each.epoch for each in draws)
+        passes = {
+            each.epoch
+            for each in draws
+            if not each.epoch.trains
+            and each.epoch.began > self._step_began
+            # A single batch is from a second source of training data, as in zip(first, second).
+            and (counts[each.epoch] > 1 or not each.with_gradients)
+            and not any(each.epoch.began < t < each.epoch.last_used for t in self._backward_passes)
+        }
+        batches = [each.ended for each in draws if each.samples != 0 and each.epoch not in passes]
+        work_began = min(batches + self._backward_passes, default=math.inf)
+        by_loader = _lasting((epoch.began, epoch.last_used) for epoch in passes)
+        by_mode = _lasting(
+            (max(began, self._step_began), ended)
+            for began, ended in self._evaluations
+            if ended < work_began
+        )
+        return self._passing.unless_usual(by_loader) + self._switching.unless_usual(by_mode)
 
     def _set_mode(self, original: Callable[..., Any], module: Any, mode: bool = True) -> Any:
-        result = original(module, mode)
+        if self._setting_mode:  # a module is passing its mode on to its parts
+            return original(module, mode)
+        self._setting_mode = True
+        try:
+            result = original(module, mode)
+        finally:
+            self._setting_mode = False
+        if self._trained.isdisjoint(map(id, module.parameters())):
+            return result  # a teacher or a reference model is never what is evaluated
         if not mode:
             self._evaluating_since = self._evaluating_since or time.perf_counter()
         elif self._evaluating_since:
@@ -89,7 +143,11 @@ class SideWork:
         return opened
 
 
-def _covered(spans: list[tuple[float, float]]) -> float:
+def _lasting(spans: Iterable[Span]) -> list[Span]:
+    return [span for span in spans if span[1] - span[0] > _SHORTEST_EVALUATION_SECONDS]
+
+
+def _covered(spans: list[Span]) -> float:
     """The time that at least one of the spans covers."""
     seconds = reached = 0.0
     for began, ended in sorted(spans):

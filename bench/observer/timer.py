@@ -18,7 +18,7 @@ from typing import Any
 
 import torch
 
-from bench.observer.batches import Batches, Draw
+from bench.observer.batches import Batches, Draw, total_samples
 from bench.observer.link import Link
 from bench.observer.patching import AfterImport, guarded
 from bench.observer.side_work import SideWork
@@ -94,6 +94,8 @@ class Timer:
 
     def before_update(self, update: Update) -> None:
         self._waits.stop()
+        if self._step.number == 1:
+            self._side_work.note_trained(p for _, members in update.groups() for p in members)
         if self._resumed is None:
             self._resumed = any(bool(moment.any()) for moment in update.moments())
         self._step.learning_rate = max(self._step.learning_rate, update.learning_rate)
@@ -205,10 +207,14 @@ class Timer:
     def _write(self, step: _Step) -> None:
         assert self._link
         draws, per_pass = self.batches.consumed(step.draws), self._config.samples_per_pass
+        if per_pass or any(each.in_background for each in draws):
+            draws = []  # they are not what this step trained on
+        samples = per_pass * (step.passes or 1) if per_pass else total_samples(draws)
         loss, skipped = map(float, step.figures)
         whole = self._clock.seconds(step.began, step.ended) + step.earlier_seconds
         whole = max(0.0, whole - sum(step.off_clock))
-        data = min(whole, sum(each.seconds for each in step.draws if each.epoch.trains))
+        awaited = [each for each in step.draws if each.epoch.trains and not each.in_background]
+        data = min(whole, sum(each.seconds for each in awaited))
         after = self._clock.seconds(step.backward_ended or step.ended, step.ended)
         optimizer = min(after, whole - data)
         if any(step.off_clock):
@@ -224,9 +230,9 @@ class Timer:
             forward_backward_seconds=round(whole - data - optimizer, 7),
             optimizer_seconds=round(optimizer, 7),
             other_seconds=0.0,
-            samples=per_pass * (step.passes or 1) if per_pass else sum(d.samples for d in draws),
-            tokens=0 if per_pass else sum(each.tokens for each in draws),
-            padded_tokens=0 if per_pass else sum(each.padded_tokens for each in draws),
+            samples=(samples or 0) if self._config.counts_samples else 0,
+            tokens=sum(each.tokens for each in draws),
+            padded_tokens=sum(each.padded_tokens for each in draws),
             digest=0,
             loss=loss / self._link.workers,  # the ranks' losses are added up
             learning_rate=step.learning_rate,

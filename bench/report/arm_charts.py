@@ -30,7 +30,7 @@ _PHASES = {
 
 def headline(group: Group) -> Figure | None:
     """Draws each arm's speed against the baseline's, the fastest first, under the decision."""
-    if not any(arm.speed for arm in group.arms.values()):
+    if not any(arm.speed or arm.throughput for arm in group.arms.values()):
         return None
     decided = decide(group)
     entries, note = decided.pick.entries, wording.context(group)

@@ -70,6 +70,14 @@ def _other_batch(a: str, b: str, x: int, y: int, layouts: Sequence[tuple[int, in
     )
 
 
+def _other_step_size(a: str, b: str, x: Sequence[list[int]], y: Sequence[list[int]]) -> str:
+    return (
+        f"In a step, {b}'s model is given {units.count(len(y), 'input')} of shape {y[0]}, and "
+        f"{a}'s {units.count(len(x), 'input')} of shape {x[0]}. Check the batch size, the sequence "
+        "length, the accumulation count and the number of ranks."
+    )
+
+
 def _other_inputs(a: str, b: str, x: float | None, y: float | None) -> str:
     if x != y:
         return (
@@ -215,6 +223,7 @@ WORDING: dict[Kind, str | Callable[..., str]] = {
         f"the optimizer, or freeze them."
     ),
     "other_batch": _other_batch,
+    "other_step_size": _other_step_size,
     "cleared_early": "{label} clears its gradients between the micro-batches of a step, so only "
     "the last one counts. Call zero_grad() once a step.",
     "ranks_share_rows": lambda label, share: (

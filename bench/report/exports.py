@@ -73,6 +73,7 @@ def _arm_figures(name: str, group: Group, label: str) -> Iterator[Figure]:
         scores = {}
     for measure, unit, direction, interval in (
         ("throughput", "samples/s", "higher", arm.speed),
+        ("step-rate", "steps/s", "higher", arm.throughput if arm.unit == "steps" else None),
         ("speed-ratio", f"times {group.baseline}", "higher", ratio),
         _memory(group, arm),
         *((score, "points", way, arm.score(score)) for score, way in scores.items()),

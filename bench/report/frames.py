@@ -162,6 +162,7 @@ def _steps(run: Run, _: Result) -> Any:
         return _named(run, table.reindex(columns=list(dict.fromkeys([*table, "train_seconds"]))))
     steps = measured.steps_of(run)
     table = pd.DataFrame({name: steps.table[name] for name in _STEP_COLUMNS})
+    table["samples"] = table["samples"].where(table["samples"] > 0)  # else they are not known
     table["seconds"], table["train_seconds"] = steps.seconds, steps.seconds.cumsum()
     table["samples_per_second"], table["timed"] = table["samples"] / steps.seconds, steps.timed
     return _named(run, table.astype({"skipped": "boolean", "timed": "boolean"}))

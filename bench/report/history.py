@@ -1,6 +1,7 @@
 """Charts an arm's speed over its experiments, with lasting shifts and what changed at each."""
 
 from dataclasses import dataclass
+from operator import attrgetter
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -37,13 +38,15 @@ def tracks(group: Group, label: str) -> list[Track]:
     """Gives the speed, and the ratio to the baseline, which a slower machine does not move."""
     if group.imported:
         return []  # a log is dated by its import, so it has no place in a history
-    speed = Track("samples per second", [], [])
+    arms = [each.arms[label] for each in group.experiments if label in each.arms]
+    unit = "steps" if any(arm.unit == "steps" for arm in arms) else "samples"
+    speed = Track(f"{unit} per second", [], [])
     ratio = Track(f"speed over {group.baseline}", [], [])
     for experiment in group.experiments:
         arm, baseline = experiment.arms.get(label), experiment.arms.get(group.baseline)
-        if arm and arm.speed:
+        if arm and (rate := arm.figure(attrgetter(f"timing.{unit}_per_second"))):
             speed.arms.append(arm)
-            speed.values.append(arm.speed)
+            speed.values.append(rate)
             paired = baseline and baseline is not arm and compare_arms(baseline, arm, Rules())
             if paired and paired.valid_speed:
                 ratio.arms.append(arm)

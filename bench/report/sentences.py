@@ -85,6 +85,8 @@ _WORDING: dict[Kind, str | Callable[..., str]] = {
         "The script uses no DataLoader, so each backward pass is counted as "
         f"{units.count(samples, 'sample')}, which is what its first layer was given in the probe."
     ),
+    "samples_unknown": "The script's samples cannot be counted for sure, so speed is compared by "
+    "the time per step.",
     "script_resumed": lambda file: (
         (
             f"The script read {file}, which an earlier launch wrote"

@@ -40,6 +40,8 @@ def arms(group: Group, found: Pick, name_width: int | None = None) -> Table:
     names, entries = score_names(group.runs), {each.label: each for each in found.entries}
     labels = units.short_names(list(entries), name_width) if name_width else {}
 
+    by_steps = any(arm.unit == "steps" for arm in group.arms.values())
+
     def speed(arm: ArmRuns) -> str:
         return signed(entries[arm.label].ratio) if arm.label != group.baseline else "baseline"
 
@@ -60,6 +62,9 @@ def arms(group: Group, found: Pick, name_width: int | None = None) -> Table:
         ),
         "Samples/s (95% interval)": lambda arm: with_interval(
             arm.throughput if arm.unit == "samples" else None
+        ),
+        "Steps/s (95% interval)": lambda arm: with_interval(
+            arm.figure(lambda run: run.timing.steps_per_second) if by_steps else None
         ),
         "Training": _total("timing.train_seconds", units.duration),
     }
@@ -190,6 +195,8 @@ def scaling(group: Group) -> Table:
 
 def _step_seconds(run: Result) -> float | None:
     batch, rate = run.setup.global_batch, run.timing.samples_per_second
+    if run.has_only_steps and run.timing.steps_per_second:
+        return 1 / run.timing.steps_per_second
     return batch / rate if batch and rate else None
 
 

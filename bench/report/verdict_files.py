@@ -59,6 +59,7 @@ def check_data(comparisons: Sequence[Comparison]) -> dict[str, Any]:
     """What `bench check --json` prints, which is the same without anything about speed."""
     timed = (
         "speed_ratio",
+        "speed_unit",
         "low",
         "high",
         "repeats",
@@ -120,6 +121,7 @@ def _data(comparison: Comparison) -> dict[str, Any]:
         "synthetic": example and example.record.synthetic,
         "shortened": example and example.training.shortened,
         **bounds(comparison.speed, "speed_ratio"),
+        "speed_unit": comparison.speed_unit,
         "verdict": comparison.verdict,
         "parity": parity.level,
         "differences": differences(comparison.parity),

@@ -113,6 +113,8 @@ def setting(group: Group) -> str:
     machine = "; ".join(f"{n} hosts, each {kind}" if n > 1 else kind for kind, n in hosts.items())
     record = group.example.record
     length = units.count(repeats, "completed repeat") + " (--repeat auto)" * record.auto_repeat
+    if any(run.record.added for run in group.runs) and not record.auto_repeat:
+        length += " (some added later)"
     return f"{machine}; {record.mode}, {length}"
 
 
@@ -163,9 +165,14 @@ def outcome_cells(outcome: Outcome) -> list[str]:
     if metric.unit == "points" and 0 < metric.threshold < 0.1:
         show = "{:+.4f}".format
     limit = show(1 + change if metric.unit == "ratio" else change)
+    unit = metric.unit
+    if outcome.memory:
+        unit += f" of {outcome.memory.name}"
+    elif outcome.counted == "steps":
+        unit += " of steps/s"
     aside = " (one seed; not gating)" if outcome.interval else " (not gating)"
     return [
-        f"{metric.name} ({metric.unit}{f' of {outcome.memory.name}' if outcome.memory else ''})",
+        f"{metric.name} ({unit})",
         with_interval(outcome.interval, show),
         f"at {'least' if higher else 'most'} {limit}",
         outcome.verdict + ("" if outcome.gates else aside),
@@ -205,7 +212,7 @@ def alone(arm: ArmRuns) -> str:
     if not arm.completed:
         return f"{arm.label} has no completed run."
     facts = []
-    if arm.speed:
+    if arm.speed or arm.unit == "steps":
         facts.append(f"trained {with_interval(arm.throughput)} {arm.unit}/s")
     elif seconds := arm.figure(lambda run: run.timing.train_seconds):
         facts.append(f"trained for {units.duration(seconds.estimate)}")
@@ -248,7 +255,7 @@ def times(group: Group, label: str) -> str:
             f"a ratio of {ratio:.2f})"
         )
     a, b = (arm.figure(lambda run: run.timing.wall_seconds) for arm in arms)
-    if a and b and not all(arm.speed for arm in arms):
+    if a and b and not all(arm.speed or arm.throughput for arm in arms):
         taken = f"{units.duration(a.estimate)} against {units.duration(b.estimate)}"
         return f" (by the wall clock, with start-up, {taken})"
     return ""

@@ -137,6 +137,8 @@ class RunRecord(Stored):
     attempt: int = 1
     auto_repeat: bool = False
     """Whether the results decide the number of repeats, so that intervals must allow for that."""
+    added: bool = False
+    """Whether this repeat was added after the results were seen, which has the same effect."""
     stopped: list[str] = []
     """The arms that were settled before this repeat, and so take no part in it."""
 
@@ -223,6 +225,8 @@ class ExperimentRecord(Stored):
     job: str
     mode: Mode
     repeats: int
+    first_added: int | None = None
+    """The first repeat that `bench resume --add-repeats` asked for."""
     seeds: list[int] = []
     shortened_steps: int | None = None
     scored_steps: dict[int, int | None] = {}

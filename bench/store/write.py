@@ -49,6 +49,7 @@ def run_record(experiment: ExperimentRecord, label: str, repeat: int, **fields: 
         mode=experiment.mode,
         repeat=repeat,
         auto_repeat=experiment.auto is not None,
+        added=experiment.first_added is not None and repeat >= experiment.first_added,
         stopped=experiment.stopped.get(repeat, []),
         owner=current_owner(),
         **fields,

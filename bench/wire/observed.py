@@ -25,6 +25,7 @@ class ObserverConfig:
     """A free port for each one on which another arm is listening."""
     samples_per_pass: int | None = None
     """Set if a data loader's batches do not show what the model was given."""
+    counts_samples: bool = True
     earlier_launches: tuple[float, float] | None = None
     """A file that was modified between these times was written by an earlier launch."""
     baseline: str | None = None
@@ -63,6 +64,8 @@ class ObservedStep:
     """Whether the gradients were cleared between two of the step's backward passes."""
     inputs: list[float] = field(default_factory=lambda: [0.0, 0.0, 0.0])
     """The count, the sum of squares and a projection of what the first layer was given."""
+    input_shapes: list[list[int]] = field(default_factory=list)
+    """The shape of that input in each pass."""
     loss_terms: list[list[float]] = field(default_factory=list)
     """For each call of a loss function: the number of targets, the sum of their losses, the sum of
     the squared outputs, and the product of outputs and targets."""
@@ -130,6 +133,8 @@ class Observation:
     # The fields below are set when the ranks are joined.
     samples_per_pass: int | None = None
     """See ObserverConfig."""
+    counts_samples: bool | None = None
+    """Whether a step's samples are known for sure. Older probes, which guessed, have None."""
     repeated_share: float = 0.0
     """The share of rank 0's rows that rank 1 also trains on."""
     starts_apart: bool = False

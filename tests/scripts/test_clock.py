@@ -1,0 +1,207 @@
+"""What is on a script's clock, what its steps count, and when it cannot take turns."""
+
+import gzip
+import json
+import shlex
+import sys
+import threading
+import time
+
+import pytest
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+from bench.observer.batches import Draw, Epoch
+from bench.observer.side_work import SideWork
+from bench.observer.waits import WaitClock
+from tests.commands import bench, by_label, compare, invoke, show
+from tests.scripts.variants import written
+
+
+class Script:
+    """Tells SideWork what a training loop does, one word at a time."""
+
+    def __init__(self, folder):
+        self.side_work = SideWork(None, lambda *_: None)
+        self.model, self.other = torch.nn.Linear(1, 1), torch.nn.Linear(1, 1)
+        self.side_work.note_trained(self.model.parameters())
+        self.epoch, self.folder = Epoch(None, trains=True), folder
+
+    def is_off_the_clock(self, words):
+        draws = []
+        self.side_work.begin_step()
+        for word in words.split():
+            if word == "draw":
+                draws.append(Draw(self.epoch, 0, 4))
+            elif word == "backward":
+                self.side_work.backward()
+            elif word == "save":
+                torch.save(1, self.folder / "saved.pt")
+            elif word in ("validate", "second-loader"):
+                epoch = Epoch(None)
+                time.sleep(0.002)
+                draws += [Draw(epoch, 0, 4)] * (3 if word == "validate" else 1)
+                epoch.last_used = time.perf_counter()
+            else:
+                (self.other if word == "teacher" else self.model).eval()
+                time.sleep(0.002)
+                self.model.train()
+        return any(self.side_work.end_step(draws))
+
+
+@pytest.mark.parametrize(
+    ("usual", "fifth", "apart"),
+    [
+        ("draw backward", "toggle draw backward", True),
+        ("backward", "toggle backward", True),
+        ("draw backward", "draw validate backward", True),
+        ("draw backward", "save draw backward", True),
+        ("draw toggle backward", "toggle draw toggle backward", True),
+        ("toggle draw backward", "toggle validate draw backward", True),
+        ("draw backward", "draw toggle backward", False),
+        ("backward", "backward toggle backward", False),
+        ("backward", "teacher backward", False),
+        ("draw backward", "second-loader draw backward", False),
+        ("toggle backward", "toggle backward", False),
+        ("toggle backward", "backward", False),
+        ("validate save draw backward", "validate save draw backward", False),
+    ],
+)
+def test_only_what_is_rare_and_no_part_of_a_step_is_off_the_clock(
+    usual, fifth, apart, tmp_path, monkeypatch
+):
+    for owner, name in ((torch.nn.Module, "train"), (torch, "save")):
+        monkeypatch.setattr(owner, name, getattr(owner, name))  # so that they are put back
+    script = Script(tmp_path)
+    found = [script.is_off_the_clock(words) for words in [usual, usual, usual, usual, fifth] * 3]
+    assert found == [False, False, False, False, apart] * 3
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        return iter(torch.zeros(10, 35))
+
+
+def packed(rows):
+    return {"position_ids": torch.arange(5).repeat(len(rows), 7)}
+
+
+@pytest.mark.parametrize(
+    ("options", "counts"),
+    [
+        ({"batch_size": 4}, [4, 4, 2]),
+        ({"batch_size": 5, "collate_fn": torch.stack}, [5, 5]),
+        ({"batch_size": 5, "collate_fn": lambda rows: torch.stack(rows, 1)}, [None, None]),
+        ({"batch_size": 5, "collate_fn": torch.cat}, [None, None]),
+        ({"batch_size": 5, "collate_fn": packed}, [None, None]),
+        ({"batch_size": None}, [None] * 10),
+    ],
+)
+def test_a_streams_samples_are_counted_only_where_that_is_sure(options, counts):
+    batches = iter(DataLoader(Stream(), **options))
+    assert [Draw.of(Epoch.of(batches), 0, batch).samples for batch in batches] == counts
+
+
+def test_the_wait_clock_counts_a_blocked_thread_only_while_it_is_started():
+    clock = WaitClock(enabled=True)
+    clock.start()
+    threading.Event().wait(0.05)
+    assert clock.take() > 0.04
+    time.sleep(0.01)
+    assert clock.take() == 0
+
+
+def test_a_command_cannot_be_profiled(tmp_path):
+    words = "run", "--stack", "command:run=true", "--profile", "--out", tmp_path
+    assert "--profile gives no trace" in invoke(*words, code=2).output
+    assert not any(tmp_path.iterdir())
+
+
+LATE_THREAD = """
+import queue
+ready = queue.Queue(2)
+def read():
+    while True:
+        ready.put(time.sleep(0.1))
+def wait_for_reader():
+    if step == 6:
+        threading.Thread(target=read, daemon=True).start()
+    if step > 6:
+        ready.get()
+def save_slowly"""
+WAITING = {
+    "worker": [
+        ("4, shuffle=True)", "4, shuffle=True, num_workers=1, multiprocessing_context='fork')"),
+        ("rows = ", "class Slow(TensorDataset):\n    def __getitem__(self, index):\n"
+         "        time.sleep(0.025)\n        return super().__getitem__(index)\nrows = "),
+        ("= TensorDataset(", "= Slow("),
+    ],
+    "late-thread": [
+        ("def save_slowly", LATE_THREAD),
+        ("loss.backward()", "loss.backward(); wait_for_reader()"),
+    ],
+}  # fmt: skip
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", WAITING)
+def test_no_repeat_in_which_lockstep_could_hide_a_wait_is_kept(name, tmp_path):
+    plain = written(tmp_path, "tiny", "plain")
+    waiting = written(tmp_path, "tiny", "waiting", WAITING[name])
+    words = "--script", plain, "--script", waiting, "--set=max_steps=16", "--repeat=1"
+    done = bench("run", *words, "--out", tmp_path / "results")
+    assert "waiting.py waits for" in done.stderr
+    runs = show(tmp_path / "results")
+    assert [(run["mode"], run["restarts"]) for run in runs] == [("sequential", 0)] * 2
+    assert all("repeats are sequential" in " ".join(run["warnings"]) for run in runs)
+    assert [each.name for each in tmp_path.glob("results/*/waits/*")] == ["2-waiting-py"]
+
+
+TIME_FIRST = """
+import sys, torch
+from torch import nn
+torch.manual_seed(0)
+text = torch.randint(1, 50, (7000,)).view(int(sys.argv[1]), -1).t()
+model = nn.ModuleList([nn.Embedding(50, 8), nn.LSTM(8, 8), nn.Linear(8, 50)])
+optimizer = torch.optim.SGD(model.parameters(), 1e-3)
+for at in range(0, len(text) - 35, 35):
+    scores = model[2](model[1](model[0](text[at : at + 35]))[0])
+    nn.functional.cross_entropy(scores.flatten(0, 1), text[at + 1 : at + 36].flatten()).backward()
+    optimizer.step()
+    optimizer.zero_grad()
+"""
+
+
+@pytest.fixture(scope="module")
+def time_first(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("time-first")
+    (script := folder / "a.py").write_text(TIME_FIRST)
+    words = ["--set=max_steps=8", "--repeat=1", "--profile", "--out", folder / "results"]
+    for batch in ("20", "10"):
+        words += ["--script", shlex.join([sys.executable, str(script), batch])]
+    return folder / "results", bench("run", *words).stdout
+
+
+@pytest.mark.slow
+def test_without_a_sure_count_speed_is_by_the_step_and_the_batch_still_differs(time_first):
+    results, printed = time_first
+    found = compare(results, "--baseline", "a.py")["a.py#2"]
+    assert (found["parity"], found["speed_unit"]) == ("different", "steps")
+    assert [cause["kind"] for cause in found["causes"]] == ["global_batch"]
+    old, new = by_label(results).values()
+    assert found["speed_ratio"] == pytest.approx(new["steps_per_second"] / old["steps_per_second"])
+    assert [old[key] for key in ("samples_per_second", "global_batch", "micro_batch")] == [None] * 3
+    assert old["mode"] == "lockstep"
+    assert not any(results.glob("*/waits"))
+    invoke("report", results, "--out", results.with_name("report"))
+    for text in (printed, (results.with_name("report") / "index.html").read_text()):
+        assert "compared by the time per step" in text
+        assert "Samples/s (95%" not in text
+
+
+@pytest.mark.slow
+def test_a_script_is_profiled_in_a_launch_of_its_own(time_first):
+    first, _ = time_first[0].glob("*/profiles/*/rank-0.trace.json.gz")
+    trace = json.loads(gzip.decompress(first.read_bytes()))
+    names = [each["name"] for each in trace["traceEvents"]]
+    assert names.count("Optimizer.step#SGD.step") == 3
