@@ -3,6 +3,7 @@ from xml.etree import ElementTree
 
 import pytest
 
+from bench.analysis.intervals import anytime
 from bench.store.schema import ExperimentRecord, StoredArm
 from bench.store.write import write_record
 from tests.commands import bench, compare, invoke
@@ -52,6 +53,21 @@ def test_only_a_narrow_regression_asks_to_be_confirmed(tmp_path):
     narrow = judged(write_experiment(tmp_path / "narrow", [0.93 * ratio for ratio in NOISY]))
     assert (clear["verdict"], clear["repeats_needed"]) == ("regression", None)
     assert (narrow["verdict"], narrow["repeats_needed"]) == ("regression", 12)
+
+
+def test_added_repeats_are_judged_by_the_confidence_sequence_as_the_advice_expects(tmp_path):
+    def after(count):
+        results = tmp_path / str(count)
+        for repeat in range(1, count + 1):
+            shared = {"repeat": repeat, "arms": ["old", "new"], "added": repeat > 4}
+            write_run(results, "old", 100, **shared)
+            write_run(results, "new", 100 * 1.025 ** (-1) ** repeat, **shared)
+        return judged(results)
+
+    first, sixth = after(4), after(6)
+    assert first["verdict"] == sixth["verdict"] == "inconclusive"  # a t interval would pass at 6
+    assert sixth["high"] == pytest.approx(anytime(0, 0.02705, 6).exp().high, rel=1e-4)
+    assert after(first["repeats_needed"] + first["repeats_needed"] % 2)["verdict"] == "pass"
 
 
 def test_one_repeat_has_no_interval(tmp_path):

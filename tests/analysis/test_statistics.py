@@ -108,6 +108,27 @@ def test_stopping_when_settled_keeps_false_regressions_rare_and_intervals_true(b
     assert np.mean([each.interval.low <= 1 <= each.interval.high for each in found]) > 0.95
 
 
+def test_adding_the_advised_repeats_hardly_adds_false_regressions():
+    """The noise is far above the threshold, which is the worst case."""
+    rng, at_first, in_all = np.random.default_rng(8), 0, 0
+    for _ in range(1000):
+        logs = rng.normal(0, 0.3, 48).tolist()
+        looks = [intervals.mean(logs[:3])]
+        looks += [intervals.mean(logs[:count], intervals.anytime) for count in range(6, 49, 3)]
+        verdicts = [SPEED.judge(look.exp()) for look in looks]
+        at_first += verdicts[0] == "regression"
+        in_all += next((each for each in verdicts if each != "inconclusive"), "") == "regression"
+    print(f"false regressions in 1,000: {at_first} at the first look, {in_all} in all")
+    assert in_all < 40
+    assert in_all - at_first < 15
+
+
+def test_the_ratio_of_sums_gives_a_rare_slow_step_its_weight():
+    found = intervals.ratio_of_sums([1.0] * 40, ([1.0] * 19 + [21.0]) * 2)
+    assert found.estimate == pytest.approx(0.5)
+    assert found.low < 0.5 < found.high
+
+
 def test_a_five_percent_slowdown_is_caught_and_a_twofold_one_at_once():
     rng = np.random.default_rng(3)
     verdicts = Counter(auto(launches(rng, 24, 0.005, 1.05))[0].verdict for _ in range(200))
