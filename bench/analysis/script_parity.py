@@ -114,12 +114,8 @@ def _lengths(a: Result, b: Result) -> Iterator[Cause]:
 
 
 def _changes_the_epoch(cause: Cause) -> bool:
-    return cause.note.kind in (
-        "other_batch",
-        "other_step_size",
-        "ranks_share_rows",
-        "other_row_count",
-    )
+    kinds = ("other_batch", "other_step_size", "ranks_share_rows", "other_row_count")
+    return cause.note.kind in kinds
 
 
 def _follows_from_epoch_length(cause: Cause, seen: Observation) -> bool:

@@ -113,7 +113,7 @@ class ScriptArm(PlannedArm):
         """The launch is as long as a timed one, since a full queue hides waits for a while."""
         folder = experiment.folder / "waits" / write.folder_name(experiment.record, self.label)
         config = ObserverConfig(str(folder), measures_waits=True)
-        steps, untimed = self._lengths(experiment, experiment.record.shortened_steps)
+        steps, untimed = self._lengths(experiment, experiment.record.steps_of(1))
         launch = self._launch(experiment, "looking for waits", config, {}, steps, untimed)
         # With a deadline, the launch gets ten chances to stop.
         run = _run_alone(experiment, launch, max(1, steps // 10) if deadline else steps, deadline)
