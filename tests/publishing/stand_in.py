@@ -146,13 +146,17 @@ class _Handler(BaseHTTPRequestHandler):
         files = [entry] if name == "me/existing" else []
         if action == "resolve" and files and rest.endswith("/file.txt"):
             return 200, FILE, {"ETag": hashlib.sha1(FILE).hexdigest(), "X-Repo-Commit": _COMMIT}
-        if action == "resolve":
+        if action == "resolve" or (action == "tree" and rest.strip("/").count("/")):
             return 404, {}, {"X-Error-Code": "EntryNotFound"}
         if action in ("tree", "paths-info"):
             return 200, files, {}
-        if action == "preupload":  # as "regular" files, which need no storage server
-            plan = {"uploadMode": "regular", "shouldIgnore": False}
+        if action == "preupload":  # `datasets` needs LFS, and the others need no storage server
+            mode = "lfs" if b".parquet" in body else "regular"
+            plan = {"uploadMode": mode, "shouldIgnore": False}
             return 200, {"files": [each | plan for each in json.loads(body)["files"]]}, {}
+        if rest == "/lfs/objects/batch":
+            upload = {"actions": {"upload": {"href": f"{url}/stored/object"}}}
+            return 200, {"objects": [each | upload for each in json.loads(body)["objects"]]}, {}
         commit = {"commitUrl": f"{url}/{name}/commit/{_COMMIT}", "commitOid": _COMMIT}
         commit["pullRequestUrl"] = f"{url}/{name}/discussions/1"
         siblings = [{"rfilename": each["path"]} for each in files]

@@ -80,6 +80,17 @@ def test_the_hub_is_read_and_never_changed(tmp_path, version):
     assert FILE.decode() in watched.output
 
 
+def test_a_data_set_is_not_pushed(tmp_path):
+    pytest.importorskip("datasets")
+    code = """import datasets
+rows = datasets.Dataset.from_dict({"x": [1, 2]})
+rows.push_to_hub("me/rows")
+datasets.DatasetDict(train=rows).push_to_hub("rows", "other", revision="trial")"""
+    alone = Launch(tmp_path, [sys.executable, "-c", code], False)
+    assert "POST /api/datasets/me/rows/commit/main" in alone.server.changes, alone.output
+    Launch(tmp_path, [sys.executable, "-c", code], True).assert_published_nothing(HUB)
+
+
 def test_git_fetches_and_never_pushes(tmp_path):
     git(tmp_path, "init", "-q")
     commit(tmp_path, {"weights": ""})
@@ -101,7 +112,7 @@ def test_a_tracker_that_is_set_online_in_code_gets_nothing(tmp_path, name):
     command = [sys.executable, SCRIPTS / "uses_trackers.py", name]
     watched = Launch(tmp_path, command, True)
     watched.assert_published_nothing(TRACKERS[name])
-    if name in ("mlflow", "clearml"):
+    if name in ("wandb", "mlflow", "clearml"):
         assert FILE.decode() in watched.output
     # The stand-in cannot log Neptune's clients in, so their first request has to do.
     sent = "requests" if name.startswith("neptune") else "changes"

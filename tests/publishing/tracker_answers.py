@@ -8,10 +8,12 @@ import time
 
 def answer(url, path, body, file):
     """Returns None for a request that is no tracker's."""
+    if path == "/stored/manifest.json":
+        return _wandb_manifest(file)
     if path.startswith("/stored/"):
         return _clearml_state(url, file) if path.endswith("state.json") else file
     if path.endswith("/graphql"):
-        return {"data": _wandb(json.loads(body)["query"])}
+        return {"data": _wandb(url, json.loads(body)["query"])}
     if "/mlflow" in path:
         return _mlflow(path, file)
     if "/clientlib/" in path or "/api/rest/" in path:
@@ -21,23 +23,41 @@ def answer(url, path, body, file):
     return None
 
 
-def _wandb(query):
+def _wandb(url, query):
     project = {"id": "p", "name": "project", "entity": {"id": "e", "name": "me"}}
     run = {"id": "r", "name": "run", "displayName": "run", "config": "{}", "project": project}
     if "upsertBucket" in query:
         return {"upsertBucket": {"bucket": run, "inserted": True}}
-    if "ArtifactByName" in query:
-        source = {"name": "project", "entity": {"name": "me"}}
-        artifact = {"id": "a", "digest": "stored", "state": "COMMITTED", "size": 1, "fileCount": 1}
-        artifact |= {"artifactSequence": {"name": "data", "project": source}, "versionIndex": 0}
-        artifact |= {"artifactType": {"name": "dataset"}, "createdAt": "2020-01-01", "tags": []}
-        artifact |= {"ttlDurationSeconds": 0, "ttlIsInherited": False, "aliases": []}
-        unset = ["description", "metadata", "historyStep", "commitHash", "updatedAt"]
-        return {"project": {"artifact": artifact | dict.fromkeys(unset)}}
+    if "rtifact" in query:
+        return _wandb_artifact(url, project | {"internalId": "p", "entityName": "me"})
     if "viewer" in query:
         viewer = {"id": "u", "entity": "me", "username": "me", "flags": "{}"}
         return {"viewer": viewer | {"teams": {"edges": []}}}
     return {}
+
+
+def _wandb_artifact(url, project):
+    """One answer with the fields that each of the client's queries asks for."""
+    collection = {"__typename": "ArtifactSequence", "name": "data", "project": project}
+    stored = {"name": "file.txt", "directUrl": f"{url}/stored/file.txt"}
+    page = {"hasNextPage": False, "endCursor": None}
+    both = {"id": "a", "versionIndex": 0, "createdAt": "2020-01-01", "aliases": []}
+    both["files"] = {"pageInfo": page, "edges": [{"node": stored}]}
+    artifact = both | {"digest": "d", "state": "COMMITTED", "size": 1, "fileCount": 1, "tags": []}
+    artifact |= {"artifactSequence": collection, "artifactType": {"name": "model"}}
+    artifact |= {"ttlDurationSeconds": 0, "ttlIsInherited": False}
+    artifact |= dict.fromkeys(["description", "metadata", "historyStep", "commitHash", "updatedAt"])
+    artifact["currentManifest"] = {"file": {"directUrl": f"{url}/stored/manifest.json"}}
+    member = both | {"artifactCollection": collection, "artifact": artifact}
+    found = {"artifactCollectionMembership": member, "artifact": artifact}
+    found["artifactCollection"] = collection | {"artifactMembership": member}
+    return {"project": found, "artifact": artifact}
+
+
+def _wandb_manifest(file):
+    entry = {"digest": base64.b64encode(hashlib.md5(file).digest()).decode(), "size": len(file)}
+    policy = {"storagePolicy": "wandb-storage-policy-v1", "storagePolicyConfig": {}}
+    return {"version": 1, "contents": {"file.txt": entry}} | policy
 
 
 def _mlflow(path, file):

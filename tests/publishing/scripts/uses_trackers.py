@@ -23,7 +23,7 @@ def wandb():
         artifact = run.log_artifact("weights.bin", name="model", type="model").wait()
         run.link_artifact(artifact, "registry/models")
         run.save("weights.bin")
-        assert run.use_artifact("data:latest").digest == "stored"
+        print(Path(run.use_model("data:latest")).read_text())
     wandb.Api().create_project("new", "me")
     subprocess.run([sys.executable, "-m", "wandb", "sync", Path(run.dir).parent], check=True)
 

@@ -69,7 +69,8 @@ def _answer_as_empty(request: Request) -> Answer | None:
     if found["action"] in (None, "revision"):
         name = {"id": found["id"], "modelId": found["id"], "sha": _COMMIT, "siblings": []}
         return Answer({**name, "private": True, "tags": [], "likes": 0, "downloads": 0})
-    if found["action"] in ("tree", "paths-info", "commits"):
+    lists_top_folder = re.search(r"/tree/[^/]+/?$", request.url)
+    if lists_top_folder or found["action"] in ("paths-info", "commits"):
         return Answer([])
     if found["action"] == "refs":
         return Answer({"branches": [], "tags": [], "converts": [], "pullRequests": []})

@@ -73,7 +73,16 @@ def _stand_in_for_online_features(module: Any) -> None:
 
 
 @after_import("wandb.sdk.artifacts.artifact")
-def _wait_for_no_upload(module: Any) -> None:
+def _download_and_never_upload(module: Any) -> None:
+    def download(original: Any, *arguments: Any, **named: Any) -> Any:
+        """Older versions refuse to download while a run is offline."""
+        from unittest import mock
+
+        with mock.patch("wandb.env.is_offline", lambda *_: False, create=True):  # noqa: SIM117
+            with mock.patch("wandb.util._is_offline", lambda: False, create=True):
+                return original(*arguments, **named)
+
+    around(module.Artifact, "download", download)
     skip(module.Artifact, "link", _SERVICE)
     around(module.Artifact, "wait", lambda _, artifact, *more, **named: artifact)
 
