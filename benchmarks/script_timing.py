@@ -82,7 +82,7 @@ def overhead(repeats: int, steps: int) -> None:
 
 
 @main.command()
-@click.option("--steps", default=110, show_default=True)
+@click.option("--steps", default=90, show_default=True)
 @click.option("--case", "names", multiple=True, type=click.Choice(list(_WAITS)))
 def waits(steps: int, names: tuple[str, ...]) -> None:
     """Compares bench's default ratio with that of plain runs, for 20 ms steps that are held up."""

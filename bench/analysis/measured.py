@@ -92,9 +92,10 @@ def _training(run: Run, steps: Steps, goal: Goal) -> Training:
     record, events = run.record, run.events
     final_loss = float(steps.table["loss"][-1]) if len(steps) else math.nan
     early = run.status == "completed" and len(steps) < (record.planned_steps or 0)
-    job_steps = len(steps) if early and record.observed else record.job_steps
+    ended_by_itself = early and record.observed is not None and not events.cut_short
+    job_steps = len(steps) if ended_by_itself else record.job_steps
     stopped_by = goal.stop(events.evaluations) if early else None
-    cut_by_deadline = early and not (stopped_by or record.observed or events.damage)
+    cut_by_deadline = early and not (stopped_by or ended_by_itself or events.damage)
     return Training(
         steps=len(steps),
         job_steps=job_steps,
@@ -104,6 +105,7 @@ def _training(run: Run, steps: Steps, goal: Goal) -> Training:
         restarts=record.attempt - 1 + len(events.restarts),
         resumed_alone=any(each.resumed.alone and each.stepped for each in events.restarts),
         stopped_by=stopped_by,
+        ended_by_itself=ended_by_itself,
         final_loss=final_loss if math.isfinite(final_loss) else None,
         replicas_agree=replicas_agree(events.ranks),
     )
@@ -202,7 +204,7 @@ def _warnings(run: Run, steps: Steps, training: Training) -> list[Note]:
         found.append(Note.of("scored_early", done=len(steps), steps=record.job_steps))
     elif record.recipe and training.shortened:
         found.append(Note.of("shortened", steps=record.job_steps))
-    if record.observed and run.status == "completed" and len(steps) < (record.planned_steps or 0):
+    if training.ended_by_itself:
         found.append(Note.of("script_ended", steps=len(steps), planned=record.planned_steps))
     if steps.interrupted:
         found.append(Note.of("side_work"))

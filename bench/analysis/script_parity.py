@@ -106,7 +106,7 @@ def _faults(setups: Setups) -> Iterator[Cause]:
 def _lengths(a: Result, b: Result) -> Iterator[Cause]:
     for short, long in ((a, b), (b, a)):
         steps = short.training.steps or 0
-        ended = short.completed and 0 < steps < (short.record.planned_steps or 0)
+        ended = short.completed and steps > 0 and short.training.ended_by_itself
         if ended and steps < (long.training.steps or 0):
             yield Cause(
                 "samples", Note.of("ends_sooner", **sides(short, long, steps, long.training.steps))
@@ -164,9 +164,11 @@ def _is_safe_to_name(cause: Cause, setups: Setups, obstacles: list[Note]) -> boo
 
 def _settings(a: Result, b: Result, x: Observation, y: Observation) -> Iterator[Difference]:
     def settings(run: Result, seen: Observation) -> dict[str, object]:
+        micro_batch = seen.micro_batch or "unknown"
+        counted = {} if seen.counts_samples is False else {"micro_batch": micro_batch}
         return {
             "workers": seen.workers,
-            "micro_batch": run.setup.micro_batch or "unknown",
+            **counted,
             "device": seen.device,
             **seen.versions,
             "optimizer steps counted before the first gradient": seen.blank_steps,

@@ -71,6 +71,8 @@ class Training:
     restarts: int | None = None
     resumed_alone: bool | None = None
     stopped_by: str | None = None
+    ended_by_itself: bool = False
+    """Whether a script reached its own end before the steps that bench would have let it take."""
     final_loss: float | None = None
     replicas_agree: bool | None = None
 

@@ -126,11 +126,12 @@ class Experiment:
             if deadline:  # at least two thirds of the time are left for the repeats
                 now = time.monotonic()
                 own_deadline = now + (deadline - now) / (3 * len(arms))
-            if (share := arm.waiting_share(self, own_deadline)) > _MOST_WAITING:
+            share = arm.waiting_share(self, own_deadline)
+            if share is None or share > _MOST_WAITING:
+                waits = "may wait" if share is None else f"waits for {share:.0%} of its time"
                 self._go_sequential(
-                    f"{arm.label} waits for {share:.0%} of its time and has work in the "
-                    "background, which would get ahead between turns, so repeats are sequential, "
-                    "not in lockstep."
+                    f"{arm.label} {waits} and has work in the background, which would get ahead "
+                    "between turns, so repeats are sequential, not in lockstep."
                 )
                 return True
         return False

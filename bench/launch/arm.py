@@ -166,8 +166,9 @@ class PlannedArm(ABC):
         failed.end(probe.status, error, probe.cause)
         experiment.display.say(failed.outcome())
 
-    def waiting_share(self, experiment: ExperimentState, deadline: float | None) -> float:
-        """Returns the share of its time for which it waits for its own background work."""
+    def waiting_share(self, experiment: ExperimentState, deadline: float | None) -> float | None:
+        """Returns the share of its time for which it waits for its own background work, or None if
+        the deadline came too soon to tell."""
         return 0.0
 
     def profile(self, experiment: ExperimentState) -> None:

@@ -22,6 +22,7 @@ from bench.wire.observed import LOSS_FACTORS, ObserverConfig
 from bench.wire.rank_config import TRACE_LAST_STEP
 
 UNTIMED_STEPS = 10
+_FEWEST_STEPS_FOR_WAITS = 50
 _SEVERAL_HOSTS = re.compile(
     r"^(\S*/)?(srun|sbatch|ssh|pdsh) |--(nnodes|num[-_]nodes|num[-_]machines)[= ](?!1( |$|:1))"
 )
@@ -109,14 +110,19 @@ class ScriptArm(PlannedArm):
         write.write_record(saved, probe := read_script_probe(folder, run.script.workers))
         return [probe]
 
-    def waiting_share(self, experiment: ExperimentState, deadline: float | None) -> float:
-        """The launch is as long as a timed one, since a full queue hides waits for a while."""
+    def waiting_share(self, experiment: ExperimentState, deadline: float | None) -> float | None:
+        """The launch is no shorter than a timed one, since a full queue hides waits for a while."""
         folder = experiment.folder / "waits" / write.folder_name(experiment.record, self.label)
         config = ObserverConfig(str(folder), measures_waits=True)
-        steps, untimed = self._lengths(experiment, experiment.record.steps_of(1))
+        cap = experiment.record.steps_of(1)
+        if cap and deadline:  # a budget may give later repeats more steps than the first
+            cap = max(cap, _FEWEST_STEPS_FOR_WAITS)
+        steps, untimed = self._lengths(experiment, cap)
         launch = self._launch(experiment, "looking for waits", config, {}, steps, untimed)
         # With a deadline, the launch gets ten chances to stop.
         run = _run_alone(experiment, launch, max(1, steps // 10) if deadline else steps, deadline)
+        if run.is_cut_short and run.steps_done < _FEWEST_STEPS_FOR_WAITS:
+            return None
         return waiting_share(run.rank_events, untimed)
 
     def profile(self, experiment: ExperimentState) -> None:

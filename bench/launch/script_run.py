@@ -102,6 +102,9 @@ class ScriptRun(PacedRun):
 
     def finish(self, tick: Tick) -> None:
         self.save(tick)
+        has_fewer_steps = self.steps_done < self._launch.last_step
+        if self.status == "running" and not self._has_ended and has_fewer_steps:
+            self.events.write("cut_short")
         self.end("completed")
 
     def kill(self) -> None:

@@ -163,6 +163,8 @@ class Events:
     evaluations: list[Evaluation] = field(default_factory=list)
     checkpoints: list[Checkpoint] = field(default_factory=list)
     resumed: Resumed | None = None
+    cut_short: bool = False
+    """Whether bench ended a script before its planned steps."""
     restarts: list[Restart] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     damage: list[str] = field(default_factory=list)

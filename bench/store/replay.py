@@ -110,6 +110,8 @@ def _take(fields: dict[str, Any], events: ev.Events, rank: ev.RankEvents) -> Non
             events.checkpoints.append(_checked(wire.Checkpoint, fields))
         case "resumed":
             events.resumed = _checked(wire.Resumed, fields)
+        case "cut_short":
+            events.cut_short = True
         case "note":
             events.notes.append(str(fields["text"]))
         case "totals":

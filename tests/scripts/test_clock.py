@@ -14,7 +14,9 @@ from torch.utils.data import DataLoader, IterableDataset
 from bench.observer.batches import Draw, Epoch
 from bench.observer.side_work import SideWork
 from bench.observer.waits import WaitClock
+from bench.wire.observed import Observation
 from tests.commands import bench, by_label, compare, invoke, show
+from tests.made_up import probe, write_run
 from tests.scripts.variants import written
 
 
@@ -155,6 +157,18 @@ def test_no_repeat_in_which_lockstep_could_hide_a_wait_is_kept(name, tmp_path):
     assert [(run["mode"], run["restarts"]) for run in runs] == [("sequential", 0)] * 2
     assert all("repeats are sequential" in " ".join(run["warnings"]) for run in runs)
     assert [each.name for each in tmp_path.glob("results/*/waits/*")] == ["2-waiting-py"]
+
+
+@pytest.mark.parametrize("cut_short", [True, False])
+def test_a_script_that_bench_cuts_short_is_not_said_to_end_sooner(cut_short, tmp_path):
+    seen = probe().model_copy(update={"observed": Observation()})
+    folder = write_run(tmp_path, "short", steps=9, planned_steps=14, probes=[seen], job_steps=14)
+    if cut_short:
+        with (folder / "events/launcher.jsonl").open("a") as file:
+            print('{"event":"cut_short"}', file=file)
+    (run,) = show(tmp_path)
+    assert any("ended by itself" in text for text in run["warnings"]) != cut_short
+    assert run["job_steps"] == (14 if cut_short else 9)
 
 
 TIME_FIRST = """
