@@ -30,7 +30,7 @@ def measure(figure: str, arguments: list[str]) -> tuple[float, int]:
 def main(pairs: int, budget: str, job_arguments: tuple[str, ...]) -> None:
     job = list(job_arguments) or ["--job", "smoke", "--set", "epochs=10"]
     sides = {
-        "projected_train_seconds": [*job, "--budget", budget],
+        "projected_train_seconds": [*job, "--budget", budget, "--set", "max_eval_examples=0"],
         "train_seconds": [*job, "--repeat", "1"],
     }
     for number in range(pairs):

@@ -13,8 +13,8 @@ from bench.store.replay import read_events
 ENOUGH_STEPS = 20
 """Shorter repeats give a noisy speed, and are planned only where nothing else fits."""
 _FEWEST_STEPS = 4
-_SCORED_SHARES = (1 / 3, 1 / 2, 1)
-"""A scored repeat that is shortened gets the first of these shares of the time that it fits in."""
+_SCORED_SHARES = ((1 / 3, ENOUGH_STEPS), (1 / 2, _FEWEST_STEPS), (1, _FEWEST_STEPS))
+"""A shortened scored repeat gets the first of these shares of the time that buys so many steps."""
 _MARGIN = 0.95
 _DEFAULT_SECONDS = 240.0
 _MOST_DEFAULT_STEPS = 300
@@ -75,9 +75,9 @@ def scored_steps(seconds: float, cost: Cost, job_steps: int, later_repeats: int)
         return None
     unscored = seconds - cost.scoring_seconds / _MARGIN
     most = unscored - least_seconds(cost, job_steps, later_repeats)
-    for share in _SCORED_SHARES:
+    for share, fewest in _SCORED_SHARES:
         steps = min(cost.steps_within(min(share * unscored, most)), job_steps - 1)
-        if steps >= _FEWEST_STEPS:
+        if steps >= fewest:
             return steps
     short = cost.unscored(min(_FEWEST_STEPS, job_steps)) / _MARGIN - most
     raise BenchError(

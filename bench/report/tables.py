@@ -74,7 +74,7 @@ def arms(group: Group, found: Pick, name_width: int | None = None) -> Table:
         columns.setdefault(title, partial(score, name))
     columns["Tuned EM/F1"] = tuned
     if any(map(scored_after, group.arms.values())):
-        columns["Scored after"] = _scored_after
+        columns["Shortened: scored after"] = _scored_after
     for goal in filter(None, map(_goal, group.runs)):
         columns[f"Training to {goal}"] = partial(_time_to_target, goal)
     if group.imported or not group.comparisons:
@@ -85,9 +85,7 @@ def arms(group: Group, found: Pick, name_width: int | None = None) -> Table:
 
 
 def _scored_after(arm: ArmRuns) -> str:
-    if steps := scored_after(arm):
-        return f"{steps} (shortened)"
-    return "the whole job" if arm.scored else units.UNKNOWN
+    return (scored_after(arm) or "the whole job") if arm.scored else units.UNKNOWN
 
 
 def _goal(run: Result) -> str | None:

@@ -124,7 +124,7 @@ def test_a_budget_shortens_the_job_but_keeps_its_schedule(tmp_path):
     done = bench("run", "--stack", "ddp", *job, "--out", tmp_path, prepare=fit_eight_steps)
     assert [run["steps"] for run in show(tmp_path)] == [8, 8]
     assert "would train the full job's 100,000 steps in" in done.stdout
-    assert "8 of 100,000 steps (shortened)" in done.stdout
+    assert "8 of 100,000 steps" in done.stdout
     assert [[each["step"] for each in run["evaluations"]] for run in show(tmp_path)] == [[8], []]
     for run in show(tmp_path):
         assert (run["status"], run["shortened"]) == ("completed", True)

@@ -49,7 +49,7 @@ def test_the_score_of_a_shortened_run_is_labelled_and_never_judged(tmp_path, pla
     write_repeat(tmp_path, 1, (30, 30), (40, 20), planned)
     write_repeat(tmp_path, 2, (20, 20), (None, None))
     _, text, chart = shown(tmp_path)
-    assert "30 of 100 steps (shortened)" in text
+    assert "Shortened: scored after" in text and "30 of 100 steps" in text
     assert "shortened run: 30 of 100 steps" in chart.get_suptitle()
     run = show(tmp_path)[0]
     assert run["shortened"] and "scored after 30 of the job's 100 steps" in run["warnings"][0]
