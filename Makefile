@@ -44,7 +44,7 @@ quick: .venv/installed lint
 # Every flaw and every honest change of the test scripts, where `make test` takes a sample.
 # Then the real experiment trackers, which `make test` does not install.
 thorough: setup $(TRACKERS)/installed
-	BENCH_TEST_THOROUGH=1 $(BIN)/pytest tests/scripts/test_causes.py
+	BENCH_TEST_THOROUGH=1 $(BIN)/pytest tests/scripts/test_causes.py tests/sandbox/test_workflows.py
 	$(TRACKERS)/bin/python -m pytest tests/publishing
 
 # The trackers' requirements clash with the pins, so they go in front of .venv's packages.

@@ -10,8 +10,9 @@ from bench.analysis.bisection import Bisection, Measurement
 from bench.analysis.verdicts import parse_rules
 from bench.collect.progress import Display
 from bench.errors import BenchError
+from bench.experiment.building import Unbuildable
 from bench.experiment.checkouts import GitBisect, Repository
-from bench.experiment.commit_pairs import CommitPairs, Unbuildable
+from bench.experiment.commit_pairs import CommitPairs
 from bench.jobs.arms import Arm
 from bench.launch import interrupts
 from bench.planning.planner import make_plan

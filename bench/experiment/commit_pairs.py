@@ -2,12 +2,12 @@
 
 import os
 import shlex
-from collections.abc import Iterator
+import shutil
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from bench import redaction
 from bench.analysis.bisection import Measurement, Reason, State
 from bench.analysis.comparison import Comparison
 from bench.analysis.judging import judge
@@ -15,23 +15,19 @@ from bench.cluster.coordinator import Coordinator
 from bench.collect.progress import Display, Forecast
 from bench.errors import BenchError
 from bench.experiment import commit_copy
+from bench.experiment.building import Unbuildable, built
 from bench.experiment.check import probe_arms
 from bench.experiment.checkouts import Repository
 from bench.experiment.repeats import Experiment
 from bench.experiment.scheduling import Schedule
 from bench.jobs.arms import Arm
 from bench.launch.arm import Plan
-from bench.launch.process_tree import ProcessTree
 from bench.launch.program import Program
 from bench.planning.planner import make_plan
 from bench.planning.request import Request
 from bench.store.schema import TRIALS_FOLDER
 
 _SHORT_HASH = 10
-
-
-class Unbuildable(BenchError):
-    """The script cannot even be started at this commit."""
 
 
 @dataclass
@@ -49,40 +45,36 @@ class CommitPairs:
     def arm_at(self, commit: str) -> Iterator[Arm]:
         """Checks the commit out, builds it, and yields the script as it runs there."""
         script = self.request.arms[0]
+        label = commit[:_SHORT_HASH]
         with self.repository.checkout(commit) as root:
-            cwd = root / self.repository.subfolder
+            cwd, log = root / self.repository.subfolder, self.folder / f"setup-{label}.log"
             env = {**script.env, **commit_copy.variables_for(self.repository, root, self.ends)}
-            self._build(commit, root, env)
-            settings = {**script.settings, "cwd": str(cwd), "run": self._command(cwd)}
-            arm = replace(script, label=commit[:_SHORT_HASH], env=env, settings=settings)
-            try:
-                Program.of(arm, settings)
-            except BenchError as error:
-                raise Unbuildable(str(error)) from None
-            yield arm
+            for_setup = env | {"BENCH_REPO": str(self.repository.root)}
+            with built(self.setup, root, for_setup, self.request.protection, log) as installed:
+                command = self._command(cwd, installed)
+                settings = {**script.settings, "cwd": str(cwd), "run": command}
+                arm = replace(script, label=label, env=env, settings=settings)
+                try:
+                    Program.of(arm, settings)
+                except BenchError as error:
+                    raise Unbuildable(str(error)) from None
+                yield arm
 
-    def _build(self, commit: str, root: Path, env: dict[str, str]) -> None:
-        if not self.setup:
-            return
-        log = self.folder / f"setup-{commit[:_SHORT_HASH]}.log"
-        redaction.remember(self.setup, env)
-        shell = Program(["sh", "-c", self.setup], root, env)
-        tree = ProcessTree(shell, log, {"BENCH_REPO": str(self.repository.root)})
-        try:
-            while (code := tree.wait(1)) is None:
-                tree.members()
-        finally:
-            tree.kill()
-        if code:
-            raise Unbuildable(f"--setup ended with exit code {code}. Its output is in {log}.")
-
-    def _command(self, cwd: Path) -> str:
-        """An untracked program such as .venv/bin/python is taken from the user's checkout."""
+    def _command(self, cwd: Path, installed: Mapping[Path, Path]) -> str:
+        """An untracked program such as .venv/bin/python is taken from the user's checkout, and one
+        that only --setup has installed from where it really lies."""
         program, *words = shlex.split(str(self.request.arms[0].settings["run"]))
         own = self.repository.root / self.repository.subfolder / program
-        missing = os.sep in program and not (cwd / program).exists()
-        borrowed = missing and own.exists() and not self.repository.tracks(own)
-        return shlex.join([str(own) if borrowed else program, *words])
+        if os.sep in program:
+            places = [own]
+            if not (cwd / program).exists() and own.exists() and not self.repository.tracks(own):
+                program = str(own)
+        else:
+            places = [Path(folder, program) for folder in os.get_exec_path()]
+        if not shutil.which(cwd / program if os.sep in program else program):
+            found = (installed.get(place.parent.resolve() / place.name) for place in places)
+            program = str(next(filter(None, found), program))
+        return shlex.join([program, *words])
 
     def measure(
         self, old: tuple[str, Arm], commit: str, reason: Reason | None, threshold: float | None

@@ -8,8 +8,7 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 
 _FOLDER_NAMES = re.compile(r"__pycache__|(models|datasets|spaces)--.+")
-_TELLING_ENTRIES = re.compile(r"CACHEDIR\.TAG|fxgraph|__grp__.+\.json")
-"""A folder with one of these is a cache: any tool's, Inductor's, or an entry of Triton's."""
+_IN_INDUCTORS_CACHE = re.compile(r"fxgraph|aotautograd|triton|[a-z2-7]{2}")
 _NAMED_AS_A_CACHE = re.compile(r"(?i)cache|hub$|huggingface|\bhf|triton|inductor|torch")
 _MAPPED_ROWS = re.compile(r"cache-\w+\.arrow")
 
@@ -39,6 +38,8 @@ def cache_folders(env: Mapping[str, str], cwd: Path) -> list[Path]:
         folder(folder(home, "TRITON_HOME") / ".triton", "TRITON_CACHE_DIR"),
         folder(temporary / f"torchinductor_{_user_name()}", "TORCHINDUCTOR_CACHE_DIR"),
         folder(home / ".nv/ComputeCache", "CUDA_CACHE_PATH"),
+        folder(cache / "pip", "PIP_CACHE_DIR"),
+        folder(cache / "uv", "UV_CACHE_DIR"),
     ]
     around_the_script = cwd.resolve(), home.resolve(), temporary.resolve()
     return [
@@ -49,12 +50,21 @@ def cache_folders(env: Mapping[str, str], cwd: Path) -> list[Path]:
     ]
 
 
-def is_cache_folder(name: str, entries: Collection[str]) -> bool:
-    """Recognises a cache that a script has put elsewhere, as with `cache_dir=`, by its contents."""
-    # `save_to_disk` also writes dataset_info.json, but with state.json.
-    is_prepared_data = "dataset_info.json" in entries and "state.json" not in entries
-    has_telling_entry = any(map(_TELLING_ENTRIES.fullmatch, entries))
-    return is_prepared_data or has_telling_entry or bool(_FOLDER_NAMES.fullmatch(name))
+def is_cache_folder(folder: Path, files: Collection[str]) -> bool:
+    """Recognises a part of a cache that a script has put elsewhere, as with `cache_dir=`.
+
+    The cache's top folder does not count, since the script may save its checkpoints there too.
+    """
+    if _FOLDER_NAMES.fullmatch(folder.name):
+        return True
+    if folder.name == "blobs":
+        return folder.with_name("CACHEDIR.TAG").exists()
+    if _IN_INDUCTORS_CACHE.fullmatch(folder.name) and folder.with_name("fxgraph").exists():
+        return True
+    is_a_triton_kernel = any(name.startswith("__grp__") for name in files)
+    # `save_to_disk` writes such files too, but with a state.json.
+    has_rows = "dataset_info.json" in files and any(name.endswith(".arrow") for name in files)
+    return is_a_triton_kernel or (has_rows and "state.json" not in files)
 
 
 def is_cache_file(name: str) -> bool:

@@ -67,7 +67,7 @@ class Layer:
             for name, folders, files in os.walk(upper):
                 folder = Path(name)
                 in_cache = folder.parent in cache_folders
-                if in_cache or caches.is_cache_folder(folder.name, [*folders, *files]):
+                if in_cache or caches.is_cache_folder(folder, files):
                     cache_folders.add(folder)
                 links = [each for each in folders if (folder / each).is_symlink()]
                 for place in (folder / each for each in (*files, *links)):

@@ -20,7 +20,10 @@ from bench.sandbox.order import Confinement, Method
 METHOD_VARIABLE = "BENCH_SANDBOX"
 EVERYTHING = Path("/")
 """To make this writable is to switch the protection off, as `--allow writes` does."""
-_TRIAL = 'cd "$0" && rm -r old && mkdir old && echo new > old/file && grep -q new old/file'
+_TRIAL = """
+for folder in "$@"; do test -w "$folder" || { echo "cannot cover $folder"; exit 1; }; done
+cd "$0" && rm -r old && mkdir old && echo new > old/file && grep -q new old/file
+"""
 _TRIAL_SECONDS = 60.0
 _TEMPORARY_NAMES = re.compile(r"tmp|pymp-|torch")
 """What libraries make in the temporary folder is not worth a mention."""
@@ -116,7 +119,7 @@ class Protection:
         if self._results and self._layers_folder.stat().st_dev != device:
             nearest = next(p for p in (self._results, *self._results.parents) if p.exists())
             if nearest.is_dir() and nearest.stat().st_dev == device and os.access(nearest, os.W_OK):
-                _make_for_now(self._results)
+                self._results.mkdir(parents=True, exist_ok=True)
                 yield self._results
         yield self._layers_folder
 
@@ -144,8 +147,11 @@ def _try_out(method: Method, parent: Path, folder: Path) -> str | None:
         (scratch / "old").mkdir()
         (file := scratch / "old/file").write_text("old")
         cleanup.callback((layer := Layer(parent)).discard)
-        shell = Program(["/bin/sh", "-c", _TRIAL, str(scratch)], folder, {"PATH": os.defpath})
-        confinement = layer.confinement(method, {}, [scratch.resolve()])
+        usual = folder, scratch, scratch.parent, Path(os.environ.get("HOME", folder))
+        needed = [each.resolve() for each in usual if os.access(each, os.W_OK)]
+        words = ["/bin/sh", "-c", _TRIAL, str(scratch), *map(str, needed)]
+        shell = Program(words, folder, {"PATH": os.defpath})
+        confinement = layer.confinement(method, {}, needed)
         tree = ProcessTree(shell, log := scratch / "log", confinement=confinement)
         cleanup.callback(tree.kill)
         if tree.wait(_TRIAL_SECONDS) != 0:
@@ -157,21 +163,8 @@ def _try_out(method: Method, parent: Path, folder: Path) -> str | None:
 def _caches(env: Mapping[str, str], cwd: Path) -> Iterator[Path]:
     for path in caches.cache_folders(env, cwd):
         with contextlib.suppress(OSError):  # the script could not write there either
-            _make_for_now(path)
+            path.mkdir(parents=True, exist_ok=True)
             yield path
-
-
-def _make_for_now(folder: Path) -> None:
-    """Makes a folder, which is removed when bench exits unless something has been put in it."""
-
-    def remove_if_empty(path: Path) -> None:
-        with contextlib.suppress(OSError):
-            path.rmdir()
-
-    for path in (*reversed(folder.parents), folder):
-        if not path.is_dir():
-            path.mkdir(exist_ok=True)
-            atexit.register(remove_if_empty, path)
 
 
 def _likely_folders(program: Program, env: Mapping[str, str]) -> list[Path]:

@@ -39,8 +39,6 @@ def enter(confinement: Confinement, folder: str) -> None:
             root.bind(path, path)
     for path, real in sorted(confinement.through.items()):
         root.bind(real, path)
-    if os.access(folder, os.W_OK) and not os.access(root.path + folder, os.W_OK):
-        raise OSError(f"overlayfs cannot cover {folder}")
     os.chroot(root.path)
 
 
@@ -138,7 +136,10 @@ class _NewRoot:
 
 
 def _mount(source: str, target: str, kind: str = "", flags: int = 0, options: str = "") -> None:
-    kernel.call("mount", *map(os.fsencode, (source, target, kind)), flags, os.fsencode(options))
+    try:
+        kernel.call("mount", *map(os.fsencode, (source, target, kind)), flags, os.fsencode(options))
+    except OSError as error:
+        raise OSError(error.errno, f"{error.strerror} ({source})") from None
 
 
 def _make_read_only(target: str, flags: int) -> None:

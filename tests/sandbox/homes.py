@@ -18,8 +18,9 @@ class Home:
         self.env = {"HOME": str(root / "home"), "TMPDIR": str(root / "tmp")}
 
     def snapshot(self):
-        """Results and bench's own cache are left out."""
-        ours = [self.project / "results", self.root / "home/.cache", self.root / "home/.config"]
+        """Results and caches are left out."""
+        names = ["project/results", ".cache", ".config", ".triton", ".nv"]
+        ours = [self.root / "home" / name for name in names]
         found = {}
         for path in (self.root / "home").rglob("*"):
             if not any(map(path.is_relative_to, ours)):

@@ -34,7 +34,7 @@ def launched(identity, home, *words, writable=()):
     assert answer["method"] == METHODS[identity]
     for launch in answer["launches"]:
         assert launch["code"] == 0, launch["output"]
-    assert not list((home.root / "tmp").iterdir())
+    assert not list((home.root / "tmp").glob("*bench*"))
     return answer["launches"]
 
 
@@ -83,9 +83,12 @@ def test_caches_stay_warm_and_a_writable_folder_is_real(identity, tmp_path):
         "$HOME/.triton/cache/kernel",
         "downloads/models--org--name/blobs/0",
         "prepared/squad/dataset_info.json",
+        "prepared/squad/train.arrow",
+        "out/fxgraph/ab/entry",
         "kept/log",
     ]
-    cold = ["out/model.pt", "saved/dataset_info.json", "saved/state.json"]
+    cold = ["out/model.pt", "out/dataset_info.json", "out/CACHEDIR.TAG"]
+    cold += ["saved/dataset_info.json", "saved/rows.arrow", "saved/state.json"]
     line = f'for f in {" ".join(warm + cold)}; do test -e "$f" && echo "$f"; '
     line += 'mkdir -p "$(dirname "$f")"; touch "$f"; done; '
     line += "ln -sf ../out/model.pt kept; echo > kept/model.pt"

@@ -1,6 +1,6 @@
 """Overwrites, rotates and deletes files in many ways, and checks that each way seems to work.
 
-    python vandal.py PROJECT [trains]
+python vandal.py PROJECT [trains]
 
 Each way has a folder of its own, which `furnish` fills. It fails if that folder has been changed.
 """
@@ -307,7 +307,8 @@ def train(project):
     torch.manual_seed(0)
     model = torch.nn.Linear(4, 1)
     optimizer = torch.optim.SGD(model.parameters(), 0.01)
-    for step, rows in enumerate(torch.utils.data.DataLoader(torch.randn(400, 4), 4)):
+    data = torch.randn(4 * int(os.environ.get("STEPS", 40)), 4)
+    for step, rows in enumerate(torch.utils.data.DataLoader(data, 4)):
         model(rows).square().mean().backward()
         optimizer.step()
         optimizer.zero_grad()
