@@ -138,7 +138,8 @@ class _Handler(BaseHTTPRequestHandler):
             kind = "datasets/" if asked.get("type") == "dataset" else ""
             return 200, {"url": f"{url}/{kind}{name}"}, {}
         if not (found := re.fullmatch(r".*/(me/[\w-]+)(?:\.git)?/?([^/]*)(.*)", path)):
-            return 200, {}, {}
+            is_missing = path.startswith(("/api/models/", "/api/datasets/"))
+            return (404, {}, {"X-Error-Code": "RepoNotFound"}) if is_missing else (200, {}, {})
         name, action, rest = found.groups()
         if name not in self.server.repositories:
             return 404, {}, {"X-Error-Code": "RepoNotFound"}

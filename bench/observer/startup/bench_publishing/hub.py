@@ -21,6 +21,7 @@ _REPOSITORY = re.compile(
 _CHANGED = SCRATCH / "hub-repositories"
 """Has a file for each repository that the launch, in any process, believes to have changed."""
 _COMMIT = "b" * 40
+_EMPTY_REPOSITORY = {"siblings": [], "private": True, "tags": [], "likes": 0, "downloads": 0}
 
 
 def _split(url: str) -> tuple[str, str] | None:
@@ -67,8 +68,8 @@ def _answer_as_empty(request: Request) -> Answer | None:
     if not found or not (_CHANGED / _file_name(found["kind"], found["id"])).exists():
         return None
     if found["action"] in (None, "revision"):
-        name = {"id": found["id"], "modelId": found["id"], "sha": _COMMIT, "siblings": []}
-        return Answer({**name, "private": True, "tags": [], "likes": 0, "downloads": 0})
+        name = {"id": found["id"], "modelId": found["id"], "sha": _COMMIT}
+        return Answer({**name, **_EMPTY_REPOSITORY})
     lists_top_folder = re.search(r"/tree/[^/]+/?$", request.url)
     if lists_top_folder or found["action"] in ("paths-info", "commits"):
         return Answer([])
