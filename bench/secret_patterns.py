@@ -29,7 +29,7 @@ _WORD = re.compile(r"\d{0,4}(?:[A-Z]{0,4}[a-z]{2,}+){0,4}[A-Za-z]?\d{0,4}|[A-Z]{
 _QUOTE = r"""'"'"'|""(?=\w)|\\{0,3}["']"""
 _QUOTED = r"""(?<=["'])(?!(?P=quote))(?>'"'"'|\\.|[^\\\r\n]){1,2000}?(?=(?P=quote)(?!\w|"'"'))"""
 # A comma or the like ends a value only where a space, a quote or the next name=value follows.
-_BARE = r"""(?:[^\s"',;&)\]}]{1,200}+|[,;&)\]}]++(?![\s"']|[\w.-]+=|$)){1,40}+"""
+_BARE = r"""(?:[^\s"',;&)\]}]{1,200}+|[,;&)\]}]++(?![\s"']|[\w.-]+=|$)){1,40}"""
 _SEPARATOR = r"""(?:\\{0,3}["'])?[ \t]{0,40}[:=][ \t]{0,40}|["'], (?=["'])|[ \t]+(?!-)"""
 _VALUE = rf"(?P<separator>{_SEPARATOR})(?P<quote>{_QUOTE})?(?P<secret>{_QUOTED}|{_BARE})"
 _NAME_CHARACTERS = (string.ascii_letters + string.digits + "_.-").encode()
@@ -51,7 +51,7 @@ _AFTER_A_MARK = {
     "dsn": r"""["']?[ :=]+["']?[\w.-]+[:/](?!/)(?P<secret>\S{1,500})@""",
     "authorization": r"""["']?: *["']?\w+ +(?P<secret>[^\s"',<]+)""",
     "bearer": r" +(?P<secret>[\w.~+/=-]{8,})",
-    "private key-----": r"(?:\s|\\n)*+(?P<secret>(?:[\w+/=]{16,}+(?:\s|\\n)*+)+[\w+/=]*)",
+    "private key-----": r"(?:\s|\\n)*(?P<secret>(?:[\w+/=]{16,}+(?:\s|\\n)*)+[\w+/=]*)",
 }
 _TOKENS = {
     "hf_": r"(?:oauth_)?[A-Za-z0-9]{20,}\w*",
