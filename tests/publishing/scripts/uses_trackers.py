@@ -103,6 +103,7 @@ def clearml():
     task.get_logger().report_scalar("loss", "train", 1.0, 1)
     task.upload_artifact("weights", "weights.bin", wait_on_upload=True)
     clearml.OutputModel(task).update_weights("weights.bin", auto_delete_file=False)
+    clearml.OutputModel(task).update_weights_package(["weights.bin"], auto_delete_file=False)
     clearml.StorageManager.upload_file("weights.bin", f"{server}/stored/weights.bin")
     task.close()
 

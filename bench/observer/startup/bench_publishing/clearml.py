@@ -62,7 +62,9 @@ def _go_offline(clearml: Any) -> None:
     # Not `init`, which finds the script's repository by looking at its caller.
     around(clearml.Task, "_create_dev_task", start_task)
     around(clearml.Task, "set_offline", lambda *_, **__: None)
-    clearml.OutputModel.published = False  # offline, asking raises an error in update_weights
+    # Offline, these two raise errors when a model is saved.
+    clearml.OutputModel.published = False
+    around(clearml.OutputModel, "_set_package_tag", lambda *_: None)
     # A lookup would note itself in the current task, which the server does not know.
     around(clearml.Task, "current_task", lambda original: original() if _OFFLINE else None)
 
