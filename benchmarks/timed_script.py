@@ -6,6 +6,7 @@ import queue
 import threading
 import time
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, TensorDataset, default_collate
@@ -64,7 +65,7 @@ def main() -> None:
     model = torch.nn.Sequential(*layers)
     optimizer = torch.optim.SGD(model.parameters(), 0.01)
     rows = TensorDataset(torch.randn(256, 32, width).repeat(512 // width, 1, 1))
-    workers = {"num_workers": 1, "multiprocessing_context": "fork"}
+    workers: dict[str, Any] = {"num_workers": 1, "multiprocessing_context": "fork"}
     loader = DataLoader(
         rows, 8, shuffle=True, collate_fn=collate, **workers if given.helper == "worker" else {}
     )

@@ -165,7 +165,7 @@ def outcome_cells(outcome: Outcome) -> list[str]:
     if metric.unit == "points" and 0 < metric.threshold < 0.1:
         show = "{:+.4f}".format
     limit = show(1 + change if metric.unit == "ratio" else change)
-    unit = metric.unit
+    unit: str = metric.unit
     if outcome.memory:
         unit += f" of {outcome.memory.name}"
     elif outcome.counted == "steps":
