@@ -56,7 +56,7 @@ def main() -> None:
         if given.read:
             time.sleep(given.read)
         compute(given.decode)
-        return default_collate(rows)
+        return list(default_collate(rows))
 
     torch.set_num_threads(1)
     torch.manual_seed(0)
