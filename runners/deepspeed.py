@@ -1,5 +1,3 @@
-from __future__ import annotations
-
 import math
 import os
 import sys

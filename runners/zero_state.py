@@ -1,7 +1,5 @@
 """Reads and writes whole tensors that ZeRO keeps as flat slices. All ranks must call together."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from typing import Any
 

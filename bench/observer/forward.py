@@ -1,7 +1,5 @@
 """Records a script's dropout, precision, inputs and losses, and takes the first two away."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 from collections import Counter

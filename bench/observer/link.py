@@ -1,7 +1,5 @@
 """Finds out which rank this process is, and waits for the launcher to grant it steps."""
 
-from __future__ import annotations
-
 import multiprocessing
 import os
 import socket

@@ -1,7 +1,5 @@
 """Wraps other libraries' functions, and keeps the observer's own errors out of the script."""
 
-from __future__ import annotations
-
 import functools
 import os
 import traceback

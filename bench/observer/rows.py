@@ -1,7 +1,5 @@
 """Gives every script the same rows in each step of its probe, whatever its sampler would choose."""
 
-from __future__ import annotations
-
 import hashlib
 import itertools
 import json

@@ -1,7 +1,5 @@
 """Reads how long a script means to train, and which learning rates it will use."""
 
-from __future__ import annotations
-
 import sys
 import warnings
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """Notices what a script does beside training: evaluating, saving, and resuming from a file."""
 
-from __future__ import annotations
-
 import builtins
 import io
 import math

@@ -3,8 +3,6 @@
 Launchers and data loader workers come here too. A process only becomes a rank when it steps.
 """
 
-from __future__ import annotations
-
 import faulthandler
 import json
 import os

@@ -3,8 +3,6 @@
 It changes nothing in the training, and within a turn it never waits for the device.
 """
 
-from __future__ import annotations
-
 import math
 import multiprocessing.util
 import os

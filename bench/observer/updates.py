@@ -1,7 +1,5 @@
 """One optimizer's update, seen in the same way for torch's optimizers and for DeepSpeed's."""
 
-from __future__ import annotations
-
 import math
 import sys
 from collections.abc import Iterator

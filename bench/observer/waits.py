@@ -3,8 +3,6 @@
 A sleep or a read goes on while lockstep has the rank stopped, so it would cost the rank nothing.
 """
 
-from __future__ import annotations
-
 import os
 import stat
 import sys

@@ -1,7 +1,5 @@
 """Finds a script's model, gives it the baseline's weights, and sketches tensors."""
 
-from __future__ import annotations
-
 import functools
 import gc
 import math

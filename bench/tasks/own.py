@@ -3,8 +3,6 @@
 This module is loaded in bench and in every rank, so it imports only the standard library.
 """
 
-from __future__ import annotations
-
 import importlib.util
 import pkgutil
 import sys

@@ -1,7 +1,5 @@
 """The model types that bench can pack, and whose operations it can count."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 

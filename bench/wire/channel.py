@@ -1,7 +1,5 @@
 """A rank's end of its connection to the launcher, and the heartbeat that shows its progress."""
 
-from __future__ import annotations
-
 import mmap
 import socket
 from pathlib import Path

@@ -3,8 +3,6 @@
 Steps and samples come by the thousand and are read as tables, whose columns bench.store lists.
 """
 
-from __future__ import annotations
-
 import json
 import os
 import re

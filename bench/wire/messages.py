@@ -1,7 +1,5 @@
 """What the launcher asks of a rank, and what the rank answers. Each message is one line of JSON."""
 
-from __future__ import annotations
-
 import json
 from dataclasses import asdict, dataclass
 from typing import Literal

@@ -3,8 +3,6 @@
 docs/scripts.md gives the method. The records are stored with each run, so a field is never renamed.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from typing import Any, Literal
 

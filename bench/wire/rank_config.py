@@ -1,7 +1,5 @@
 """Everything that the launcher tells a rank before it starts."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any

@@ -1,7 +1,5 @@
 """Counts the operations in the matrix products of a training step."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 

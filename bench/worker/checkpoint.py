@@ -4,8 +4,6 @@ The sample order, dropout and learning rate follow from the step's number, so th
 A stack that shards gathers one tensor at a time, and rank 0 writes them in pieces.
 """
 
-from __future__ import annotations
-
 import hashlib
 import json
 import math

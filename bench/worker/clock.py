@@ -1,7 +1,5 @@
 """Clocks that stamp a point in the device's queue of work, and are read later."""
 
-from __future__ import annotations
-
 import time
 from typing import Any, Protocol
 

@@ -1,7 +1,5 @@
 """Digests of the samples a model was given, and of its weights."""
 
-from __future__ import annotations
-
 import hashlib
 from collections.abc import Mapping
 

@@ -1,7 +1,5 @@
 """Predicts this rank's share of the evaluation data."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Finds the cause of a rank's error, and says what to do about it."""
 
-from __future__ import annotations
-
 from bench.errors import is_disk_full
 from bench.wire.messages import Failed
 from bench.wire.rank_config import RankConfig

@@ -1,7 +1,5 @@
 """Import the libraries once, then fork a rank for each request. See bench.launch.fork_server."""
 
-from __future__ import annotations
-
 import importlib
 import json
 import os

@@ -1,7 +1,5 @@
 """Save the weights that every arm starts from, with the tokenizer beside them."""
 
-from __future__ import annotations
-
 import inspect
 import json
 from pathlib import Path

@@ -1,7 +1,5 @@
 """The one training loop. It does not know which stack it serves."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Iterator
 from pathlib import Path

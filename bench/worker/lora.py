@@ -1,7 +1,5 @@
 """Adds peft's LoRA adapters to a model, and merges them into its weights for export."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Spares the plain BERT-style encoders a check of their attention mask that stalls a GPU."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import transformers

@@ -1,7 +1,5 @@
 """Measure the memory that training takes at several micro-batch sizes, for `micro_batch=auto`."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any
 

@@ -4,8 +4,6 @@ Tasks still see padded inputs and outputs. Only the body of the model, which hol
 the packed row, and its attention is told where each sample ends.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any
 

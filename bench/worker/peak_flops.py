@@ -1,7 +1,5 @@
 """Measures how fast this rank can multiply matrices, which a run's FLOP/s are held against."""
 
-from __future__ import annotations
-
 import time
 
 import torch

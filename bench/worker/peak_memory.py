@@ -1,7 +1,5 @@
 """A rank's peak memory, without the whole copies of the state that only bench makes."""
 
-from __future__ import annotations
-
 import ctypes
 import re
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """Where a rank sits among its peers, and how they find each other."""
 
-from __future__ import annotations
-
 import os
 import socket
 import threading

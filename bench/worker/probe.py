@@ -1,7 +1,5 @@
 """What a rank does in the parity probe, beside training. docs/parity.md gives the method."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from typing import Any

@@ -1,7 +1,5 @@
 """The life of one rank: start, train, evaluate, leave."""
 
-from __future__ import annotations
-
 import gc
 import json
 import os

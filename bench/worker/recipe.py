@@ -1,7 +1,5 @@
 """The job's model, optimizer and schedule."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections import defaultdict

@@ -1,7 +1,5 @@
 """Turns what happens in a step into one event, without waiting for the device."""
 
-from __future__ import annotations
-
 import math
 from collections import deque
 from collections.abc import Iterator

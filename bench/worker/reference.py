@@ -1,7 +1,5 @@
 """Training with no stack at all, which `bench stacks --check` holds runners against."""
 
-from __future__ import annotations
-
 import torch
 
 from bench.worker.protocol import MakeOptimizer, Runner, Step

@@ -1,7 +1,5 @@
 """What a rank does between turns, off the training clock, when the launcher asks for it."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any

@@ -1,7 +1,5 @@
 """Deal a step's samples to ranks and micro-batches. The step's gradient is the same either way."""
 
-from __future__ import annotations
-
 import heapq
 
 import numpy as np

@@ -1,7 +1,5 @@
 """The arithmetic of a step, which is the same for every stack."""
 
-from __future__ import annotations
-
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """Which samples each step has, and this rank's batches of them."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 

@@ -1,7 +1,5 @@
 """What an environment has: its packages, its GPUs and its working stacks."""
 
-from __future__ import annotations
-
 import dataclasses
 import pkgutil
 import platform

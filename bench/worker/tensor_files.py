@@ -1,7 +1,5 @@
 """Writes and reads named tensors as safetensors, in pieces if no process may hold them all."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Mapping
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Whole tensors from sharded ones, and the names of their types and devices."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 

@@ -1,7 +1,5 @@
 """A torch profiler trace of a few steps, in a launch that is never timed."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
 from typing import TypeVar
 

@@ -1,7 +1,5 @@
 """Runs the task inside a rank: builds the batches and computes the loss of the scored tokens."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Mapping
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Find the texts and the label among a table's columns."""
 
-from __future__ import annotations
-
 import functools
 import math
 import re

@@ -1,7 +1,5 @@
 """Accuracy, F1 and the Matthews correlation, from a confusion matrix."""
 
-from __future__ import annotations
-
 import numpy as np
 from numpy.typing import ArrayLike
 

@@ -1,7 +1,5 @@
 """Read CSV, TSV, JSON Lines or Parquet into rows of cells. The content tells the format."""
 
-from __future__ import annotations
-
 import csv
 import io
 import re

@@ -1,7 +1,5 @@
 """The task itself. It is loaded in every rank too, so it is written as a user's own would be."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Literal

@@ -1,7 +1,5 @@
 """Decodes logits into each window's best span, and the spans into each question's answer."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

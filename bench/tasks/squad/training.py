@@ -1,7 +1,5 @@
 """Runs SQuAD inside a rank: builds the batches, computes the loss and decodes the logits."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any

@@ -3,8 +3,6 @@
 Each question and each context is stored once. A window is a row of positions that point into them.
 """
 
-from __future__ import annotations
-
 import json
 from dataclasses import dataclass
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Stores a text task's examples as flat arrays, which every rank memory-maps."""
 
-from __future__ import annotations
-
 import hashlib
 from array import array
 from collections.abc import Iterable

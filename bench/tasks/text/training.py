@@ -1,7 +1,5 @@
 """Runs a text task inside a rank: builds its batches and calls its loss and prediction."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
