@@ -95,8 +95,8 @@ system-packages:
 	fi
 
 lint: .venv/installed
-	$(BIN)/ruff check . .ci
-	$(BIN)/ruff format --check . .ci
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 

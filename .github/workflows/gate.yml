@@ -1,4 +1,4 @@
-# The reusable gate. Its steps live in .ci/nightly.py; docs/nightly.md shows how to call it.
+# The reusable gate. It runs `bench nightly`; docs/nightly.md shows how to call it.
 name: gate
 
 on:
@@ -103,7 +103,7 @@ jobs:
           # Outside the workspace, which the checkout cleans.
           ENVS: ${{ runner.tool_cache }}/bench-gate/${{ github.repository }}/${{ inputs.name }}
         run: |
-          .bench/.venv/bin/python .bench/.ci/nightly.py --lock "$LOCK" --candidate "$CANDIDATE" \
+          .bench/.venv/bin/bench nightly --lock "$LOCK" --candidate "$CANDIDATE" \
             --envs "$ENVS" \
             --stack "$STACK" --extra "$EXTRA" --run-args "$RUN_ARGS" --compare-args "$COMPARE_ARGS"
       - name: Keep tonight for later nights

@@ -3,7 +3,6 @@
 import json
 import shutil
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -14,7 +13,6 @@ from tests.commands import ROOT, bench, show
 from tests.logs import check_real_trainer_logs
 from tests.made_up import WOBBLE, write_experiment
 
-SCRIPT = ROOT / ".ci/nightly.py"
 ENVIRONMENTS = Path(__file__).parents[1] / "fixtures"
 
 
@@ -27,13 +25,12 @@ def test_a_night_with_an_older_torch_and_transformers_4_as_the_baseline(tmp_path
     state.mkdir()
     (state / "inconclusive-nights.json").write_text('["2026-01-01"]')
     done = bench(
-        "--lock", ENVIRONMENTS / "old-environment.txt",
+        "nightly", "--lock", ENVIRONMENTS / "old-environment.txt",
         "--candidate", ENVIRONMENTS / "new-environment.txt",
         "--envs", envs, "--state", state, "--out", out,
         "--run-args", "--job smoke --set max_steps=6 --set max_eval_examples=0",
         # One repeat cannot be conclusive, and with limits this wide three cannot fail.
         "--repeat", 1, "--compare-args", "--threshold 0.99 --threshold peak_memory=0.99",
-        program=[sys.executable, SCRIPT],
         env={"GITHUB_STEP_SUMMARY": str(tmp_path / "summary"), "PIP_COMPILE": "0"},
     )  # fmt: skip
     assert "::notice::The candidate passes." in done.stdout
@@ -62,7 +59,7 @@ def test_a_night_with_an_older_torch_and_transformers_4_as_the_baseline(tmp_path
 def test_an_environment_that_cannot_be_built_fails_the_night(tmp_path):
     (tmp_path / "lock.txt").write_text("./no-such-package")
     arguments = ["--lock", "lock.txt", "--candidate", "lock.txt"]
-    done = bench(*arguments, program=[sys.executable, SCRIPT], cwd=tmp_path, code=1)
+    done = bench("nightly", *arguments, cwd=tmp_path, code=1)
     assert "::error::The verdict is invalid" in done.stdout
     assert "pip install" in (tmp_path / "nightly/out/summary.md").read_text()
 
