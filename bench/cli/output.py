@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NoReturn
 import click
 
 from bench import units
-from bench.errors import BenchError
+from bench.errors import explain_os_errors
 
 if TYPE_CHECKING:
     from bench.analysis.summary import Result
@@ -35,11 +35,9 @@ def exit_with(text: str, code: int) -> NoReturn:
 
 
 def write(path: Path, text: str) -> None:
-    try:
+    with explain_os_errors(f"Cannot write {path}", "Choose another path."):
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text, encoding="utf-8")
-    except OSError as error:
-        raise BenchError(f"Cannot write {path}: {error.strerror}. Choose another path.") from None
 
 
 def load(paths: Iterable[Path]) -> list["Result"]:

@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from bench.cli import options, output
-from bench.errors import BenchError
+from bench.errors import explain_os_errors
 
 _paths = click.argument("paths", metavar="PATH...", nargs=-1, required=True, type=output.ANY_PATH)
 _baseline = click.option(
@@ -110,10 +110,6 @@ def _export_tables(paths: tuple[Path, ...], format_name: str, out: Path) -> None
     from bench.report import frames
 
     write = frames.write_parquet if format_name == "parquet" else frames.write_tensorboard
-    try:
+    with explain_os_errors(f"Cannot write to {out}", "Choose another --out."):
         write(list(paths), out, output.note)
-    except OSError as error:
-        raise BenchError(
-            f"Cannot write to {out}: {error.strerror}. Choose another --out."
-        ) from None
     output.say(f"Wrote {out}")

@@ -8,7 +8,7 @@ from pathlib import Path
 from bench import units
 from bench.cluster import slurm, torchrun
 from bench.cluster.node import Node
-from bench.errors import BenchError
+from bench.errors import BenchError, explain_os_errors
 from bench.jobs.arms import without_secrets
 
 
@@ -68,10 +68,8 @@ class ClusterOptions:
         script = slurm.script(command, f"bench-{name}", out.absolute(), arguments)
         if dry_run:
             return script, 0
-        try:
+        with explain_os_errors(f"Cannot create {out}", "Choose another."):
             out.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise BenchError(f"Cannot create {out}: {error.strerror}. Choose another.") from None
         job, code = slurm.submit(script)
         return f"Submitted batch job {job}. Its output goes to {out / f'slurm-{job}.log'}\n", code
 

@@ -71,18 +71,8 @@ def build(folder: Path, requirements: Path, stack: str, locked: bool) -> Path:
     digest += f" {platform.python_version()}"
     if not (locked and python.exists() and stamp.exists() and stamp.read_text() == digest):
         call([sys.executable, "-m", "venv", "--clear", folder])
-        call(
-            [
-                python,
-                "-m",
-                "pip",
-                "install",
-                "--quiet",
-                "--requirement",
-                requirements,
-                *indexes_for(requirements),
-            ]
-        )
+        options = ["--quiet", "--requirement", requirements, *indexes_for(requirements)]
+        call([python, "-m", "pip", "install", *options])
         stamp.write_text(digest)
     if stack.partition(":")[0] == "horovod":
         call([*BENCH, "setup", "horovod", "--python", python])

@@ -15,7 +15,7 @@ from bench.analysis.groups import Group, groups
 from bench.analysis.results import Skip, load_results
 from bench.analysis.summary import Result
 from bench.analysis.tuning import tuning_of
-from bench.errors import BenchError
+from bench.errors import explain_os_errors
 from bench.report import (
     arm_charts,
     history,
@@ -96,7 +96,7 @@ def report_on(
     if price is not None:
         results = [result.priced(price) for result in results]
     found = groups(results, baseline)
-    try:
+    with explain_os_errors(f"Cannot write the report to {out}", "Choose another --out."):
         out.mkdir(parents=True, exist_ok=True)
         _remove_old_charts(out)
         sections = [_section(group, n, out, price) for n, group in enumerate(found, 1)]
@@ -109,10 +109,6 @@ def report_on(
             "summary.csv": plain.summaries_csv(results),
         }.items():
             (out / name).write_text(text, encoding="utf-8", newline="")
-    except OSError as error:
-        raise BenchError(
-            f"Cannot write the report to {out}: {error.strerror}. Choose another --out."
-        ) from None
     return terminal.page(*terminal.lead(found[0], sections[0].decision))
 
 

@@ -6,7 +6,7 @@ from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
-from bench.errors import BenchError
+from bench.errors import explain_os_errors
 from bench.store.owner import current_owner
 from bench.store.restarts import next_launch_folder
 from bench.store.schema import RUN_FILE, ExperimentRecord, RunRecord, Stored
@@ -24,12 +24,8 @@ def slug(text: str) -> str:
 def new_experiment_folder(results: Path, name: str) -> Path:
     stamp = datetime.now(timezone.utc).strftime("%Y%m%d-%H%M%S")
     folder = results.absolute() / f"{stamp}-{slug(name)}-{secrets.token_hex(3)}"
-    try:
+    with explain_os_errors(f"Cannot create a folder in {results}", "Choose another with --out."):
         folder.mkdir(parents=True)
-    except OSError as error:
-        raise BenchError(
-            f"Cannot create a folder in {results}: {error.strerror}. Choose another with --out."
-        ) from None
     return folder
 
 

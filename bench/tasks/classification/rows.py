@@ -9,7 +9,7 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from bench.errors import BenchError, suggest
+from bench.errors import BenchError, explain_os_errors, suggest
 from bench.tasks.classification.table import Table, read_table
 
 COLUMN_KEYS = ("text_column", "text_pair_column", "label_column")
@@ -34,10 +34,8 @@ class Row(NamedTuple):
 
 
 def read(path: Path, job: Mapping[str, Any]) -> list[Row]:
-    try:
+    with explain_os_errors(f"Cannot read the data {path}", "Give a file."):
         stat = path.stat()
-    except OSError as error:
-        raise BenchError(f"Cannot read the data {path}: {error.strerror}. Give a file.") from None
     return _read(path, tuple(job[key] for key in COLUMN_KEYS), (stat.st_mtime_ns, stat.st_size))
 
 
