@@ -104,8 +104,8 @@ jobs:
           ENVS: ${{ runner.tool_cache }}/bench-gate/${{ github.repository }}/${{ inputs.name }}
         run: |
           .bench/.venv/bin/bench nightly --lock "$LOCK" --candidate "$CANDIDATE" \
-            --envs "$ENVS" \
-            --stack "$STACK" --extra "$EXTRA" --run-args "$RUN_ARGS" --compare-args "$COMPARE_ARGS"
+            --envs "$ENVS" --stack "$STACK" --extra "$EXTRA" --run-args "$RUN_ARGS" \
+            ${COMPARE_ARGS:+--compare-args "$COMPARE_ARGS"}
       - name: Keep tonight for later nights
         if: ${{ !cancelled() }}
         uses: actions/cache/save@v5
