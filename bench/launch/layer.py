@@ -4,13 +4,14 @@ import contextlib
 import os
 import shutil
 import stat
+import struct
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from bench.launch import caches
 from bench.launch.scratch import ScratchFolder
-from bench.sandbox.order import HIDDEN_FILE, SHARED_MEMORY, Confinement, Method, uppers
+from bench.sandbox.order import BUSY_FILE, HIDDEN_FILE, SHARED_MEMORY, Confinement, Method, uppers
 
 _PREFIX = ".bench-layer-"
 
@@ -56,6 +57,11 @@ class Layer:
             )
         if (hidden := other.path / HIDDEN_FILE).exists():
             shutil.copy(hidden, self.path)
+
+    def tracing_seconds(self) -> float:
+        """The time that the tracer has worked so far while the command waited for it."""
+        file = self.path / BUSY_FILE
+        return float(struct.unpack("d", file.read_bytes())[0]) if file.exists() else 0.0
 
     def changes(self) -> Iterator[Change]:
         """Lists the changes on disk. Those in shared memory are the libraries' own business."""

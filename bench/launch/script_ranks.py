@@ -193,6 +193,9 @@ class ScriptRanks(LocalRanks):
             self._layer = None
             self.changed_places = self._protection.lift(layer, self._program.folder)
 
+    def tracing_seconds(self) -> float:
+        return self._layer.tracing_seconds() if self._layer else 0.0
+
     def services_held_back(self) -> list[str]:
         file = self.scratch / "held-back"
         return sorted(set(file.read_text().splitlines())) if file.exists() else []

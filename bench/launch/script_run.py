@@ -25,6 +25,12 @@ from bench.wire.observed import ObserverConfig
 _NEXT_EPOCH_SECONDS = 10.0
 _LEFTOVER_STEPS = 8
 """A loader's workers may have prepared batches for this many more steps."""
+_MOST_TRACING = 0.01
+_SLOWED_BY_TRACING = (
+    "The script opens many files while it trains. Here bench can protect your files only by "
+    "tracing each such call, which took over 1% of the time, so the script may be faster than "
+    "this. Measure it where user namespaces are allowed, or with --allow writes."
+)
 
 
 @dataclass(frozen=True)
@@ -50,6 +56,7 @@ class ScriptRun(PacedRun):
         hang_seconds = launch.hang_seconds or STARTUP_SECONDS
         super().__init__(launch.title, folder, self.script, [], nvml, lockstep, hang_seconds)
         self._launch, self._has_ended = launch, False
+        self._timed_seconds = self._tracing_seconds = 0.0
         self.last_step, self.untimed_steps = launch.last_step, launch.untimed_steps
 
     @property
@@ -75,6 +82,13 @@ class ScriptRun(PacedRun):
             self.steps_done = 1
             self.follow(script.workers)
             self.enter("training")
+
+    def train(self, steps: int, tick: Tick) -> None:
+        began, traced = self.seconds, self.script.tracing_seconds()
+        super().train(steps, tick)
+        if self.steps_done > self.untimed_steps and not self._has_ended:
+            self._timed_seconds += self.seconds - began
+            self._tracing_seconds += self.script.tracing_seconds() - traced
 
     def ask(self, request: RankRequest, tick: Tick) -> None:
         script = self.script
@@ -102,6 +116,8 @@ class ScriptRun(PacedRun):
 
     def finish(self, tick: Tick) -> None:
         self.save(tick)
+        if self.status == "running" and self._tracing_seconds > _MOST_TRACING * self._timed_seconds:
+            self.events.write("note", text=_SLOWED_BY_TRACING)
         has_fewer_steps = self.steps_done < self._launch.last_step
         if self.status == "running" and not self._has_ended and has_fewer_steps:
             self.events.write("cut_short")

@@ -11,6 +11,8 @@ KERNEL_FOLDERS = ("/dev", "/proc", "/sys")
 """They hold devices, such as GPUs, and no files of the user's, apart from SHARED_MEMORY."""
 HIDDEN_FILE = "hidden"
 """In a layer's folder, it lists the real paths that the tracer hides, each ended by a zero byte."""
+BUSY_FILE = "busy"
+"""In a layer's folder, it holds the seconds that the tracer has spent on calls, as a C double."""
 
 
 @dataclass(frozen=True)

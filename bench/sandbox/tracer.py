@@ -7,13 +7,15 @@ fails. Where the kernel has Landlock, that also denies any write that a fault he
 
 import contextlib
 import ctypes
+import mmap
 import os
 import signal
 import struct
+import time
 from collections.abc import Iterator
 
 from bench.sandbox import kernel
-from bench.sandbox.order import KERNEL_FOLDERS, Confinement
+from bench.sandbox.order import BUSY_FILE, KERNEL_FOLDERS, Confinement
 from bench.sandbox.redirect import Redirector
 from bench.sandbox.stopped_call import StoppedCall
 from bench.sandbox.system_calls import seccomp_filter, this_processor
@@ -35,6 +37,9 @@ class Tracer:
     def __init__(self, confinement: Confinement) -> None:
         self._processor = this_processor()
         self._redirector = Redirector(View(confinement), confinement.layer)
+        with open(f"{confinement.layer}/{BUSY_FILE}", "w+b", 0) as file:
+            size = file.write(struct.pack("d", 0))
+            self._busy_seconds = memoryview(mmap.mmap(file.fileno(), size)).cast("d")
         kernel.set_process_option(_PR_SET_NO_NEW_PRIVS, 1)
         layers = confinement.layer, confinement.memory_layer
         _deny_writes_outside([*layers, *confinement.through.values(), *KERNEL_FOLDERS])
@@ -66,11 +71,12 @@ class Tracer:
             request, passed_on = _PTRACE_CONT, 0
             with contextlib.suppress(ProcessLookupError):  # it was killed meanwhile
                 if event == _EVENT_SECCOMP:
-                    stopped = StoppedCall(thread, self._processor)
+                    began, stopped = time.thread_time(), StoppedCall(thread, self._processor)
                     if call := calls.get(stopped.number):
                         self._redirector.handle(stopped, call)
                     if stopped.begin():
                         under_way[thread], request = stopped, _PTRACE_SYSCALL
+                    self._busy_seconds[0] += time.thread_time() - began
                 elif number == _END_OF_CALL:
                     if ended := under_way.pop(thread, None):
                         ended.end()

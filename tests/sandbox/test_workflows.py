@@ -75,6 +75,8 @@ def test_no_byte_is_changed_and_nothing_is_sent(workflow, script, identity, tmp_
     assert server.changes == []
     said = "".join(line for line in done.stderr.splitlines() if line.startswith("Held back"))
     assert "its changes to" in said
+    if workflow == "run" and script == "vandal":  # it opens hundreds of files in one step
+        assert ("opens many files" in done.stdout) == (identity == "container-user")
     assert script == "vandal" or "the Hugging Face Hub" in said
 
 
