@@ -105,7 +105,7 @@ jobs:
         run: |
           .bench/.venv/bin/bench nightly --lock "$LOCK" --candidate "$CANDIDATE" \
             --envs "$ENVS" --stack "$STACK" --extra "$EXTRA" --run-args "$RUN_ARGS" \
-            ${COMPARE_ARGS:+--compare-args "$COMPARE_ARGS"}
+            --compare-args "$COMPARE_ARGS"
       - name: Keep tonight for later nights
         if: ${{ !cancelled() }}
         uses: actions/cache/save@v5

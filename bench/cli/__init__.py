@@ -28,9 +28,11 @@ from bench.exits import exit_on_error, outlive_closed_pipes
 
 class _Bench(click.Group):
     def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:
-        """No command has a use for an empty value, and many would take it for their default."""
+        """Only a list of arguments may be empty. Many options would take that for their default."""
         for before, word in itertools.pairwise(args):
             require_utf8(word)
+            if before in ("--run-args", "--compare-args"):
+                continue
             if not word.strip() or re.fullmatch(r"--[\w-]+=\s*", word):
                 flag = word.strip("= ") or (before if re.fullmatch(r"--[\w-]+", before) else "")
                 raise BenchError(
