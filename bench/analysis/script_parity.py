@@ -73,7 +73,12 @@ def _may_follow(cause: Cause, known: list[Cause]) -> bool:
         c.note.kind in ("no_gradient", "not_finite") for c in real
     ):
         return bool(real)
-    return cause.kind == "optimizer" and any(each.kind == "precision" for each in real)
+    if cause.kind != "optimizer":
+        return False
+    step = cause.note.figures["step"]
+    other_rates = [each for each in real if each.note.kind == "other_rate"]
+    has_another_rate = any(each.note.figures["step"] <= step for each in other_rates)
+    return has_another_rate or any(each.kind == "precision" for each in real)
 
 
 def _doubts(setups: Setups, agreement: Agreement, differ_anyway: bool) -> list[Note]:

@@ -100,6 +100,9 @@ def _finish(
         if any(now.hardware != then.hardware for now, then in machines):
             raise changed_since(["the machine"])
         display.say(f"Resuming {folder}")
+        if record.writable and not options.writable:
+            places = ", ".join(record.writable)
+            display.say(f"As when it began, scripts really change the files below {places}.")
         experiment = Experiment(plan, folder, record, display, hosts)
         first_added = record.repeats + 1 if options.add_repeats else None
         experiment.update(repeats=repeats, first_added=record.first_added or first_added)
@@ -143,7 +146,7 @@ def _replan(folder: Path, options: ResumeOptions, nodes: int) -> Plan:
     request = Request(
         arms, job, mode=record.mode, seeds=record.seeds, offline=options.offline, hosts=hosts
     )
-    writable = [*map(Path, record.writable), *options.writable]
+    writable = options.writable or list(map(Path, record.writable))
     plan = make_plan(replace(request, protection=Protection(writable, folder.parent)))
     changes = []
     for arm, stored in zip(RunnerArm.among(plan), record.arms, strict=True):

@@ -20,6 +20,7 @@ from bench.experiment.search import Search
 from bench.job_keys import Monitoring
 from bench.jobs.arms import Arm, parse_arms, without_secrets
 from bench.launch.kinds import kind_of
+from bench.launch.protection import Protection
 from bench.launch.runner_arm import RunnerArm
 from bench.planning.candidates import Candidates, Template, check_variations
 from bench.planning.moves import parse_variations
@@ -74,7 +75,7 @@ def resume(folder: Path, writable: Sequence[Path] = ()) -> Path:
             zip(parse_arms(texts), record.searches, strict=True), 1
         )
     ]
-    given = {"writable": [*record.options.get("writable", ()), *map(Path.absolute, writable)]}
+    given = {"writable": Protection(writable).writable} if writable else {}
     with chdir(record.cwd):
         options = RunOptions.model_validate({**record.options, **given, "stacks": texts})
         tuning = _Tuning(options, texts, arms, record.vary, record.allowed, record.seconds)

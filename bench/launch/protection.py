@@ -5,6 +5,7 @@ import contextlib
 import os
 import re
 import tempfile
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import get_args
@@ -16,6 +17,7 @@ from bench.launch.process_tree import ProcessTree
 from bench.launch.program import Program
 from bench.launch.scratch import ScratchFolder, require_room
 from bench.sandbox.order import Confinement, Method
+from bench.textfile import expanded
 
 METHOD_VARIABLE = "BENCH_SANDBOX"
 EVERYTHING = Path("/")
@@ -27,14 +29,14 @@ cd "$0" && rm -r old && mkdir old && echo new > old/file && grep -q new old/file
 _TRIAL_SECONDS = 60.0
 _TEMPORARY_NAMES = re.compile(r"tmp|pymp-|torch")
 """What libraries make in the temporary folder is not worth a mention."""
-_MOST_NAMES = 4
+_MOST_NAMES = 6
 
 
 class Protection:
     """One of these serves all launches of a workflow, so that they are confined alike."""
 
     def __init__(self, writable: Sequence[Path] = (), results: Path | None = None) -> None:
-        self.writable = [path.resolve() for path in writable]
+        self.writable = list(map(_writable_folder, writable))
         self.method: Method | None = None
         """It is None until `choose` is called, and stays so if all writes are allowed."""
         self._results = results and results.resolve()
@@ -81,16 +83,16 @@ class Protection:
 
     def lift(self, layer: Layer, folder: Path) -> list[str]:
         """Discards a launch's layer but for its caches. Returns where it changed the user's files,
-        as seen from the `folder` in which it started."""
-        places, folder = set(), folder.resolve()
+        as seen from the `folder` in which it started, with the likeliest output folder first."""
+        places, folder = Counter[str](), folder.resolve()
         built = {each.path for base in self._built.values() for each in base.changes()}
         for change in layer.changes():
             if change.place and change.is_cache:
                 layer.hand_over(change.place, self._warm_layer())
             elif change.path not in built and not _is_temporary(change, folder):
-                places.add(_shortly(change.path, folder))
+                places[_shortly(change.path, folder)] += 1
         layer.discard()
-        return sorted(places)
+        return sorted(places, key=lambda place: (place.startswith("/"), -places[place], place))
 
     @contextlib.contextmanager
     def building(self, root: Path, layer: Layer) -> Iterator[None]:
@@ -128,6 +130,19 @@ class Protection:
             self._warm = Layer(self._layers_folder)
             atexit.register(self._warm.discard)
         return self._warm
+
+
+def _writable_folder(given: Path) -> Path:
+    path = expanded(str(given))
+    if str(path).startswith("~"):
+        raise BenchError(f"--writable {given}: there is no such user. Give the whole path.")
+    path = path.resolve()
+    if path.is_file() or (path.suffix[1:].isalpha() and not path.exists()):
+        raise BenchError(
+            f"--writable {given} looks like a file, and only a folder can be let through. Give the "
+            "folder that holds it. If a new folder is meant, make it first."
+        )
+    return path
 
 
 def _methods() -> Sequence[Method]:
@@ -190,5 +205,7 @@ def _is_temporary(change: Change, folder: Path) -> bool:
 def _shortly(path: Path, folder: Path) -> str:
     if path.parent.is_relative_to(folder):
         return path.relative_to(folder).parts[0]
+    if folder.is_relative_to(path.parent):  # nobody should be led to make all of that writable
+        return str(path)
     first_new = next((p for p in reversed(path.parents) if not os.path.lexists(p)), None)
     return str(first_new or path.parent)

@@ -222,6 +222,10 @@ def runs(results: Sequence[Result]) -> Table:
         ]
         for run in results
     ]
+    if any(result.has_only_steps for result in results):
+        header.append("Steps/s")
+        for row, result in zip(rows, results, strict=True):
+            row.append(units.number(result.timing.steps_per_second))
     if any(result.own_scores for result in results):
         header.append("Score")
         for row, result in zip(rows, results, strict=True):

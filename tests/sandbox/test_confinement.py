@@ -10,6 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from bench.errors import BenchError
 from bench.launch import caches
 from bench.launch.process_tree import ProcessTree
 from bench.launch.program import Program
@@ -95,7 +96,7 @@ def test_caches_stay_warm_and_a_writable_folder_is_real(identity, tmp_path):
     first, second = launched(identity, home, "sh", "-c", line, writable=["kept"])
     assert first["output"] == ""
     assert second["output"].split() == [each.replace("$HOME", home.env["HOME"]) for each in warm]
-    assert first["places"] == ["out", "saved"]
+    assert sorted(first["places"]) == ["out", "saved"]
     assert [each.name for each in home.project.iterdir()] == ["kept"]
     assert (home.project / "kept/log").exists()
     assert (tmp_path / "home/.cache/huggingface/hub/anything").exists()
@@ -139,4 +140,13 @@ def test_what_was_held_back_is_said_once_in_one_line():
         "--writable PATH lets a folder through."
     )
     assert protection.held_back("b.py", ["out"], hub) is None
-    assert "to a, b, c, 3 more places." in protection.held_back("b.py", list("abcdef"), [])
+    assert "to a, b, c, d, e, 3 more places." in protection.held_back("b.py", list("abcdefgh"), [])
+
+
+def test_only_a_folder_can_be_writable_and_a_tilde_is_the_home(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert Protection([Path("~/out-v1.5")]).writable == [tmp_path / "out-v1.5"]
+    (tmp_path / "log").touch()
+    for path, problem in [("~/log", "a file"), ("~/new.csv", "a file"), ("~no-one/x", "no such")]:
+        with pytest.raises(BenchError, match=problem):
+            Protection([Path(path)])

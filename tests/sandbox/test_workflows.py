@@ -1,6 +1,7 @@
 """Whole workflows on scripts that destroy files and upload. `make thorough` runs every case."""
 
 import itertools
+import json
 import os
 import shlex
 import subprocess
@@ -107,8 +108,9 @@ def test_bisects_setup_installs_for_each_commit_and_not_into_the_environment(tmp
     setup = "python -m pip install --no-build-isolation --no-index -e ."
     env = {"PATH": f"{venv}/bin:{os.environ['PATH']}"}
     before = home.snapshot()
-    done = bench("bisect", *ends, "--script=train-toy", "--setup", setup, cwd=home.project, env=env)
-    assert "learning rate is 0.1 and" in done.stdout
+    words = "--script=train-toy", "--setup", setup, "--json"
+    found = json.loads(bench("bisect", *ends, *words, cwd=home.project, env=env).stdout)
+    assert [cause["kind"] for cause in found["causes"]] == ["learning_rate"]
     assert home.snapshot() == before
 
 
