@@ -1,5 +1,7 @@
 """Keeps secrets out of logs, results and messages. docs/results.md says which are found."""
 
+import bisect
+import functools
 import html
 import itertools
 import json
@@ -12,10 +14,13 @@ from urllib import parse
 
 from bench import secret_patterns
 from bench.secret_patterns import REDACTED as REDACTED
-from bench.secret_patterns import Span, is_ordinary, is_secret
+from bench.secret_patterns import Span, is_ordinary, is_secret, looks_random
 
 _SHORTEST = 6
 """A shorter value is hidden only where it is named, or ordinary words would go with it."""
+_PIECE = 8
+"""A token that was wrapped or cut short is found by a piece of this length."""
+_COLOUR = re.compile(rb"\x1b\[[\d;]*m")
 _SECRET_VARIABLE = re.compile(
     r"(?i)(\w*(token|secret|passw(or)?d|passphrase|credentials?|apikey)|(\w*_)?(key|pass|pwd|auth))"
     r"(_\w*)?"
@@ -47,9 +52,11 @@ def _secret_arguments(words: Sequence[str]) -> Iterator[str]:
     """Only here is it certain where a value with spaces, quotes or commas ends."""
     for word, following in itertools.pairwise([*words, ""]):
         name, equals, value = word.partition("=")
-        if not equals and name.startswith("-") and not following.startswith("-"):
+        is_an_option = name.startswith("-")
+        if not equals and (is_an_option or "." in name) and not following.startswith("-"):
             value = following
-        if re.fullmatch(r"\+*[\w.-]+", name) and is_secret(name, value):
+        may_be_prose = not (equals or is_an_option)  # as in --opts WANDB.API_KEY x
+        if re.fullmatch(r"\+*[\w.-]+", name) and is_secret(name, value, may_be_prose):
             yield value
 
 
@@ -82,11 +89,47 @@ def hide(text: str) -> str:
 def hide_bytes(text: bytes) -> bytes:
     pieces: list[bytes] = []
     done = 0
-    for start, end in sorted([*secret_patterns.find(text), *_find_known(text)]):
+    for start, end in sorted(_find(text)):
         if start > done or not pieces:
             pieces += [text[done:start], REDACTED.encode()]
         done = max(done, end)
     return b"".join([*pieces, text[done:]])
+
+
+def _find(text: bytes) -> Iterator[Span]:
+    """Searches the text without its colours, and yields places in the text as it is."""
+    parts = _COLOUR.split(text) if b"\x1b" in text else [text]
+    plain = b"".join(parts)
+    if spans := [*secret_patterns.find(plain), *_find_known(plain), *_find_pieces(plain)]:
+        places = list(itertools.accumulate(map(len, parts)))
+        shifts = [0, *itertools.accumulate(map(len, _COLOUR.findall(text)))]
+        for start, end in spans:
+            first, last = bisect.bisect(places, start), bisect.bisect(places, end - 1)
+            yield start + shifts[first], end + shifts[last]
+
+
+def _find_pieces(text: bytes) -> Iterator[Span]:
+    for secret in known:
+        for offset, piece in (each for each in _pieces(secret) if each[1] in text):
+            for match in re.finditer(re.escape(piece), text):
+                at = match.start()
+                before, after = text[max(0, at - offset) : at], text[at : at + len(secret)]
+                start = at - _common_length(before[::-1], secret[:offset][::-1])
+                end = at + _common_length(after, secret[offset:])
+                if looks_random(text[start:end].decode()):
+                    yield start, end
+
+
+def _common_length(one: bytes, other: bytes) -> int:
+    return len(os.path.commonprefix([one, other]))  # noqa: RUF071 (these are no paths)
+
+
+@functools.cache
+def _pieces(secret: bytes) -> list[tuple[int, bytes]]:
+    if not looks_random(os.fsdecode(secret)):
+        return []
+    last = len(secret) - _PIECE
+    return [(at, secret[at : at + _PIECE]) for at in (*range(0, last, _PIECE), last)]
 
 
 def _find_known(text: bytes) -> Iterator[Span]:

@@ -11,11 +11,15 @@ from collections.abc import Iterator
 REDACTED = "<redacted>"
 Span = tuple[int, int]
 
-_OF_A_SERVICE = re.compile(
+_ONLY_FOR_SECRETS = (
+    r"(secret|passw(or)?d|passphrase|credentials?|"
     r"(api|access|account|app|auth|basic|bearer|client|db|encryption|license|private|proxy|refresh"
     r"|secret|session|signing|subscription|anthropic|aws|azure|clearml|comet(_?ml)?|github|hf|hub"
-    r"|kaggle|mlflow|neptune|ngc|openai|slack|wandb)_?(token|key|pass|auth)$"
+    r"|kaggle|mlflow|neptune|ngc|openai|slack|wandb)_?(token|key|pass|auth))"
 )
+_CERTAIN = re.compile(rf"{_ONLY_FOR_SECRETS}$")
+_ONE_OF_SEVERAL = re.compile(rf"{_ONLY_FOR_SECRETS}(s|_?\d+|_(read|write|ro|rw|prod|dev))$")
+_QUALIFIED = re.compile(rf"{_ONLY_FOR_SECRETS}(_(?!file|path|dir|name|id)\w+)?$")
 _OF_A_MODEL = re.compile(
     r"(^|_)(pad|eos|bos|eot|eod|unk|sep|cls|mask|special|start|end|stop|per|max|min|first|last|next"
     r"|image|audio|video|placeholder|initializer|class|blank)_?token$"
@@ -27,11 +31,24 @@ _WORD = re.compile(r"\d{0,4}(?:[A-Z]{0,4}[a-z]{2,}+){0,4}[A-Za-z]?\d{0,4}|[A-Z]{
 
 # In turn: a quote inside a shell's quotes, one inside an arm's, and a plain or escaped one.
 _QUOTE = r"""'"'"'|""(?=\w)|\\{0,3}["']"""
-_QUOTED = r"""(?<=["'])(?!(?P=quote))(?>'"'"'|\\.|[^\\\r\n]){1,2000}?(?=(?P=quote)(?!\w|"'"'))"""
+_QUOTED = (
+    r"""(?<=["'])(?!(?P=quote))(?>'"'"'|\\.|["']|[^\\\r\n"']{1,2000}){1,100}?"""
+    r"""(?=(?P=quote)(?!\w|"'"'))"""
+)
+_ITEMS = r"[^\]\r\n]{1,2000}(?=(?P=quote))(?<!\\)"
 # A comma or the like ends a value only where a space, a quote or the next name=value follows.
 _BARE = r"""(?:[^\s"',;&)\]}]{1,200}+|[,;&)\]}]++(?![\s"']|[\w.-]+=|$)){1,40}"""
-_SEPARATOR = r"""(?:\\{0,3}["'])?[ \t]{0,40}[:=][ \t]{0,40}|["'], (?=["'])|[ \t]+(?!-)"""
-_VALUE = rf"(?P<separator>{_SEPARATOR})(?P<quote>{_QUOTE})?(?P<secret>{_QUOTED}|{_BARE})"
+_VALUE = re.compile(
+    rf"(?:(?P<list>\[)?b?(?P<quote>{_QUOTE}))?(?P<secret>(?(list){_ITEMS}|{_QUOTED})|{_BARE})".encode()
+)
+_GLANCE = 100
+"""A value is judged by this many bytes, or each name in key=key=... would read all the rest."""
+_QUALIFIER = r"(?:(?:s|\d{1,3}|[_-]\w{1,20}+)(?!\W{1,4}\d{1,9}[.,\s]))?"  # but not before a figure
+_SEPARATOR = (
+    r"""(?P<assignment>(?:\\{0,3}["'])?[ \t]{0,40}+[:=][ \t]{0,40})"""
+    r"|(?P<column> {0,200}+(?:\.{2,200}+ |\||│|┃|\t)[ \t]{0,200})"
+    r"""|["'], (?=b?["'])| ++(?!-)"""
+)
 _NAME_CHARACTERS = (string.ascii_letters + string.digits + "_.-").encode()
 
 # Each key is the plain start of what is looked for, and its value a pattern for the rest.
@@ -47,10 +64,14 @@ _ENDS_OF_NAMES = {
 }
 _AFTER_A_MARK = {
     "://": r"(?:[^\s/:@]*:(?!\d+/)|(?=[\w-]{20,}@))"
-    r"(?P<secret>[^\s/<][^\s@]{0,500}(?:@[^\s/]{0,500})?)@",
+    r"(?P<secret>[^\s/<][^\s@]{0,500}+(?:@[^\s/]{0,500})?)@",
     "dsn": r"""["']?[ :=]+["']?[\w.-]+[:/](?!/)(?P<secret>\S{1,500})@""",
     "authorization": r"""["']?: *["']?\w+ +(?P<secret>[^\s"',<]+)""",
     "bearer": r" +(?P<secret>[\w.~+/=-]{8,})",
+    "hooks.slack.com/": r"\w+/(?P<secret>[\w/-]{8,})",
+    "wandb login": r"""(?: --?[\w-]+| ?=?http\S{1,200}){0,5} ["']?(?P<secret>\w[\w-]{15,})""",
+    "curl ": r"""(?:\S{1,500}+ +){0,20}?(?:-[a-z]{0,5}u ?|--user )(?P<quote>["'])?[^\s:]{0,99}:"""
+    r"""(?P<secret>(?(quote)[^\r\n"']|[^\s"'])+)""",
     "private key-----": r"(?:\s|\\n)*(?P<secret>(?:[\w+/=]{16,}+(?:\s|\\n)*)+[\w+/=]*)",
 }
 _TOKENS = {
@@ -87,7 +108,7 @@ def _compiled(table: dict[str, str], suffix: str = "") -> dict[re.Pattern[bytes]
     }
 
 
-_NAMED = _compiled(_ENDS_OF_NAMES, _VALUE)
+_NAMED = _compiled(_ENDS_OF_NAMES, f"{_QUALIFIER}(?P<separator>{_SEPARATOR})")
 _MARKED = _compiled(_AFTER_A_MARK)
 _SHAPED = _compiled(_TOKENS)
 
@@ -105,22 +126,29 @@ def find(text: bytes) -> Iterator[Span]:
     for pattern in (pattern for pattern, clue in _NAMED.items() if clue in letters):
         position = 0
         while found := pattern.search(lowered, position):
-            position = found.start("secret")  # a value may hold further names
-            if _names_a_secret(text, found):
-                position = found.end()
-                yield found.span("secret")
+            position = found.end()  # a value may hold further names
+            glance = _VALUE.match(lowered, position, position + _GLANCE)
+            if glance and _names_a_secret(text, found, glance):
+                start, position = (_VALUE.match(lowered, position) or glance).span("secret")
+                yield start, position
 
 
-def _names_a_secret(text: bytes, match: re.Match[bytes]) -> bool:
+def _names_a_secret(text: bytes, match: re.Match[bytes], glance: re.Match[bytes]) -> bool:
     before = text[max(0, match.start() - 80) : match.start("separator")]
-    name = before[len(before.rstrip(_NAME_CHARACTERS)) :].decode()
-    separator = match["separator"].decode()
-    is_an_argument = not {":", "="} & set(separator)
-    if is_an_argument and not name.startswith("-"):
-        return False
-    value = text[match.start("secret") : match.end("secret")].decode(errors="replace")
-    may_be_prose = not (is_an_argument or separator == "=" or separator[0] in "\\\"'")
-    return is_secret(name, value, may_be_prose)
+    opening = before.rstrip(_NAME_CHARACTERS)
+    name = before[len(opening) :].decode()
+    value = text[glance.start("secret") : glance.end("secret")].decode(errors="replace")
+    if match["column"] or glance["list"]:
+        return is_secret(name, value.removesuffix("…"), may_be_prose=True)
+    if sign := match["assignment"]:
+        return is_secret(name, value, may_be_prose=sign != b"=" and sign[0] not in b"\\\"'")
+    if name.startswith("-"):
+        return is_secret(name, value)
+    is_a_pair = opening.endswith((b"('", b'("')) and b"," in match["separator"]
+    is_a_yacs_option = name.isupper() and "." in name
+    if is_a_pair or is_a_yacs_option:
+        return is_secret(name, value, may_be_prose=True)
+    return looks_random(value) and bool(_QUALIFIED.search(_snake_case(name)))
 
 
 def is_secret(name: str, value: str, may_be_prose: bool = False) -> bool:
@@ -128,15 +156,16 @@ def is_secret(name: str, value: str, may_be_prose: bool = False) -> bool:
     name = _snake_case(name)
     if _NO_SECRET.fullmatch(value) or value.startswith(REDACTED) or is_ordinary(name):
         return False
-    if re.search(r"(secret|passw(or)?d|passphrase|credentials?)$", name):
-        return True
-    if _OF_A_SERVICE.search(name):
+    if _CERTAIN.search(name):
         return True
     if _FIGURE.fullmatch(value) or value.startswith("/"):
         return False
+    if _ONE_OF_SEVERAL.search(name):
+        return True
     if re.search(r"token$|(^|_)pwd$|^(pass|auth|sig|(x_\w+_)?signature)$", name):
-        return not may_be_prose or _looks_random(value)
-    return bool(re.search(r"(^|_)(key|pass|auth)$", name)) and _looks_random(value)
+        return not may_be_prose or looks_random(value)
+    may_be_secret = re.search(r"(^|_)(key|pass|auth)$", name) or _QUALIFIED.search(name)
+    return bool(may_be_secret) and looks_random(value)
 
 
 def is_ordinary(name: str) -> bool:
@@ -148,7 +177,7 @@ def _snake_case(name: str) -> str:
     return re.sub(r"(?<=[a-z])(?=[A-Z])|[.-]", "_", name.lstrip("-")).lower()
 
 
-def _looks_random(value: str) -> bool:
+def looks_random(value: str) -> bool:
     """Unlike eval/rougeL or model.layers.0.fc1, which are made of words and short numbers."""
     if not 12 <= len(value) <= 1000 or not re.fullmatch(r"[\w+/=.:-]+", value, re.ASCII):
         return False

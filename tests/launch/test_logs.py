@@ -50,12 +50,78 @@ def nothing_known(monkeypatch):
         r'"{{\"api_key\": \"{}\"}}"',
         "{{'Authorization': 'Token {}'}}",
         "key=lr,token={}",
+        "--opts WANDB.API_KEY {} SOLVER.LR 0.1",
+        "['--opts', 'wandb.api_key', '{}']",
+        "--hf_token_for_uploads {}",
+        "--notify https://hooks.slack.com/services/{} --lr 1",
+        "+ wandb login {}",
+        "+ wandb login --relogin --host https://example.org {}",
+        "| vendor_key | {} |",
+        r'"{{\"api_keys\": [\"{}\"]}}"',
         "-----BEGIN PRIVATE KEY-----\n{}-----END PRIVATE KEY-----",
     ],
 )
 def test_a_named_secret_is_hidden_though_bench_was_never_given_it(form):
     hidden = form.format(REDACTED)
     assert hide(form.format(RANDOM)) == hide(hidden) == hidden
+
+
+@pytest.mark.parametrize("secret", [RANDOM, "hunter2", RANDOM * 20])
+@pytest.mark.parametrize(
+    "form",
+    [
+        "--opts DB.PASSWORD {} SOLVER.LR 0.1",
+        "--auth_token_write {} --lr 1",
+        "  wandb_api_key ........ {}",
+        "│ api_key     │ {} │",
+        "api_key\t{}",
+        "\x1b[36mapi_key\x1b[0m: {}",
+        "\x1b[32m'api_key'\x1b[0m: \x1b[32m'{}'\x1b[0m",
+        "\x1b[33mapi_key\x1b[0m=\x1b[1;35m{}\x1b[0m",
+        "[('api_key', '{}'), ('lr', 1)]",
+        "{{'api_keys': ['{}'], 'name': 'a'}}",
+        "{{'HF_TOKEN_WRITE': '{}', 'secret_id': 1}}",
+        "{{'password2': '{}'}}",
+        "{{'api_key': b'{}'}}",
+        "+ curl -u me:{} https://example.org",
+        "+ curl -s -X POST --user 'me:{}' https://example.org",
+    ],
+)
+def test_a_secret_is_hidden_in_each_layout_of_a_configuration(form, secret):
+    hidden = form.format(REDACTED)
+    assert hide(form.format(secret)) == hide(hidden) == hidden
+
+
+def test_every_item_of_a_list_of_secrets_is_hidden():
+    assert hide('{"api_keys": ["one", "two"]}') == f'{{"api_keys": ["{REDACTED}"]}}'
+
+
+def test_a_command_with_a_yacs_secret_can_be_resumed():
+    command = "x --opts db.password hunter2 model.text_key sentence1"
+    redaction.remember(command, {})
+    assert hide(command) == command.replace("hunter2", REDACTED)
+    assert redaction.is_hidden_form(hide(command), command)
+
+
+@pytest.mark.parametrize("cut", range(12, 39))
+def test_a_known_token_is_hidden_when_it_is_wrapped_or_cut_short(cut):
+    token = RANDOM + RANDOM[::-1]
+    redaction.remember("", {"MY_API_KEY": token})
+    assert hide(f"│ {token[:cut]}… │") == f"│ {REDACTED}… │"
+    assert hide(f"is:{token[:cut]}  s.py:21\n  {token[cut:]}.") == (
+        f"is:{REDACTED}  s.py:21\n  {REDACTED}."
+    )
+    assert hide(token[cut - 9 : cut + 6]) == REDACTED
+
+
+def test_words_that_a_known_token_starts_with_are_left_alone():
+    redaction.remember("", {"MY_API_KEY": f"training_cluster_{RANDOM}"})
+    assert hide("training_cluster_size=8") == "training_cluster_size=8"
+
+
+def test_a_secret_is_found_after_a_long_chain_of_names():
+    chain = "key=a," * 2000
+    assert hide(f"{chain}password=hunter2") == f"{chain}password={REDACTED}"
 
 
 @pytest.mark.parametrize(
@@ -81,6 +147,13 @@ def test_a_token_is_known_by_its_shape(token, form):
         "    token = tokenizer.encode(text)  # unexpected token: identifier",
         "KeyError: 'labels'; Missing key: encoder.layer.0.attention.self.key.weight",
         "TrainingArguments(hub_token=<HUB_TOKEN>, token='', hf_device_map=auto) PWD=/home/me",
+        "--wandb online --opts DATA.TEXT_KEY sentence1 MODEL.CLS_TOKEN first --hf_tokenizer gpt2",
+        "  eod_token ...... EOD\n  tokens_per_batch ...... 4096\n  wandb_api_key ...... None",
+        "│ pad_token │ PAD │ tokens/s │ 9000 │ token | loss\ttokens\t512\tsession_tokens=40960",
+        "dict_keys(['api_key', 'lr']) ('token', 'word') {'tokens': ['a'], 'token': ['b']}",
+        "Set HF_TOKEN to log in, or use `wandb login --relogin` or wandb login first",
+        "--hf_token_file secrets/hf.txt --api_key_env OPENAI_API_KEY --token_budget 10B",
+        "\x1b[32mloss: \x1b[1m2.31\x1b[0m tokens: 512\x1b[0m",
         "task-specificfinetuningconfiguration",
     ],
 )
