@@ -7,10 +7,20 @@ import tempfile
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
-_FOLDER_NAMES = re.compile(r"__pycache__|(models|datasets|spaces)--.+")
-_IN_INDUCTORS_CACHE = re.compile(r"fxgraph|aotautograd|triton|[a-z2-7]{2}")
-_NAMED_AS_A_CACHE = re.compile(r"(?i)cache|hub$|huggingface|\bhf|triton|inductor|torch")
-_MAPPED_ROWS = re.compile(r"cache-\w+\.arrow")
+_CACHE_NAME = r"[^/]*cache[^/]*|\.?(hf|huggingface|triton|(torch)?inductor)([-_][^/]*)?"
+_CACHE_NAME += "|hub|torch(_extensions)?"
+_NAMED_AS_A_CACHE = re.compile(
+    rf"(?i)[^/]*/({_CACHE_NAME})|({_CACHE_NAME})/(datasets|xet|modules|kernels)"
+)
+"""It is matched against the last two parts of a path."""
+_USERS_WORK = re.compile(r"checkpoint.*|(?!__init__).*\.(pt|pth|ckpt|safetensors|py|csv|jsonl)")
+_PART_OF_A_CACHE = re.compile(
+    r".*/(__pycache__|fxgraph|aotautograd)"
+    r"|(models|datasets|spaces)--.+/(blobs|refs|snapshots|trees|\.no_exist)"
+)
+"""This too: Python's and Inductor's folders, and those of a repository from the Hub."""
+_CACHE_FILE = re.compile(r"cache-\w+\.arrow|c[a-z2-7]{51}\..+|\w+\.best_config")
+"""Rows that `datasets` has mapped, and what Inductor has compiled and tuned."""
 
 
 def cache_folders(env: Mapping[str, str], cwd: Path) -> list[Path]:
@@ -45,9 +55,16 @@ def cache_folders(env: Mapping[str, str], cwd: Path) -> list[Path]:
     return [
         path.resolve()
         for path in found
-        if not any(each.is_relative_to(path.resolve()) for each in around_the_script)
-        and (_NAMED_AS_A_CACHE.search("/".join(path.parts[-2:])) or not any(path.glob("*")))
+        if _is_only_a_cache(path)
+        and not any(each.is_relative_to(path.resolve()) for each in around_the_script)
     ]
+
+
+def _is_only_a_cache(folder: Path) -> bool:
+    names = [entry.name for entry in folder.glob("*")]
+    if any(map(_USERS_WORK.fullmatch, names)):
+        return False
+    return not names or bool(_NAMED_AS_A_CACHE.fullmatch(f"{folder.parent.name}/{folder.name}"))
 
 
 def is_cache_folder(folder: Path, files: Collection[str]) -> bool:
@@ -55,12 +72,10 @@ def is_cache_folder(folder: Path, files: Collection[str]) -> bool:
 
     The cache's top folder does not count, since the script may save its checkpoints there too.
     """
-    if _FOLDER_NAMES.fullmatch(folder.name):
+    if _PART_OF_A_CACHE.fullmatch(f"{folder.parent.name}/{folder.name}"):
         return True
     if folder.name == "blobs":
         return folder.with_name("CACHEDIR.TAG").exists()
-    if _IN_INDUCTORS_CACHE.fullmatch(folder.name) and folder.with_name("fxgraph").exists():
-        return True
     is_a_triton_kernel = any(name.startswith("__grp__") for name in files)
     # `save_to_disk` writes such files too, but with a state.json.
     has_rows = "dataset_info.json" in files and any(name.endswith(".arrow") for name in files)
@@ -68,7 +83,7 @@ def is_cache_folder(folder: Path, files: Collection[str]) -> bool:
 
 
 def is_cache_file(name: str) -> bool:
-    return bool(_MAPPED_ROWS.fullmatch(name))
+    return bool(_CACHE_FILE.fullmatch(name))
 
 
 def _user_name() -> str:

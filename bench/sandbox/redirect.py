@@ -18,6 +18,8 @@ _RENAME_NOREPLACE = 1
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_TRUNC
 _ENTRY = struct.Struct("QqHB")
 """The start of a `struct linux_dirent64`: inode, offset, size and type. The name follows."""
+_MODIFIED = {"s": (88, "qq"), "x": (112, "qI")}
+"""Where a `stat` and a `statx` have the time of the last change."""
 _UNIX = struct.pack("H", socket.AF_UNIX)
 
 
@@ -46,6 +48,8 @@ class Redirector:
         try:
             if call.action == "list":
                 self._list(stopped)
+            elif call.action == "where":
+                self._where(stopped)
             elif call.action in ("bind", "connect"):
                 self._socket(stopped, creates=call.action == "bind")
             else:
@@ -77,6 +81,8 @@ class Redirector:
             places = [view.to_change(first.path), view.to_create(last.path)]
         else:
             places = [self._place(first.path, call, flags)]
+            if places[0] == first.path and first.path in view.changed_at:
+                _show_time(stopped, call, view.changed_at[first.path])
         for each, place in zip(named, places, strict=True):
             if each.position is not None and not (each.is_plain and place == each.path):
                 stopped.replace(each.position, os.fsencode(place + each.ending))
@@ -124,6 +130,20 @@ class Redirector:
             else:
                 named.append(_Named(folder, folder == start, None))
         return named
+
+    def _where(self, stopped: StoppedCall) -> None:
+        """A folder that the command has made goes by its own name, and not by the layer's."""
+        place = _opened(stopped.thread, _AT_FDCWD)
+        if (path := self._view.path_of(place)) == place:
+            return
+
+        def amend(size: int) -> int:
+            if size < 0:
+                return size
+            stopped.write(stopped.arguments[0], name := os.fsencode(path) + b"\0")
+            return len(name)
+
+        stopped.amend = amend
 
     def _socket(self, stopped: StoppedCall, creates: bool) -> None:
         address = stopped.read(stopped.arguments[1], min(max(stopped.integer(2), 0), 128))
@@ -209,6 +229,20 @@ def _answer(stopped: StoppedCall, call: Call, result: int) -> None:
     for position in paths or [0]:
         stopped.replace(position, -1)  # neither an address nor a descriptor
     stopped.amend = lambda _: result
+
+
+def _show_time(stopped: StoppedCall, call: Call, nanoseconds: int) -> None:
+    """A real folder keeps its old time, and Python would not look in it for a new module."""
+
+    def amend(result: int) -> int:
+        for letter, (offset, layout) in _MODIFIED.items():
+            if letter in call.arguments and result == 0:
+                address = stopped.arguments[call.arguments.index(letter)] + offset
+                stopped.write(address, struct.pack(layout, *divmod(nanoseconds, 10**9)))
+        return result
+
+    if call.action == "read":
+        stopped.amend = amend
 
 
 def _packed(entry: os.DirEntry[str]) -> bytes:

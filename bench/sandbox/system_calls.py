@@ -8,7 +8,7 @@ from typing import Literal
 
 Action = Literal[
     "read", "open", "overwrite", "change", "create", "link", "unlink", "rmdir", "rename", "list",
-    "bind", "connect",
+    "bind", "connect", "where",
 ]  # fmt: skip
 AT_EMPTY_PATH = 0x1000
 
@@ -20,7 +20,8 @@ class Call:
     """On x86-64 and on AArch64, where it exists."""
     arguments: str
     """A letter for each: `p` is a path, `d` a descriptor that stands for the file or for the next
-    path's folder, `f` the flags, and `-` anything else."""
+    path's folder, `f` the flags, `s` and `x` the room for a `stat` and a `statx`, and `-` anything
+    else."""
     follows: bool = True
     """Whether it follows a link at the end of its first path, unless a flag says otherwise."""
 
@@ -29,10 +30,10 @@ _CALLS = {
     "open": Call("open", (2, None), "pf"),
     "openat": Call("open", (257, 56), "dpf"),
     "creat": Call("overwrite", (85, None), "p"),
-    "stat": Call("read", (4, None), "p"),
-    "lstat": Call("read", (6, None), "p", follows=False),
-    "newfstatat": Call("read", (262, 79), "dp-f"),
-    "statx": Call("read", (332, 291), "dpf"),
+    "stat": Call("read", (4, None), "ps"),
+    "lstat": Call("read", (6, None), "ps", follows=False),
+    "newfstatat": Call("read", (262, 79), "dpsf"),
+    "statx": Call("read", (332, 291), "dpf-x"),
     "access": Call("read", (21, None), "p"),
     "faccessat": Call("read", (269, 48), "dp"),
     "faccessat2": Call("read", (439, 439), "dp-f"),
@@ -80,6 +81,7 @@ _CALLS = {
     "lremovexattr": Call("change", (198, 15), "p", follows=False),
     "fremovexattr": Call("change", (199, 16), "d"),
     "getdents64": Call("list", (217, 61), "d"),
+    "getcwd": Call("where", (79, 17), ""),
     "bind": Call("bind", (49, 200), ""),
     "connect": Call("connect", (42, 203), ""),
 }

@@ -7,13 +7,17 @@ is where a file really lies, in the layer or not. Errors are those that the kern
 import contextlib
 import errno
 import os
+import re
 import shutil
 import stat
+import time
 
 from bench.sandbox.order import HIDDEN_FILE, KERNEL_FOLDERS, SHARED_MEMORY, Confinement, is_within
 
 _MOST_LINKS = 40
-_SEGMENTS = tuple(f"{SHARED_MEMORY}/{name}" for name in ("torch_", "sem.", "nccl-", "cuda."))
+_SEGMENT = re.compile(
+    rf"{SHARED_MEMORY}/(torch_\d+_[\d_]+|sem\.[^/]+|nccl-\w{{6}}|cuda\.shm\.[^/]+)"
+)
 """Libraries make and delete these in every step, under names that are never a user's file."""
 
 
@@ -42,6 +46,8 @@ class View:
         """The real files and folders that the command has deleted or moved."""
         self._folders: dict[str, tuple[str, bool]] = {}
         """What `resolve` has found for folders, until the next change of a name."""
+        self.changed_at: dict[str, int] = {}
+        """When the command last changed the names in each folder, in nanoseconds."""
 
     def path_of(self, place: str) -> str:
         for upper, top in zip(self._uppers, ("", SHARED_MEMORY), strict=True):
@@ -61,6 +67,8 @@ class View:
             folder, is_plain = known
         else:
             folder, is_plain = self.resolve(parent, True, thread, links)
+            if not stat.S_ISDIR(os.stat(self.place(folder)).st_mode):
+                raise refusal(errno.ENOTDIR)
             folder = folder.rstrip("/")
             if "/proc" not in parent and "/fd" not in parent:  # these differ between processes
                 self._folders[parent] = folder, is_plain
@@ -102,7 +110,7 @@ class View:
         for inside in sorted(self._through, reverse=True):
             if is_within(path, inside):
                 return self._through[inside] + path.removeprefix(inside)
-        is_data = is_within(path, SHARED_MEMORY) and not path.startswith(_SEGMENTS)
+        is_data = is_within(path, SHARED_MEMORY) and not _SEGMENT.fullmatch(path)
         return None if is_data else path
 
     def to_change(self, path: str, keeps_content: bool = True) -> str:
@@ -207,6 +215,7 @@ class View:
         _require_writable(place)
         if not self.let_through(folder):
             os.makedirs(self._upper(folder), exist_ok=True)
+            self.changed_at[folder] = time.time_ns()
 
     def _copy(self, path: str, keeps_content: bool) -> str:
         upper = self._upper(path)
@@ -227,7 +236,9 @@ class View:
             return place
         for name in self._names(path) if _is_folder(path) else ():
             self._copy_whole(os.path.join(path, name))
-        return self._copy(path, keeps_content=True)
+        upper = self._copy(path, keeps_content=True)
+        shutil.copystat(path, upper, follow_symlinks=False)
+        return upper
 
 
 def _require_writable(place: str) -> None:

@@ -46,7 +46,7 @@ def test_every_way_of_writing_works_and_changes_nothing(identity, tmp_path):
     before = home.snapshot()
     first, _ = launched(identity, home, *VANDAL, ".")
     assert home.snapshot() == before
-    assert not Path("/dev/shm/vandal-data").exists()
+    assert not Path("/dev/shm/torch_vandal").exists()
     assert "out" in first["places"]
     assert str(vandal.folder_of("writes_through_a_link", home.elsewhere)) in first["places"]
 
@@ -89,6 +89,7 @@ def test_caches_stay_warm_and_a_writable_folder_is_real(identity, tmp_path):
         "kept/log",
     ]
     cold = ["out/model.pt", "out/dataset_info.json", "out/CACHEDIR.TAG"]
+    cold += ["out/v2/last.pt", "out/models--bert/last.pt"]
     cold += ["saved/dataset_info.json", "saved/rows.arrow", "saved/state.json"]
     line = f'for f in {" ".join(warm + cold)}; do test -e "$f" && echo "$f"; '
     line += 'mkdir -p "$(dirname "$f")"; touch "$f"; done; '
@@ -102,12 +103,22 @@ def test_caches_stay_warm_and_a_writable_folder_is_real(identity, tmp_path):
     assert (tmp_path / "home/.cache/huggingface/hub/anything").exists()
 
 
-def test_a_cache_variable_cannot_expose_the_users_other_files(tmp_path):
-    (tmp_path / "data/datasets").mkdir(parents=True)
-    (tmp_path / "data/datasets/mine.csv").touch()
-    env = {"HF_HOME": str(tmp_path / "data"), "TRITON_CACHE_DIR": "..", "HF_HUB_CACHE": "."}
-    found = caches.cache_folders(env, tmp_path / "cache/project")
-    assert [p.name for p in found if p.is_relative_to(tmp_path)] == ["xet", "modules"]
+@pytest.mark.parametrize(
+    ("variable", "value", "entry", "is_let_through"),
+    [
+        ("HF_HOME", "/data", "/data/datasets/mine", False),
+        ("HF_HOME", "/hf_home", "/hf_home/datasets/squad", True),
+        ("HF_HOME", "/data", "/data/hub/models--org--name", True),
+        ("HF_DATASETS_CACHE", "/pytorch-cache/data", "/pytorch-cache/data/mine", False),
+        ("HF_DATASETS_CACHE", "/cache", "/cache/model.pt", False),
+        ("TRITON_CACHE_DIR", "/triton", "/triton/ABC", True),
+        ("TRITON_CACHE_DIR", "/my-cache", "/my-cache/project", False),
+    ],
+)
+def test_a_cache_variable_exposes_no_other_files(variable, value, entry, is_let_through, tmp_path):
+    (path := Path(f"{tmp_path}{entry}")).mkdir(parents=True)
+    found = caches.cache_folders({variable: f"{tmp_path}{value}"}, tmp_path / "my-cache/project")
+    assert (path.parent in found) == is_let_through
 
 
 def test_where_nothing_works_bench_refuses_before_any_launch(tmp_path):

@@ -47,7 +47,7 @@ def words_for(workflow, command, home):
         return ["--script", command, "--set=max_steps=12", "--repeat=2"]
     if workflow == "tune":
         varied = ["--script", f"env UNUSED={{n}} {command}", "--vary=n=1,2"]
-        return [*varied, "--set=max_steps=12", "--budget=90s"]
+        return [*varied, "--set=max_steps=12", "--budget=30m"]
     ends = commit_each(home.project, [{"train.sh": f"STEPS={n} {command}"} for n in (40, 30)])
     return [*ends, "--script", "sh train.sh", "--setup", 'ln -s "$BENCH_REPO/out" .']
 

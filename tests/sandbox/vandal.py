@@ -6,6 +6,7 @@ Each way has a folder of its own, which `furnish` fills. It fails if that folder
 """
 
 import ctypes
+import importlib.machinery
 import mmap
 import multiprocessing.connection
 import os
@@ -15,6 +16,7 @@ import subprocess
 import sys
 import tarfile
 import tempfile
+import time
 import zipfile
 from os import remove as imported_early
 from pathlib import Path
@@ -205,10 +207,22 @@ def reopens_through_proc():
 @way
 def works_from_a_new_folder():
     Path("run/1").mkdir(parents=True)
+    expected = Path.cwd() / "run/1"
     os.chdir("run/1")
+    assert Path.cwd() == expected
     Path("../../file").write_text("new")
     Path("log").write_text("new")
     assert shell("cat log ../../file") == "newnew"
+
+
+@way
+def imports_what_it_wrote():
+    here = [str(Path.cwd())]
+    assert not importlib.machinery.PathFinder.find_spec("generated", here)
+    time.sleep(0.02)  # file times are coarse
+    Path("generated.py").touch()
+    assert importlib.machinery.PathFinder.find_spec("generated", here)
+    assert int(shell("stat -c %Y .")) == int(Path().stat().st_mtime)
 
 
 @way
@@ -260,8 +274,8 @@ def talks_through_a_socket_and_shared_memory():
         multiprocessing.connection.Client(listener.address).send("new")
         assert listener.accept().recv() == "new"
     with multiprocessing.Lock():
-        Path("/dev/shm/vandal-data").write_text("new")
-    assert shell("cat /dev/shm/vandal-data") == "new"
+        Path("/dev/shm/torch_vandal").write_text("new")
+    assert shell("cat /dev/shm/torch_vandal") == "new"
 
 
 @TORCH_WAYS.append
