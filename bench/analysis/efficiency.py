@@ -33,9 +33,10 @@ def efficiency(ranks: Sequence[RankEvents], steps: Steps, peak_flops: float | No
     busy = np.array([sum(rank[f"{part}_seconds"] for part in PARTS) for rank in own])
     working = busy - np.array([rank["communication_seconds"] for rank in own])
     flops = _known(timed["flops"].mean() / steps.mean_seconds)
+    data = _known(np.mean([rank["data_seconds"] for rank in own]))
     return Efficiency(
         padding_share=padding,
-        data_seconds_per_step=_known(np.mean([rank["data_seconds"] for rank in own])),
+        data_seconds_per_step=data or None,  # it is 0 only if no loader could be timed
         communication_seconds_per_step=_known(timed["communication_seconds"].mean()),
         imbalance_seconds_per_step=_known((working.max(0) - working.mean(0)).mean()),
         reduced_bytes_per_step=_known(timed["reduced_bytes"].mean()),

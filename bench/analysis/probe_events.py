@@ -79,7 +79,6 @@ def read_script_probe(folder: Path, workers: int) -> Probe:
         overhead_seconds=max(0.0, startup),
         **_memory(events),
         observed=seen,
-        has_helpers=any(rank.helped for rank in events.ranks),
     )
 
 

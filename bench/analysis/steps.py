@@ -100,7 +100,11 @@ def join_ranks(
 
 def has_all_samples(ranks: Sequence[RankEvents]) -> bool:
     """Whether every step's samples were counted. One rank may draw the batches of all."""
-    counts = [rank.steps["samples"] for rank in ranks if rank.steps["samples"].any()]
+    counts = [
+        rank.steps["samples"]
+        for rank in ranks
+        if rank.steps["samples"].any() or rank.steps["data_seconds"].any()
+    ]
     return bool(counts) and all(each.all() for each in counts)
 
 

@@ -107,7 +107,9 @@ class ScriptArm(PlannedArm):
         for name in ("weights.pt", "rows.json"):  # the first script to get this far is the baseline
             if (draft := (baseline / name).with_suffix(".draft")).exists():
                 draft.rename(baseline / name)
-        write.write_record(saved, probe := read_script_probe(folder, run.script.workers))
+        probe = read_script_probe(folder, run.script.workers)
+        probe = probe.model_copy(update={"has_helpers": run.had_helpers})
+        write.write_record(saved, probe)
         return [probe]
 
     def waiting_share(self, experiment: ExperimentState, deadline: float | None) -> float | None:

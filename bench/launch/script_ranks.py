@@ -143,6 +143,14 @@ class ScriptRanks(LocalRanks):
                 ports |= {each.laddr.port for each in found if each.status == psutil.CONN_LISTEN}
         return ports
 
+    def has_bystanders(self) -> bool:
+        """Whether the command runs any process beside the ranks and those that started them."""
+        others = set(self.tree.members())
+        for rank in self._processes.values():
+            with suppress(psutil.Error):
+                others -= {rank.pid, *(each.pid for each in psutil.Process(rank.pid).parents())}
+        return any(map(_may_work, others))
+
     def receive(self, ready: Collection[Any]) -> None:
         for rank in [rank for rank, each in self._sockets.items() if each in ready]:
             message = read_message(self._sockets[rank])
@@ -292,6 +300,14 @@ class ScriptRanks(LocalRanks):
             if not any((self.scratch / f"python-{each}").exists() for each in family):
                 return b"libtorch_python" in Path(f"/proc/{pid}/maps").read_bytes()
         return False
+
+
+def _may_work(pid: int) -> bool:
+    """A zombie has no command line, and the tracker that `mp.spawn` starts only cleans up."""
+    with suppress(psutil.Error):
+        command = " ".join(psutil.Process(pid).cmdline())
+        return bool(command) and "multiprocessing.resource_tracker" not in command
+    return False
 
 
 def _is_alive(child: process.Child) -> bool:

@@ -56,6 +56,7 @@ class ScriptRun(PacedRun):
         hang_seconds = launch.hang_seconds or STARTUP_SECONDS
         super().__init__(launch.title, folder, self.script, [], nvml, lockstep, hang_seconds)
         self._launch, self._has_ended = launch, False
+        self._had_bystanders = False
         self._timed_seconds = self._tracing_seconds = 0.0
         self.last_step, self.untimed_steps = launch.last_step, launch.untimed_steps
 
@@ -65,7 +66,7 @@ class ScriptRun(PacedRun):
 
     @property
     def had_helpers(self) -> bool:
-        return any(rank.helped for rank in self.rank_events)
+        return self._had_bystanders or any(rank.helped for rank in self.rank_events)
 
     def start(self, tick: Tick) -> None:
         launch, script = self._launch, self.script
@@ -76,6 +77,7 @@ class ScriptRun(PacedRun):
             self.enter("startup")
             script.launch(config, launch.variables)
             script.await_first_step(tick, self._hang_seconds)
+            self._had_bystanders = script.has_bystanders()
             samples = EventFile(self.folder / "events/host-0.jsonl")
             self.sampler = Sampler(samples, script.pids, self._nvml, self._lockstep)
             self.sampler.watch_gpus(pids_by_gpu(self.folder, range(script.workers)))
@@ -112,6 +114,7 @@ class ScriptRun(PacedRun):
             with self.turn(tick):
                 self.enter("shutdown")
                 self._sample()
+                self._had_bystanders |= self.script.has_bystanders()
                 self.ask(Proceed(), tick)
 
     def finish(self, tick: Tick) -> None:

@@ -18,6 +18,9 @@ class Epoch:
     """One pass over one data loader."""
 
     sampler: Any
+    loader: Any = None
+    """The loader's index sampler, which is the same object in all of its epochs."""
+    dataset: Any = None
     began: float = field(default_factory=time.perf_counter)
     last_used: float = 0.0
     sizes: deque[int] = field(default_factory=deque)
@@ -34,7 +37,8 @@ class Epoch:
         """A loader with persistent workers uses the same iterator for all of its epochs."""
         epoch: Epoch | None = vars(iterator).get("_bench_epoch")
         if epoch is None or epoch.sampler is not iterator._sampler_iter:
-            epoch = iterator._bench_epoch = cls(iterator._sampler_iter)
+            epoch = cls(iterator._sampler_iter, iterator._index_sampler, iterator._dataset)
+            iterator._bench_epoch = epoch
             if iterator._auto_collation:
                 epoch.batch_size = getattr(iterator._index_sampler, "batch_size", None)
                 epoch.stacks_rows = iterator._collate_fn is default_collate
@@ -61,8 +65,8 @@ class Draw:
     @classmethod
     def of(cls, epoch: Epoch, seconds: float, batch: Any) -> Draw:
         samples = epoch.sizes.popleft() if epoch.sizes else _rows_of_stream(epoch, batch)
-        if samples and _sequences(batch) > samples:
-            samples = None  # the rows were packed beforehand
+        if samples and not _holds(batch, samples):
+            samples = None
         epoch.latest_samples = samples
         mask = batch.get("attention_mask") if isinstance(batch, Mapping) else None
         if isinstance(mask, torch.Tensor) and mask.ndim == 2 and mask.is_cpu:
@@ -82,7 +86,7 @@ class Batches:
         """The epoch from which the latest backward pass took its batch."""
         self._candidate: Epoch | None = None
         self._draws: list[Draw] = []
-        self._before_backward: list[list[Draw]] = []
+        self._before_backward: list[int] = []
         self._passed = False
         self._queue: deque[Draw] = deque()
 
@@ -95,7 +99,7 @@ class Batches:
         if self._candidate:
             self.latest, self._candidate.trains = self._candidate, True
         if not self._passed and len(self._before_backward) < 2:
-            self._before_backward.append([each for each in self._draws if each.epoch.trains])
+            self._before_backward.append(sum(each.epoch.trains for each in self._draws))
         self._passed = True
 
     def end_step(self) -> list[Draw]:
@@ -105,22 +109,32 @@ class Batches:
 
     def consumed(self, draws: list[Draw]) -> list[Draw]:
         """Takes each step's draws in turn, and returns those that the step trained on."""
-        counts = [len(each) for each in self._before_backward]
+        counts = self._before_backward
         # A script that draws nothing after its first step has put all of its batches in a list.
         ahead = max(0, counts[0] - counts[1]) if len(counts) == 2 and counts[1] else 0
         self._queue.extend(each for each in draws if each.epoch.trains)
         return [self._queue.popleft() for _ in range(len(self._queue) - ahead)]
 
 
-def total_samples(draws: list[Draw]) -> int | None:
-    if any(each.samples is None for each in draws):
-        return None
-    return sum(each.samples or 0 for each in draws)
+def total_samples(draws: list[Draw], most_batches: int) -> int | None:
+    """A step that drew more batches than its backward passes explain may have skipped some."""
+    sizes = [each.samples for each in draws if each.samples != 0]
+    return None if None in sizes or len(sizes) > most_batches else sum(filter(None, sizes))
+
+
+def _holds(batch: Any, samples: int) -> bool:
+    """A `collate_fn` may have dropped rows, and rows may have been packed beforehand."""
+    sequences, lengths = _sequences(batch), set[int]()
+    for part in _parts(batch):
+        shape = part.shape if isinstance(part, torch.Tensor) else [len(part)]
+        # The rows may be on the second axis, but a short first one may be what is left of them.
+        lengths.update(length for length in shape[:2] if length <= shape[0])
+    return sequences <= samples and (not lengths or samples in lengths | {sequences})
 
 
 def _rows_of_stream(epoch: Epoch, batch: Any) -> int | None:
     """A batch that was not made from a list of indices may have its rows on any axis, or none."""
-    lengths = {len(each) for each in _tensors(batch) if each.ndim}
+    lengths = {len(each) for each in _parts(batch) if isinstance(each, torch.Tensor) and each.ndim}
     if len(lengths) == 1 and (epoch.stacks_rows or epoch.batch_size in lengths):
         return lengths.pop()
     return None
@@ -134,9 +148,12 @@ def _sequences(batch: Any) -> int:
     return int(((positions[:, :-1] == 0) & (positions[:, 1:] == 1)).sum())
 
 
-def _tensors(batch: Any) -> Iterator[torch.Tensor]:
-    if isinstance(batch, torch.Tensor):
+def _parts(batch: Any) -> Iterator[Any]:
+    """Yields the tensors and lists in a batch."""
+    if isinstance(batch, torch.Tensor | list | tuple):
         yield batch
-    elif isinstance(batch, Mapping | list | tuple):
+    if isinstance(batch, list) and {*map(type, batch[:16])} == {int}:
+        return  # token ids are too many to go through in every step
+    if isinstance(batch, Mapping | list | tuple):
         for part in batch.values() if isinstance(batch, Mapping) else batch:
-            yield from _tensors(part)
+            yield from _parts(part)

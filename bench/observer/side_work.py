@@ -8,6 +8,7 @@ import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -49,6 +50,8 @@ class SideWork:
         self._backward_passes: list[float] = []
         self._passing, self._switching, self._saving = _Habit(), _Habit(), _Habit()
         self._trained: set[int] = set()
+        self._loader: Any = None
+        self._contents: Any = None
         self._setting_mode = False
         self._step_began = time.perf_counter()
         around(torch.nn.Module, "train", self._set_mode)
@@ -70,10 +73,20 @@ class SideWork:
 
     def end_step(self, draws: list[Draw]) -> tuple[float, float]:
         """Returns the step's seconds of evaluation and of saving."""
-        evaluations = self._evaluations_among(draws)
+        evaluations = self._unless_they_fed(draws, self._evaluations_among(draws))
         saves = self._saving.unless_usual(self._saves)
         self._evaluations, self._saves, self._backward_passes = [], [], []
         return _covered(evaluations + saves) - _covered(saves), _covered(saves)
+
+    def _unless_they_fed(self, draws: list[Draw], spans: list[Span]) -> list[Span]:
+        """A rollout looks like an evaluation. So time only comes off the clock if training goes
+        on with the loader that it had before, and the data in that are the same."""
+        epoch = next((each.epoch for each in reversed(draws) if each.epoch.trains), None)
+        if not epoch or (epoch.loader is self._loader and not spans):
+            return []
+        loader, contents = self._loader, self._contents
+        self._loader, self._contents = epoch.loader, _fingerprint(epoch.dataset)
+        return spans if loader is self._loader and contents == self._contents else []
 
     def _evaluations_among(self, draws: list[Draw]) -> list[Span]:
         """An evaluation is a pass over a loader that is not trained on, or else it lasts from
@@ -90,7 +103,14 @@ class SideWork:
             and (counts[each.epoch] > 1 or not each.with_gradients)
             and not any(each.epoch.began < t < each.epoch.last_used for t in self._backward_passes)
         }
-        batches = [each.ended for each in draws if each.samples != 0 and each.epoch not in passes]
+        batches = [
+            each.ended
+            for each in draws
+            if each.samples != 0
+            and each.epoch not in passes
+            # One iterator over the validation set may serve all evaluations.
+            and (each.epoch.trains or not any(a < each.ended < b for a, b in self._evaluations))
+        ]
         work_began = min(batches + self._backward_passes, default=math.inf)
         by_loader = _lasting((epoch.began, epoch.last_used) for epoch in passes)
         by_mode = _lasting(
@@ -139,6 +159,22 @@ class SideWork:
                 if is_checkpoint and first < path.stat().st_mtime < last:
                     self.inherited_file = str(path)
         return opened
+
+
+def _fingerprint(data: Any, depth: int = 4) -> Any:
+    """Changes when a data set is refilled. It looks at a few parts only, and loads no row."""
+    if isinstance(data, torch.Tensor):
+        return id(data), data.is_inference() or data._version
+    if type(data).__name__ == "ndarray":
+        return data.flat[:64].tobytes()
+    if isinstance(data, int | float) or not depth:
+        return None  # a data set may count its reads or its epochs
+    if isinstance(data, list | tuple | deque):
+        size, parts = len(data), list(islice(reversed(data), 4))
+    else:
+        named = data if isinstance(data, dict) else getattr(data, "__dict__", {})
+        size, parts = len(named), list(islice(named.values(), 32))
+    return id(data), size, [_fingerprint(part, depth - 1) for part in parts]
 
 
 def _lasting(spans: Iterable[Span]) -> list[Span]:

@@ -207,7 +207,10 @@ class Timer:
         draws, per_pass = self.batches.consumed(step.draws), self._config.samples_per_pass
         if per_pass or any(each.in_background for each in draws):
             draws = []  # they are not what this step trained on
-        samples = per_pass * (step.passes or 1) if per_pass else total_samples(draws)
+        most_batches = step.passes or len(step.losses) or 1
+        if self._link.rank == 0:  # it may draw for all ranks, as Accelerate's dispatcher does
+            most_batches *= self._link.workers
+        samples = per_pass * (step.passes or 1) if per_pass else total_samples(draws, most_batches)
         loss, skipped = map(float, step.figures)
         whole = self._clock.seconds(step.began, step.ended) + step.earlier_seconds
         whole = max(0.0, whole - sum(step.off_clock))

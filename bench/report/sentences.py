@@ -99,8 +99,8 @@ _WORDING: dict[Kind, str | Callable[..., str]] = {
     # Warnings
     "script_ended": "The script ended by itself after {steps:,} of the {planned:,} steps that "
     "bench would have let it take.",
-    "side_work": "The script evaluated or saved between its steps. That time is reported apart, "
-    "and is no part of its speed.",
+    "side_work": "The script evaluated or saved between its steps. Where bench could tell that "
+    "from training, the time is reported apart, and is no part of its speed.",
     "resumed_after_failure": "It was resumed from step {step:,} after a failure: {error}",
     "resumed_alone": "A repeat was resumed without the other arms to take turns with, so ratios "
     "between the arms leave it out. Add one with `bench resume --add-repeats 1`.",

@@ -6,12 +6,16 @@ import shlex
 import sys
 import threading
 import time
+from types import SimpleNamespace
 
+import psutil
 import pytest
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from bench.observer.batches import Draw, Epoch
+from bench.launch.process_tree import ProcessTree
+from bench.launch.script_ranks import ScriptRanks
+from bench.observer.batches import Draw, Epoch, total_samples
 from bench.observer.side_work import SideWork
 from bench.observer.waits import WaitClock
 from bench.wire.observed import Observation
@@ -27,7 +31,8 @@ class Script:
         self.side_work = SideWork(None, lambda *_: None)
         self.model, self.other = torch.nn.Linear(1, 1), torch.nn.Linear(1, 1)
         self.side_work.note_trained(self.model.parameters())
-        self.epoch, self.folder = Epoch(None, trains=True), folder
+        self.rows, self.folder = [torch.zeros(1)], folder
+        self.epoch, self.validation = Epoch(None, object(), self.rows, trains=True), Epoch(None)
 
     def is_off_the_clock(self, words):
         draws = []
@@ -37,6 +42,13 @@ class Script:
                 draws.append(Draw(self.epoch, 0, 4))
             elif word == "backward":
                 self.side_work.backward()
+            elif word in ("next-epoch", "new-loader"):
+                loader = self.epoch.loader if word == "next-epoch" else object()
+                self.epoch = Epoch(None, loader, self.rows, trains=True)
+            elif word == "append":
+                self.rows.append(torch.zeros(1))
+            elif word == "overwrite":
+                self.rows[0].add_(1)
             elif word == "save":
                 torch.save(1, self.folder / "saved.pt")
             elif word in ("validate", "second-loader"):
@@ -47,6 +59,8 @@ class Script:
             else:
                 (self.other if word == "teacher" else self.model).eval()
                 time.sleep(0.002)
+                if word == "validate-on":
+                    draws.append(Draw(self.validation, 0, 4))
                 self.model.train()
         return any(self.side_work.end_step(draws))
 
@@ -55,14 +69,20 @@ class Script:
     ("usual", "fifth", "apart"),
     [
         ("draw backward", "toggle draw backward", True),
-        ("backward", "toggle backward", True),
+        ("draw backward", "validate-on draw backward", True),
+        ("draw backward", "validate next-epoch draw backward", True),
         ("draw backward", "draw validate backward", True),
         ("draw backward", "save draw backward", True),
         ("draw toggle backward", "toggle draw toggle backward", True),
         ("toggle draw backward", "toggle validate draw backward", True),
+        ("backward", "toggle backward", False),
+        ("backward", "validate backward", False),
+        ("draw backward", "validate new-loader draw backward", False),
+        ("draw backward", "validate append next-epoch draw backward", False),
+        ("draw backward", "validate-on overwrite draw backward", False),
         ("draw backward", "draw toggle backward", False),
-        ("backward", "backward toggle backward", False),
-        ("backward", "teacher backward", False),
+        ("draw backward", "backward toggle draw backward", False),
+        ("draw backward", "teacher draw backward", False),
         ("draw backward", "second-loader draw backward", False),
         ("toggle backward", "toggle backward", False),
         ("toggle backward", "backward", False),
@@ -102,6 +122,51 @@ def packed(rows):
 def test_a_streams_samples_are_counted_only_where_that_is_sure(options, counts):
     batches = iter(DataLoader(Stream(), **options))
     assert [Draw.of(Epoch.of(batches), 0, batch).samples for batch in batches] == counts
+
+
+@pytest.mark.parametrize(
+    ("collate", "samples"),
+    [
+        (torch.stack, 4),
+        (lambda rows: torch.stack(rows, 1), 4),
+        (lambda rows: {"images": rows}, 4),
+        (lambda rows: {"position_ids": torch.arange(5).repeat(1, len(rows))}, 4),
+        (lambda rows: object(), 4),
+        (lambda rows: torch.stack(rows[1:]), None),
+        (lambda rows: torch.stack(rows[1:])[:, :4], None),
+        (lambda rows: {"images": rows[1:]}, None),
+    ],
+)
+def test_rows_that_a_collate_fn_drops_are_not_counted(collate, samples):
+    (batch,) = DataLoader(torch.zeros(4, 7), 4, collate_fn=collate)
+    (epoch := Epoch(None)).sizes.append(4)
+    assert Draw.of(epoch, 0, batch).samples == samples
+
+
+@pytest.mark.parametrize(
+    ("sizes", "passes", "samples"),
+    [([0, 4], 1, 4), ([4, 2], 2, 6), ([4], 3, 4), ([4, 4], 1, None), ([4, None], 2, None)],
+)
+def test_a_step_that_may_have_skipped_a_batch_has_no_count(sizes, passes, samples):
+    assert total_samples([Draw(Epoch(None), 0, size) for size in sizes], passes) == samples
+
+
+@pytest.mark.parametrize("beside", ["", "sleep 60 & "])
+def test_a_process_beside_the_ranks_is_a_helper_but_their_launcher_is_not(beside, tmp_path):
+    command = f"{beside}sh -c 'echo $$ > draft; mv draft rank; exec sleep 60'; true"
+    ranks = ScriptRanks(tmp_path, None, None)
+    program = SimpleNamespace(words=["sh", "-c", command], folder=tmp_path, env={})
+    ranks._tree = ProcessTree(program, tmp_path / "log")
+    try:
+        while not (tmp_path / "rank").exists():
+            assert ranks.tree.wait(0.02) is None
+        rank = psutil.Process(int((tmp_path / "rank").read_text()))
+        while rank.children():
+            time.sleep(0.01)
+        ranks._processes[0] = rank
+        assert ranks.has_bystanders() == bool(beside)
+    finally:
+        ranks.kill()
 
 
 def test_the_wait_clock_counts_a_blocked_thread_only_while_it_is_started():
@@ -205,6 +270,7 @@ def test_without_a_sure_count_speed_is_by_the_step_and_the_batch_still_differs(t
     old, new = by_label(results).values()
     assert found["speed_ratio"] == pytest.approx(new["steps_per_second"] / old["steps_per_second"])
     assert [old[key] for key in ("samples_per_second", "global_batch", "micro_batch")] == [None] * 3
+    assert old["data_seconds_per_step"] is None
     assert old["mode"] == "lockstep"
     assert not any(results.glob("*/waits"))
     invoke("report", results, "--out", results.with_name("report"))
