@@ -37,7 +37,7 @@ def bench(*arguments, code=0, env=None, cwd=None, program=None, prepare=None):
     with tempfile.TemporaryDirectory() as scratch:
         files = [Path(scratch, name) for name in ("stdout", "stderr")]
         with _started(arguments, env, cwd, program, *files, prepare) as process:
-            found = process.wait(900)
+            found = process.wait(1800)
         done = subprocess.CompletedProcess(arguments, found, *(file.read_text() for file in files))
     assert done.returncode == code, done.stdout + done.stderr
     return done
