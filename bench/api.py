@@ -51,13 +51,14 @@ def check(
     scripts: str | Sequence[str] = (),
     settings: Mapping[str, Any] | None = None,
     workers: int | None = None,
+    budget: str | None = None,
     offline: bool = False,
     writable: Where | Sequence[Where] = (),
 ) -> dict[str, Any]:
     """Returns what `bench check --json` prints."""
     from bench.experiment.subprocess_run import check_in_subprocess
 
-    given = {"job": job, "workers": workers}
+    given = {"job": job, "workers": workers, "budget": budget}
     return check_in_subprocess(_options(stacks, scripts, settings, offline, writable, given))
 
 

@@ -7,11 +7,11 @@ from typing import Literal
 
 from bench.analysis.cautions import same_packages
 from bench.analysis.intervals import Interval
-from bench.analysis.levels import Parity
 from bench.analysis.memory import Memory
 from bench.analysis.notes import Note
 from bench.analysis.summary import Result, lacks_nccl
 from bench.analysis.verdicts import Metric, Rules, Verdict, worst
+from bench.parity.findings import Parity
 
 _THROTTLING_GAP = 0.1
 

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import get_args
 
 from bench.analysis.arms import latest_experiment
-from bench.analysis.causes import CauseKind
 from bench.analysis.comparison import Comparison
 from bench.analysis.groups import Group
 from bench.analysis.matching import compare_sets
@@ -15,6 +14,7 @@ from bench.analysis.results import load_results
 from bench.analysis.summary import Result, work
 from bench.analysis.verdicts import Rules, parse_rules
 from bench.errors import BenchError, suggest
+from bench.parity.findings import CauseKind
 from bench.store.read import read_experiments
 
 

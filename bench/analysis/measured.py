@@ -10,7 +10,8 @@ from bench.analysis.goal import Goal
 from bench.analysis.notes import Note
 from bench.analysis.resources import Resources, resources
 from bench.analysis.steps import PARTS, Steps, has_all_samples, join_ranks, replicas_agree
-from bench.analysis.summary import EVIDENCE, Result, Scores, Setup, Timing, Training
+from bench.analysis.summary import Result, Scores, Setup, Timing, Training
+from bench.parity.evidence import TIMED_STEP
 from bench.store.events import Events
 from bench.store.read import Run
 from bench.store.restarts import LOST
@@ -46,9 +47,10 @@ def analyse(run: Run) -> Result:
         resources=used,
         scores=scores,
         curves=measured_curves(steps, events.samples, record.job_steps, scores.evaluations or ()),
-        evidence=steps.table[list(EVIDENCE.names or ())].astype(EVIDENCE),
+        evidence=steps.table[list(TIMED_STEP.names or ())].astype(TIMED_STEP),
         initial_weights=frozenset(rank.start.weights_digest for rank in events.ranks if rank.start),
         inherited=_inherited(events),
+        left_in_eval_at=next((r.left_in_eval.step for r in events.ranks if r.left_in_eval), None),
         damage=events.damage,
         cautions=_cautions(run, steps, used),
         warnings=_warnings(run, steps, training),

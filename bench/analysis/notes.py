@@ -16,22 +16,6 @@ Kind = Literal[
     "abandoned_launches", "partly_timed", "logged_rate_off", "no_batch", "tensor_memory", "given",
     "script_ended", "side_work", "end_untimed", "stated_speed", "rates_conflict", "no_time",
     "longer_than_it_ran", "scored_early",
-    # Differences are the evidence against parity.
-    "no_pair", "no_probes", "only_logs", "incomplete_run", "sudden_drift", "values", "contents",
-    "stopped_apart", "replicas_differ", "probe_replicas_differ", "initial_weights", "at_step",
-    "at_probe_step", "other_samples", "count", "quantity", "parameter_gradient", "wrong_clipping",
-    "obstacle", "unmatched", "other_probe_start", "batch_norm_sizes", "cannot_align", "short_probe",
-    "resumed_script", "script_and_runner", "gradients_apart",
-    # Causes say why the work differs.
-    "other_recipe", "other_shapes", "other_layers", "trains_more", "no_optimizer", "other_batch",
-    "other_step_size",
-    "cleared_early", "ranks_share_rows", "epochs_share_order", "changed_samples", "other_inputs",
-    "other_labels", "other_row_count", "ends_sooner", "no_shuffle", "other_shuffle",
-    "replicas_apart", "stale", "likely_stale", "other_precision", "other_dtype", "other_start",
-    "other_weights", "other_seed", "replicas_start_apart", "other_dropout", "other_norm_mode",
-    "dropout_differs", "scaled_gradient", "mean_of_means", "unequal_weights", "other_limit",
-    "misplaced_clipping", "early_clipping", "other_setting", "other_update", "other_rate",
-    "not_finite", "no_gradient", "left_in_eval", "with_replacement", "other_length", "unexplained",
     # Disturbances make a speed ratio unsafe.
     "shared_gpu", "gpu_without_nccl", "unequal_throttling",
     # Advice says why one metric has no clear verdict.

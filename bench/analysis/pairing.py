@@ -11,8 +11,7 @@ from bench.analysis.arms import ArmRuns, ExperimentRuns, scores_by_seed
 from bench.analysis.comparison import Comparison, Outcome, conclude
 from bench.analysis.memory import best_memory, shared_memory
 from bench.analysis.notes import Note
-from bench.analysis.parity import parity, parity_of_pairs
-from bench.analysis.script_parity import script_alone
+from bench.analysis.parity import own_faults, parity, parity_of_pairs
 from bench.analysis.summary import Result
 from bench.analysis.verdicts import MOST_REPEATS, Metric, Rules, Verdict
 from bench.errors import BenchError, suggest
@@ -80,7 +79,7 @@ def compare_probed(a: Result, b: Result) -> Comparison:
     """Judges two runs that have only their probes, or one such run by itself, on parity alone."""
     failures = _unfinished([run for run in ((a,) if a is b else (a, b)) if run.status == "failed"])
     first, second = (replace(r, status="completed") if not r.error else r for r in (a, b))
-    found = script_alone(first) if a is b and a.record.observed else parity(first, second)
+    found = own_faults(first) if a is b else parity(first, second)
     labels = a.record.label, b.record.label
     comparison = conclude(labels, [first], [second], found, [], failures, Rules(), (a, b))
     verdict = "invalid" if failures else _VERDICTS.get(found.level, "pass")

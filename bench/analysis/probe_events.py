@@ -3,19 +3,22 @@
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from pydantic import TypeAdapter
 
-from bench.analysis.observations import join_observations
 from bench.analysis.steps import has_all_samples, join_ranks, replicas_agree
+from bench.parity.joining import join_observations
+from bench.parity.summing_up import sum_up
 from bench.store.events import Events, RankEvents
 from bench.store.replay import read_events
 from bench.store.schema import Probe, ProbeStep
+from bench.wire.as_written import AsWritten, Draw, StepDetail
 from bench.wire.observed import LOSS_FACTORS, Observation, ObservedStep
 from bench.wire.rank_config import RankConfig
 
+T = TypeVar("T")
 _PRECISIONS = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
 
 
@@ -61,6 +64,8 @@ def read_script_probe(folder: Path, workers: int) -> Probe:
     seen = join_observations([reader.validate_json(file.read_text()) for file in files])
     steps = join_ranks(events.ranks)
     rows = list(zip(steps.table, seen.steps, LOSS_FACTORS, strict=False))
+    if seen.by_layer and len(steps) > len(rows):
+        seen.by_layer.loss = float(steps.table["loss"][len(rows)])
     drawn = int(min(steps.table["samples"][:2], default=0))
     seen.counts_samples = has_all_samples(events.ranks) and not _rows_are_batches(seen, drawn)
     seen.samples_per_pass = _samples_per_pass(seen, drawn)
@@ -80,6 +85,20 @@ def read_script_probe(folder: Path, workers: int) -> Probe:
         **_memory(events),
         observed=seen,
     )
+
+
+def read_as_written(folder: Path, workers: int, first_script: Path) -> AsWritten:
+    """`first_script` is the file of rank 0 of the experiment's first script, if there is one."""
+    ranks = [_lines(folder / f"steps-{rank}.jsonl", StepDetail) for rank in range(workers)]
+    draws = [each for file in folder.glob("draws-*.jsonl") for each in _lines(file, Draw)]
+    table = join_ranks(read_events(folder, workers).ranks).table
+    return sum_up(ranks, table, draws, _lines(first_script, StepDetail))
+
+
+def _lines(file: Path, kind: type[T]) -> list[T]:
+    """The launch may have been ended in the middle of its last line."""
+    reader, text = TypeAdapter(kind), file.read_text() if file.exists() else ""
+    return [reader.validate_json(line) for line in text.split("\n")[:-1]]
 
 
 def unobserved_probe(seconds: float) -> Probe:

@@ -14,13 +14,11 @@ from bench.analysis.efficiency import Efficiency
 from bench.analysis.notes import Note
 from bench.analysis.resources import Resources
 from bench.job_keys import Recipe
+from bench.parity.evidence import TIMED_STEP
 from bench.store.schema import RunRecord
 from bench.wire.events import Inherited
 
 _DEFAULTS = Recipe.defaults()
-_EVIDENCE_COUNTS = [("digest", "i8"), ("samples", "i4"), ("tokens", "i4")]
-_EVIDENCE_FIGURES = [("learning_rate", "f8"), ("loss", "f8"), ("gradient_norm", "f4")]
-EVIDENCE = np.dtype(_EVIDENCE_COUNTS + _EVIDENCE_FIGURES)
 # The keys of `bench show --json`. Their names and their order are public.
 SUMMARY_KEYS = """
     id path label stack job synthetic source status error created experiment mode repeat seed
@@ -140,11 +138,12 @@ class Result:
     failure: str | None = None
     efficiency: Efficiency = field(default_factory=Efficiency)
     log: Log = field(default_factory=Log)
-    evidence: NDArray[Any] = field(default_factory=lambda: np.empty(0, EVIDENCE))
+    evidence: NDArray[Any] = field(default_factory=lambda: np.empty(0, TIMED_STEP))
     """The figures of each step that parity compares."""
     initial_weights: frozenset[str] = frozenset()
     """The ranks' digests of their initial weights."""
     inherited: Inherited | None = None
+    left_in_eval_at: int | None = None
 
     def summary(self) -> dict[str, Any]:
         """Flattens the parts into the public keys. A part's value overrides the record's."""

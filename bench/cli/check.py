@@ -12,6 +12,11 @@ from bench.cli import options, output
 @options.job
 @options.workers
 @options.overrides
+@click.option(
+    "--budget",
+    metavar="TIME",
+    help="Follow scripts as written for this long in all, such as 10m. [default: 8s each]",
+)
 @options.allow_writes
 @options.writable
 @options.offline

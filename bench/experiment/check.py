@@ -12,20 +12,26 @@ from bench.collect.progress import Display
 from bench.errors import BenchError
 from bench.experiment.repeats import Experiment
 from bench.launch import interrupts
-from bench.launch.arm import Plan
+from bench.launch.arm import Plan, Reach
 from bench.launch.protection import Protection
 from bench.launch.scratch import ScratchFolder
 from bench.planning.planner import make_plan
 from bench.planning.request import RunOptions
 from bench.store.schema import Probe
 
+_REACH = Reach(seconds=8.0, steps=1000)
+_MOST_STEPS = 20_000
+
 
 def check(options: RunOptions) -> list[Comparison]:
     """Compares each arm with the first, or a lone arm with itself."""
     protection = Protection(options.writable)  # there is no results folder to put layers in
-    plan = make_plan(
-        replace(options.request(), mode="sequential", repeats=1, protection=protection)
-    )
+    request = replace(options.request(), mode="sequential", repeats=1, protection=protection)
+    plan = make_plan(replace(request, budget_seconds=None))
+    reach = _REACH
+    if request.budget_seconds:
+        reach = Reach(request.budget_seconds / len(plan.arms), _MOST_STEPS)
+    plan = replace(plan, reach=reach)
     for arm in (arm for arm in plan.arms if not arm.is_paced):
         raise BenchError(f"bench cannot see inside a {arm.noun}. Give {arm.label} with --script.")
     scratch = ScratchFolder("bench-check-")

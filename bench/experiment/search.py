@@ -19,7 +19,6 @@ from bench.planning import memory
 from bench.planning.candidates import Candidates
 from bench.planning.moves import Move, next_heat
 from bench.report import tuning as words
-from bench.report.sentences import sentence
 from bench.store.schema import Probe
 from bench.store.tuning import Changes, StackSearch, Trial, TrialOutcome
 
@@ -150,7 +149,7 @@ class Search:
         if (run := check.examples[1]) and run.error:
             return "out_of_memory" if "out of memory" in run.error.lower() else "failed", run.error
         level = check.parity.level_without(self._candidates.allowed)
-        cause = next((sentence(cause.note) for cause in check.parity.causes), None)
+        cause = next((cause.text for cause in check.parity.causes), None)
         if level == "unknown":
             return "unchecked", "To accept that, give --allow unknown."
         return ("different_work", cause) if level == "different" else None

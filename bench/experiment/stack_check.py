@@ -8,7 +8,6 @@ import numpy as np
 from safetensors.numpy import load_file
 
 from bench.analysis.probe_events import read_probe
-from bench.analysis.probes import clipping_problem, compare_probes
 from bench.errors import BenchError
 from bench.jobs.arms import Arm
 from bench.jobs.load import SMOKE_JOB, read_job
@@ -16,9 +15,9 @@ from bench.launch.arm import Plan
 from bench.launch.rank_run import RankRun
 from bench.launch.runner_arm import RunnerArm
 from bench.launch.scratch import ScratchFolder
+from bench.parity.norms import clipping_problem, compare_probes
 from bench.planning.planner import make_plan
 from bench.planning.request import Request
-from bench.report.sentences import sentence
 from bench.store.schema import Probe
 from bench.wire.messages import SaveCheckpoint
 from bench.wire.rank_config import CHECKPOINT_FILES
@@ -83,9 +82,9 @@ def _judge(
     arm: RunnerArm, ours: tuple[Probe, Path], reference: tuple[Probe, Path], problem: str | None
 ) -> Finding:
     agreement = compare_probes(reference[0], ours[0])
-    faults = [f"against the reference, {sentence(note)}" for note in agreement.problems]
-    if note := clipping_problem(ours[0], arm.label):
-        faults.append(sentence(note))
+    faults = [f"against the reference, {problem}" for problem in agreement.problems]
+    if clipping := clipping_problem(ours[0], arm.label):
+        faults.append(clipping)
     if not ours[0].replicas_agree:
         faults.append("the ranks ended with different weights")
     saved = all((ours[1] / name).exists() for name in CHECKPOINT_FILES)

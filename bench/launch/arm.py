@@ -27,7 +27,15 @@ from bench.store.schema import (
 )
 
 BASELINE_FOLDER = "baseline"
-"""Below `probes`, it holds the first script's initial weights until all arms have been probed."""
+"""Below `probes`, it holds the first script's weights and outputs until all arms are probed."""
+
+
+@dataclass(frozen=True)
+class Reach:
+    """How far each script is followed as it was written, before any is timed."""
+
+    seconds: float = 4.0
+    steps: int = 400
 
 
 @dataclass(frozen=True)
@@ -52,6 +60,7 @@ class Plan:
     is_trial: bool = False
     """A trial only steers a search. No interval rests on it, so its ranks may be forked."""
     protection: Protection = field(default_factory=Protection)
+    reach: Reach = Reach()
 
     @property
     def device(self) -> str:

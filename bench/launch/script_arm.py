@@ -13,12 +13,14 @@ from bench.errors import BenchError
 from bench.jobs.arms import Arm
 from bench.launch.arm import BASELINE_FOLDER, ExperimentState, Plan, PlannedArm
 from bench.launch.program import Program
-from bench.launch.script_run import ScriptLaunch, ScriptProbeRun, ScriptRun
+from bench.launch.script_probes import AlignedRun, AsWrittenRun, ProbeRun
+from bench.launch.script_run import ScriptLaunch, ScriptRun
 from bench.launch.spec import Controls, most_untimed
 from bench.launch.turns import drive
+from bench.parity.evidence import BLIND_SPOTS
 from bench.store import owner, write
 from bench.store.schema import Probe, StoredCommand
-from bench.wire.observed import LOSS_FACTORS, ObserverConfig
+from bench.wire.observed import ALIGNED_STEPS, ObserverConfig
 from bench.wire.rank_config import TRACE_LAST_STEP
 
 UNTIMED_STEPS = 10
@@ -27,7 +29,7 @@ _SEVERAL_HOSTS = re.compile(
     r"^(\S*/)?(srun|sbatch|ssh|pdsh) |--(nnodes|num[-_]nodes|num[-_]machines)[= ](?!1( |$|:1))"
 )
 _PROBE_VARIABLES = {"TORCH_COMPILE_DISABLE": "1"}
-"""The probe's hooks would break compiled graphs, and compiling them would take minutes."""
+"""The aligned steps' hooks would break compiled graphs, and compiling them would take minutes."""
 
 
 @dataclass(frozen=True)
@@ -94,23 +96,30 @@ class ScriptArm(PlannedArm):
             return [Probe.model_validate_json(saved.read_text())]
         (baseline := probes / BASELINE_FOLDER).mkdir(parents=True, exist_ok=True)
         config = ObserverConfig(str(folder), baseline=str(baseline))
-        run = self._run_probe(experiment, config)
+        run = self._run_aligned(experiment, config)
         if run.status == "failed" and run.used_autocast and not run.fault:
             # Some kernels have no fp32 version, and fp32 activations may not fit.
-            run = self._run_probe(experiment, replace(config, keeps_autocast=True))
-        if run.fault:
-            experiment.display.say(f"{run.title} {run.status}: {run.error}")
-            return [unobserved_probe(run.seconds)]
+            run = self._run_aligned(experiment, replace(config, keeps_autocast=True))
         if run.status != "completed":
-            self.fail_in_probe(experiment, run)
-            return None
-        for name in ("weights.pt", "rows.json"):  # the first script to get this far is the baseline
-            if (draft := (baseline / name).with_suffix(".draft")).exists():
-                draft.rename(baseline / name)
+            return self._without_a_probe(experiment, run)
         probe = read_script_probe(folder, run.script.workers)
         probe = probe.model_copy(update={"has_helpers": run.had_helpers})
+        if probe.observed and not BLIND_SPOTS & {*probe.observed.obstacles}:
+            watched = self._run_as_written(experiment, folder / "as-written")
+            if watched.status != "completed" and not watched.is_out_of_time:
+                return self._without_a_probe(experiment, watched)
+            probe.observed.as_written = watched.read(baseline / "steps.jsonl")
+        for draft in baseline.glob("*.draft"):  # the first script to get this far is the baseline
+            draft.rename(draft.with_suffix(""))
         write.write_record(saved, probe)
         return [probe]
+
+    def _without_a_probe(self, experiment: ExperimentState, run: ProbeRun) -> list[Probe] | None:
+        if not run.fault:
+            self.fail_in_probe(experiment, run)
+            return None
+        experiment.display.say(f"{run.title} {run.status}: {run.error}")
+        return [unobserved_probe(run.seconds)]
 
     def waiting_share(self, experiment: ExperimentState, deadline: float | None) -> float | None:
         """The launch is no shorter than a timed one, since a full queue hides waits for a while."""
@@ -199,12 +208,23 @@ class ScriptArm(PlannedArm):
             title, self.program, config, variables, steps, untimed, hang_seconds, protection, say
         )
 
-    def _run_probe(self, experiment: ExperimentState, config: ObserverConfig) -> ScriptProbeRun:
+    def _run_aligned(self, experiment: ExperimentState, config: ObserverConfig) -> AlignedRun:
         shutil.rmtree(config.folder, ignore_errors=True)
+        for draft in Path(config.baseline or "").glob("*.draft"):  # a failed launch has left it
+            draft.unlink()
         experiment.before_launch()
-        launch = self._launch(experiment, "probe", config, _PROBE_VARIABLES, len(LOSS_FACTORS), 1)
-        run = ScriptProbeRun(launch, Path(config.folder), experiment.nvml, lockstep=False)
+        launch = self._launch(experiment, "probe", config, _PROBE_VARIABLES, ALIGNED_STEPS, 1)
+        run = AlignedRun(launch, Path(config.folder), experiment.nvml, lockstep=False)
         drive([run], launch.last_step, experiment.display)
+        return run
+
+    def _run_as_written(self, experiment: ExperimentState, folder: Path) -> AsWrittenRun:
+        experiment.before_launch()
+        config, reach = ObserverConfig(str(folder), as_written=True), experiment.plan.reach
+        steps = max(ALIGNED_STEPS, min(reach.steps, self.limits.get("max_steps", reach.steps)))
+        launch = self._launch(experiment, "as written", config, {}, steps, 1)
+        run = AsWrittenRun(launch, experiment.nvml, reach.seconds)
+        drive([run], steps, experiment.display)
         return run
 
 

@@ -1,9 +1,8 @@
 """A live run of a user's script, from its launch to the step at which bench ends it."""
 
 import socket
-import time
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -19,12 +18,9 @@ from bench.launch.script_ranks import ScriptRanks
 from bench.store.events import RankEvents
 from bench.store.replay import pids_by_gpu, read_events
 from bench.wire.events import EventFile, Peaks
-from bench.wire.messages import Proceed, RankRequest, Train
+from bench.wire.messages import Proceed, RankRequest
 from bench.wire.observed import ObserverConfig
 
-_NEXT_EPOCH_SECONDS = 10.0
-_LEFTOVER_STEPS = 8
-"""A loader's workers may have prepared batches for this many more steps."""
 _MOST_TRACING = 0.01
 _SLOWED_BY_TRACING = (
     "The script opens many files while it trains. Here bench can protect your files only by "
@@ -145,33 +141,6 @@ class ScriptRun(PacedRun):
             file = EventFile(self.folder / f"events/rank-{number}.jsonl")
             file.record(Peaks(None, None, None))
             file.close()
-
-
-class ScriptProbeRun(ScriptRun):
-    fault: str | None = None
-    used_autocast = False
-
-    def finish(self, tick: Tick) -> None:
-        """Lets the script go on to its next epoch, whose order the observer records.
-
-        It is thrown off its course for that, so whatever else it does is ignored.
-        """
-        self.save(tick)
-        if self.status == "running" and not self._has_ended:
-            script, deadline = self.script, time.monotonic() + _NEXT_EPOCH_SECONDS
-            with suppress(RankFailed):
-                script.send(Train(_LEFTOVER_STEPS))
-            while time.monotonic() < deadline and not (script.scratch / "stopped-0").exists():
-                if script.tree.wait(0.02) is not None:
-                    break
-        self.end("completed")
-
-    def kill(self) -> None:
-        scratch = self.script.scratch
-        self.script.kill()
-        self.fault = None if self.cause == "disk_full" else self.script.fault
-        self.used_autocast = (scratch / "autocast").exists()
-        super().kill()
 
 
 def _free_ports_for(taken: set[int]) -> dict[str, int]:

@@ -1,4 +1,7 @@
-"""Records a script's dropout, precision, inputs and losses, and takes the first two away."""
+"""Switches dropout and autocast off, after recording how the script used them.
+
+It also records the inputs and the losses of each forward pass.
+"""
 
 import functools
 import inspect
@@ -9,13 +12,30 @@ from typing import Any
 import torch
 from torch.nn import functional
 
+from bench.observer.model import is_in_autograd_function, is_training
 from bench.observer.patching import Original, around, guarded
-from bench.wire.observed import Observation, ObservedStep
+from bench.observer.sketch import rounded
+from bench.wire.observed import Observation, ObservedStep, Settings
 from bench.worker.tensors import dtype_name, local
 
 _DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout")
 _LOSSES = ["cross_entropy", "nll_loss", "mse_loss", "l1_loss", "smooth_l1_loss"]
 _LOSSES += ["binary_cross_entropy", "binary_cross_entropy_with_logits"]
+
+
+class FirstInput:
+    """What a pass gave its first layer. Of several embeddings, the tokens' is given the most."""
+
+    def __init__(self) -> None:
+        self.tensor: torch.Tensor | None = None
+        self.padding: int | None = None
+        self._in_embeddings = True
+
+    def note(self, module: Any, inputs: torch.Tensor) -> None:
+        self._in_embeddings &= isinstance(module, torch.nn.Embedding)
+        if self.tensor is None or (self._in_embeddings and inputs.numel() > self.tensor.numel()):
+            self.tensor = local(inputs.detach()).clone()
+            self.padding = getattr(module, "padding_idx", None)
 
 
 class Forward:
@@ -25,11 +45,15 @@ class Forward:
         self.paused = False
         """Set during a backward pass, which may compute parts of the forward pass again."""
         self._seen, self._keeps_autocast, self._on_autocast = seen, keeps_autocast, on_autocast
-        self._autocast: list[torch.dtype | None] = []
+        self.in_own_precision = False
+        """Once set, autocast stays on. `exact` only describes the steps before that."""
+        self.targets: torch.Tensor | None = None
+        """What the latest call of a loss function was given."""
+        self._autocast: list[Any] = []
+        self._dropout_inputs: list[float] = []
         self._dropouts: set[tuple[int, float]] = set()
         self._module = 0
-        self._input: tuple[Any, torch.Tensor] | None = None
-        self._in_embeddings = True
+        self.input = FirstInput()
         self._terms: list[list[float]] = []
         for name in _DROPOUTS:
             around(functional, name, self._dropout)
@@ -45,11 +69,14 @@ class Forward:
         return torch.is_grad_enabled() and not self.paused
 
     def enter_module(self, module: Any, arguments: tuple[Any, ...]) -> None:
-        if not self._counts:
+        if self.paused or not is_training(module):
             return
         seen, self._module = self._seen, id(module)
+        autocast = self._autocast[-1] if self._autocast and self._autocast[-1]._enabled else None
+        if autocast and self.in_own_precision:  # it may have been entered before the first step
+            torch.set_autocast_enabled(autocast.device, True)
         if isinstance(module, torch.nn.RNNBase) and module.dropout:
-            self._without(module.dropout * module.training)
+            self._without(module.dropout if module.training else 0.0)
             module.dropout = 0.0
         if isinstance(module, torch.nn.modules.batchnorm._BatchNorm):
             seen.batch_norm = "training" if module.training else seen.batch_norm or "evaluation"
@@ -58,42 +85,42 @@ class Forward:
         weight = next(module.parameters(recurse=False), None)
         if weight is None or not arguments or not isinstance(arguments[0], torch.Tensor):
             return
-        dtype = (self._autocast[-1] if self._autocast else None) or weight.dtype
+        dtype = autocast.fast_dtype if autocast else weight.dtype
         if dtype in (torch.bfloat16, torch.float16):
             seen.compute_dtype = dtype_name(dtype)
             seen.exact &= weight.dtype != dtype and not self._keeps_autocast
-        self._note_input(module, arguments[0])
+        self.input.note(module, arguments[0])
 
     def end_pass(self, step: ObservedStep, drawn: int | None) -> None:
         """`drawn` is the size of the loader's batch, which need not lie along the first axis."""
-        if self._input:
-            module, inputs = self._input
+        if (inputs := self.input.tensor) is not None:
             step.input_shapes.append(shape := list(torch.atleast_1d(inputs).shape))
             rows = drawn if drawn in shape[:2] else shape[0]
             self._seen.micro_batch = self._seen.micro_batch or rows
-            figures = _summary(torch.atleast_2d(inputs), getattr(module, "padding_idx", None))
+            figures = _summary(torch.atleast_2d(inputs), self.input.padding)
             step.inputs = [a + b for a, b in zip(step.inputs, figures, strict=True)]
         step.loss_terms += self._terms
+        step.dropout_inputs = step.dropout_inputs or sorted(self._dropout_inputs)
         rates = Counter(f"{rate:g}" for _, rate in self._dropouts)
         self._seen.dropout = dict(sorted(rates.items()))
-        self._input, self._in_embeddings, self._terms = None, True, []
-
-    def _note_input(self, module: Any, inputs: torch.Tensor) -> None:
-        """Keeps the first layer's input. Of several embeddings, the tokens' has the largest."""
-        self._in_embeddings &= isinstance(module, torch.nn.Embedding)
-        if not self._input or (self._in_embeddings and inputs.numel() > self._input[1].numel()):
-            self._input = module, local(inputs.detach()).clone()
+        self.input, self._terms, self._dropout_inputs = FirstInput(), [], []
 
     def _without(self, rate: float) -> float:
-        if rate and self._counts:
+        if rate and not self.paused and (torch.is_grad_enabled() or is_in_autograd_function()):
             self._dropouts.add((self._module, rate))
         return 0.0
 
     def _dropout(self, original: Original, *arguments: Any, **named: Any) -> Any:
         call = _bound(original, arguments, named)
-        return original(**call | {"p": self._without(call["p"] * call["training"])})
+        rate = call["p"] if call["training"] else 0.0
+        if rate and self._counts and type(call["input"]) is torch.Tensor:
+            self._dropout_inputs.append(rounded(float(call["input"].detach().float().norm())))
+        return original(**call | {"p": self._without(rate)})
 
     def _attention(self, original: Original, *arguments: Any, **named: Any) -> Any:
+        if self._counts and "attention" not in self._seen.settings:
+            given = dict(zip(("attn_mask", "dropout_p", "is_causal"), arguments[3:], strict=False))
+            self._seen.settings["attention"] = _attention_settings(given | named)
         if len(arguments) > 4:
             arguments = (*arguments[:4], self._without(arguments[4]), *arguments[5:])
         else:
@@ -109,6 +136,8 @@ class Forward:
     @guarded
     @torch.no_grad()
     def _note_loss(self, function: Original, call: dict[str, Any]) -> None:
+        self._seen.settings.setdefault("loss", _loss_settings(function, call))
+        self.targets = call["target"]
         self._seen.unreduced_loss |= call["reduction"] == "none"
         total = function(**call | {"reduction": "sum", "reduce": None, "size_average": None})
         outputs, targets = call["input"].float(), call["target"]
@@ -125,8 +154,8 @@ class Forward:
 
     def _enter_autocast(self, original: Original, context: Any) -> Any:
         result = original(context)
-        self._autocast.append(context.fast_dtype if context._enabled else None)
-        if context._enabled and not self._keeps_autocast:
+        self._autocast.append(context)
+        if context._enabled and not (self._keeps_autocast or self.in_own_precision):
             self._on_autocast()
             torch.set_autocast_enabled(context.device, False)
         return result
@@ -150,6 +179,25 @@ def _bound(function: Original, arguments: Any, named: Any) -> dict[str, Any]:
     return dict(call.arguments)
 
 
+def _loss_settings(function: Original, call: dict[str, Any]) -> Settings:
+    found: Settings = {"function": function.__name__}
+    for key in ("label_smoothing", "ignore_index", "beta", "weight", "pos_weight"):
+        if isinstance(value := call.get(key), torch.Tensor):
+            found[key] = f"a tensor with a mean of {float(value.float().mean()):.4g}"
+        elif key in call:
+            found[key] = "None" if value is None else value
+    return found
+
+
+def _attention_settings(call: dict[str, Any]) -> Settings:
+    found: Settings = {"is_causal": bool(call.get("is_causal")), "mask": "None"}
+    found["scale"] = float(call["scale"]) if call.get("scale") else "None"
+    if isinstance(mask := call.get("attn_mask"), torch.Tensor):
+        allowed = mask if mask.dtype == torch.bool else mask > -1e4
+        found["mask"] = f"one that allows {float(allowed.float().mean()):.0%} of the pairs"
+    return found
+
+
 def _summary(inputs: torch.Tensor, padding: int | None) -> list[float]:
     """These figures add up over samples. The padding of token ids changes none of them."""
     values = inputs.flatten(1).cpu().double()
@@ -157,5 +205,11 @@ def _summary(inputs: torch.Tensor, padding: int | None) -> list[float]:
     if not inputs.is_floating_point():
         kept = (values != (padding or 0)).double()
         values = (values * 12.9898).sin() * kept
-    weights = (kept.cumsum(1).square() * 0.7).cos()
-    return [float(each.sum()) for each in (kept, values.square(), values * weights)]
+    projected = values * weights_by_place(kept)
+    return [float(each.sum()) for each in (kept, values.square(), projected)]
+
+
+def weights_by_place(kept: torch.Tensor) -> torch.Tensor:
+    """Gives the nth kept value of every row a weight that looks random, so that a weighted sum
+    depends on the order of those values, but not on the padding between them."""
+    return (kept.cumsum(1).square() * 0.7).cos()

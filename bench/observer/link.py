@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from bench.observer.frameworks import horovod
 from bench.wire.channel import Channel, Heartbeat
 from bench.wire.messages import Ended, FirstStep, Train
 
@@ -17,9 +18,8 @@ _SAVE_SECONDS = 60.0
 
 
 def rank_and_workers() -> tuple[int, int]:
-    horovod = sys.modules.get("horovod.torch")
-    if horovod and horovod.is_initialized():
-        return horovod.rank(), horovod.size()
+    if found := horovod.rank_and_workers():
+        return found
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         return torch.distributed.get_rank(), torch.distributed.get_world_size()
     return int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,10 +13,11 @@ from torch.utils.data import IterableDataset
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from bench.observer.batches import Draw, Epoch
+from bench.observer.frameworks import deepspeed
+from bench.observer.instrument import Instrument
 from bench.observer.patching import AfterImport, Original, around, guarded
-from bench.observer.probe import Probe
 from bench.observer.timer import Timer
-from bench.observer.updates import Update, ZeroUpdate
+from bench.observer.updates import Update
 
 _END = object()
 
@@ -24,8 +26,8 @@ class Loop:
     """A step ends when every parameter's optimizer has stepped. If some optimizer does not step
     each time, it ends at the next draw, or when one that has stepped does so again."""
 
-    def __init__(self, timer: Timer, probe: Probe | None, after_import: AfterImport) -> None:
-        self._timer, self._probe = timer, probe
+    def __init__(self, timer: Timer, instrument: Instrument, after_import: AfterImport) -> None:
+        self._timer, self._instrument = timer, instrument
         self._members: weakref.WeakKeyDictionary[Any, list[list[Any]]] = weakref.WeakKeyDictionary()
         """Each optimizer's parameters by group, as they were when it was made."""
         self._stepped: set[int] = set()
@@ -45,7 +47,8 @@ class Loop:
         scaler = getattr(torch.amp, "GradScaler", torch.cuda.amp.GradScaler)
         around(scaler, "scale", self._scale)
         around(scaler, "step", self._scaler_step)
-        after_import("deepspeed", self._watch_deepspeed)
+        hooks = self._members, instrument.prepare, self._whole_update, self._scale
+        after_import("deepspeed", lambda module: deepspeed.watch(module, *hooks))
 
     def _draw(self, original: Original, iterator: Any) -> Any:
         epoch, began = self._before_draw(iterator), time.perf_counter()
@@ -61,8 +64,7 @@ class Loop:
     def _before_draw(self, iterator: Any) -> Epoch:
         if self._stepped and not self._step_depth:
             self._end_step()
-        if self._probe:
-            self._probe.before_draw()
+        self._instrument.before_draw()
         return Epoch.of(iterator)
 
     @guarded
@@ -70,16 +72,14 @@ class Loop:
         epoch.last_used = time.perf_counter()
         seconds = epoch.last_used - began
         self._timer.drew(Draw(epoch, seconds) if batch is _END else Draw.of(epoch, seconds, batch))
-        if self._probe:
-            self._probe.after_draw(epoch)
+        self._instrument.after_draw(epoch)
 
     def _next_index(self, original: Original, iterator: Any) -> Any:
         epoch = Epoch.of(iterator)
         if not iterator._auto_collation or isinstance(iterator._dataset, IterableDataset):
             return original(iterator)
-        indices = (
-            self._probe.rows.next_batch(epoch, iterator) if self._probe else original(iterator)
-        )
+        if (indices := self._instrument.next_rows(epoch, iterator)) is None:
+            indices = original(iterator)
         if hasattr(indices, "__len__"):
             epoch.sizes.append(len(indices))
         return indices
@@ -102,14 +102,12 @@ class Loop:
             loss = self._scaled[1]
         self._has_gradient, self._scaled = True, None
         self._timer.before_backward(loss)
-        epoch = self._timer.batches.latest
-        return self._probe.before_backward(tensors, epoch) if self._probe else tensors
+        return self._instrument.before_backward(tensors, self._timer.batches.latest)
 
     @guarded
     def _after_backward(self) -> None:
         self._timer.after_backward()
-        if self._probe:
-            self._probe.after_backward()
+        self._instrument.after_backward()
 
     def _grad(self, original: Original, outputs: Any, *arguments: Any, **named: Any) -> Any:
         """A script may compute its gradients without ever calling `backward`. torch.compile calls
@@ -128,8 +126,7 @@ class Loop:
     def _new_optimizer(self, original: Original, optimizer: Any, *more: Any, **named: Any) -> None:
         original(optimizer, *more, **named)
         self._members[optimizer] = [list(group["params"]) for group in optimizer.param_groups]
-        if self._probe:
-            self._probe.optimizers.add(optimizer)
+        self._instrument.optimizers.add(optimizer)
 
     @guarded
     def _enter_step(self, optimizer: Any, arguments: Any, named: Any) -> Any:
@@ -171,25 +168,14 @@ class Loop:
             self._after_update(skipped=True)
         return result
 
-    @guarded
-    def _watch_deepspeed(self, deepspeed: Any) -> None:
-        def step(original: Original, engine: Any, *arguments: Any, **named: Any) -> None:
-            self._update = ZeroUpdate(engine, self._members.get(engine.basic_optimizer, []))
-            self._before_update()
-            self._step_depth += 1
-            original(engine, *arguments, **named)
-            self._step_depth -= 1
-            self._after_update(skipped=bool(getattr(engine.optimizer, "overflow", False)))
-
-        def initialize(original: Original, engine: Any, *arguments: Any, **named: Any) -> None:
-            if self._probe:  # the engine makes its own copies of the weights
-                self._probe.prepare(named["model"] if "model" in named else arguments[1])
-            original(engine, *arguments, **named)
-
-        around(deepspeed.DeepSpeedEngine, "_take_model_step", step)
-        around(deepspeed.DeepSpeedEngine, "__init__", initialize)
-        if hasattr(zero := deepspeed.runtime.base_optimizer.ZeROOptimizer, "scale_if_loss"):
-            around(zero, "scale_if_loss", self._scale)
+    def _whole_update(self, update: Update, apply: Callable[[], bool]) -> None:
+        """Takes an update that a framework makes in its own way. `apply` says if it was skipped."""
+        self._update = update
+        self._before_update()
+        self._step_depth += 1
+        skipped = apply()
+        self._step_depth -= 1
+        self._after_update(skipped)
 
     @guarded
     def _before_update(self) -> None:
@@ -200,8 +186,7 @@ class Loop:
         if id(self._update.optimizer) in self._stepped:
             self._end_step()
         self._timer.before_update(self._update)
-        if self._probe:
-            self._probe.before_update(self._update)
+        self._instrument.before_update(self._update)
 
     @guarded
     def _after_update(self, skipped: Any) -> None:
@@ -211,8 +196,7 @@ class Loop:
             return
         self._stepped.add(id(self._update.optimizer))
         self._timer.after_update(skipped)
-        if self._probe:
-            self._probe.after_update(self._update)
+        self._instrument.after_update(self._update)
         if self._stepped >= self._whole_step if self._whole_step else self._all_have_stepped():
             self._end_step()
 
@@ -225,6 +209,5 @@ class Loop:
 
     def _end_step(self) -> None:
         self._whole_step, self._stepped = self._whole_step or self._stepped, set()
-        if self._probe:
-            self._probe.end_step(self._timer.batches.latest)
+        self._instrument.end_step(self._timer.batches.latest)
         self._timer.end_step()

@@ -1,6 +1,7 @@
 """Wraps other libraries' functions, and keeps the observer's own errors out of the script."""
 
 import functools
+import gc
 import os
 import traceback
 from collections.abc import Callable
@@ -48,3 +49,14 @@ def guarded(function: F) -> F:
             os._exit(70)
 
     return cast(F, torch._compile._disable_dynamo(functools.wraps(function)(call)))
+
+
+def instances(kind: type) -> list[Any]:
+    objects = gc.get_objects()
+    if not any(each is torch.nn.Module for each in objects):  # the script has called gc.freeze()
+        gc.unfreeze()
+        gc.collect()  # or the garbage of this moment would be frozen too
+        objects = gc.get_objects()
+        gc.freeze()
+    # isinstance would wake lazy proxy objects, which some libraries leave lying around.
+    return [each for each in objects if issubclass(type(each), kind)]

@@ -1,14 +1,13 @@
 """Gives every script the same rows in each step of its probe, whatever its sampler would choose."""
 
 import hashlib
+import heapq
 import itertools
 import json
 import numbers
-import random
-import sys
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,13 +16,21 @@ import torch
 from torch.utils.data._utils.fetch import _MapDatasetFetcher
 
 from bench.observer.batches import Epoch
+from bench.observer.draws import seeded, states
 from bench.observer.link import rank_and_workers
 from bench.observer.patching import around
-from bench.wire.observed import LOSS_FACTORS, OwnRows
+from bench.observer.sketch import sketch, tensors_in
+from bench.observer.weights import draft_of
+from bench.wire.observed import ALIGNED_STEPS, OwnRows
 
 _RECORDED_ROWS = 2048
 _HEAD_ROWS = 8
 _SEARCH_SECONDS = 3.0
+_LONGEST_EPOCH = 2**20
+"""A sampler is read up to this many rows, to see which part of the data set it covers."""
+_LOWEST_INDICES = 256
+_VARIANTS = 128
+_VARIANT_SECONDS = 1.0
 
 
 @dataclass
@@ -35,6 +42,7 @@ class _Replacement:
     epoch_rows: int | None
     order: list[int] | None
     """The indices at which this data set has the baseline's first rows, if not at its start."""
+    lowest: list[int]
     position: int = 0
 
 
@@ -52,6 +60,10 @@ class Rows:
         around(_MapDatasetFetcher, "fetch", self._fetch)
 
     def next_batch(self, epoch: Epoch, iterator: Any) -> Any:
+        """Returns each row's index with its place in the order, which `_fetch` seeds it with.
+
+        A slice holds the two, since it reaches a loader's workers and no sampler yields one.
+        """
         if epoch not in self._replacements:
             self._replacements[epoch] = self._begin(epoch, iterator)
         if not (state := self._replacements[epoch]):
@@ -61,16 +73,19 @@ class Rows:
         size, (rank, workers) = len(next(state.batches)), rank_and_workers()
         first, order = state.position + rank * size, state.order or range(len(state.dataset))
         state.position += workers * size
-        return [order[row % len(order)] for row in range(first, first + size)]
+        return [slice(order[row % len(order)], row) for row in range(first, first + size)]
 
     def dataset_of(self, epoch: Epoch | None) -> Any:
         state = self._replacements.get(epoch) if epoch else None
         return state.dataset if state else None
 
-    def own_indices(self, epoch: Epoch, like: Epoch | None) -> list[int] | None:
-        """Returns what the sampler chose, if this epoch is over the same data set as `like`."""
+    def note_second_epoch(self, rows: OwnRows, epoch: Epoch, first: Epoch | None) -> bool:
+        """Returns whether this epoch is over the same data set as `first`."""
         state = self._replacements.get(epoch)
-        return state.own if state and state.dataset is self.dataset_of(like) else None
+        if not state or state.dataset is not self.dataset_of(first):
+            return False
+        rows.second_epoch, rows.lowest = state.own, [*rows.lowest[:1], state.lowest]
+        return True
 
     def describe(self, epoch: Epoch, is_writer: bool) -> OwnRows:
         """Call this after the first step. The baseline also leaves digests of its rows."""
@@ -78,12 +93,15 @@ class Rows:
         assert state
         count = len(state.dataset)
         if is_writer and not self._file.exists():
-            needed = min(count, _RECORDED_ROWS, len(LOSS_FACTORS) * state.position)
+            needed = min(count, _RECORDED_ROWS, ALIGNED_STEPS * state.position)
             digests = [_digest(state.dataset, row) for row in range(needed)]
-            self._file.with_suffix(".draft").write_text(json.dumps(digests))
+            draft_of(self._file).write_text(json.dumps(digests))
         head = "".join(_digest(state.dataset, row) for row in range(min(count, _HEAD_ROWS)))
         found = bool(state.order), id(state.dataset) in self._gave_up
-        return OwnRows(count, _hashed(head.encode()), state.own, state.epoch_rows, *found)
+        rows = OwnRows(count, _hashed(head.encode()), state.own, state.epoch_rows, *found)
+        rows.lowest = [state.lowest] if state.lowest else []
+        rows.variants, rows.draws = _variants(state.dataset, state.order or range(count))
+        return rows
 
     def _begin(self, epoch: Epoch, iterator: Any) -> _Replacement | None:
         dataset, sampler = iterator._dataset, iterator._sampler_iter
@@ -94,14 +112,19 @@ class Rows:
         if not is_plain or not hasattr(dataset, "__len__"):
             epoch.sampler = iterator._sampler_iter = itertools.chain(first, sampler)
             return None
-        first += itertools.islice(sampler, _RECORDED_ROWS // len(first[0]))
-        own, epoch_rows = [int(row) for batch in first for row in batch], None
+        epoch_rows = None
         with suppress(TypeError):  # an endless sampler has no length
             epoch_rows = len(iterator._index_sampler) * len(first[0])
+        is_read_whole = epoch_rows and epoch_rows <= _LONGEST_EPOCH
+        wanted = _LONGEST_EPOCH if is_read_whole else _RECORDED_ROWS
+        first += itertools.islice(sampler, wanted // len(first[0]))
+        own = [int(row) for batch in first for row in batch]
+        lowest = heapq.nsmallest(_LOWEST_INDICES, set(own)) if is_read_whole else []
         if id(dataset) not in self._orders and not self.winding_up:
             self._orders[id(dataset)] = self._search(dataset)
         order = self._orders.get(id(dataset))
-        return _Replacement(dataset, itertools.chain(first, sampler), own, epoch_rows, order)
+        batches = itertools.chain(first, sampler)
+        return _Replacement(dataset, batches, own[:_RECORDED_ROWS], epoch_rows, order, lowest)
 
     def _search(self, dataset: Any) -> list[int] | None:
         """A script may have shuffled its data set once, before giving it to the loader."""
@@ -125,46 +148,39 @@ class Rows:
         """Each row gets the same random augmentation, whichever worker and batch it is in."""
         if not fetcher.auto_collation:
             return original(fetcher, indices)
-        rows = [_row(fetcher.dataset, index) for index in indices]
-        with _seeded():
-            before, batch = random_state(), fetcher.collate_fn(rows)
-            if random_state() != before:
+        placed = [each if type(each) is slice else slice(each, 0) for each in indices]
+        rows = [_row(fetcher.dataset, each.start, seed=each.stop) for each in placed]
+        with seeded(0):
+            before, batch = states(), fetcher.collate_fn(rows)
+            if states() != before:
                 self._random_marker.touch()
         return batch
 
 
-def seed(value: int) -> None:
-    random.seed(value)
-    torch.default_generator.manual_seed(value)
-    if numpy := sys.modules.get("numpy"):
-        numpy.random.seed(value)
+def _row(dataset: Any, index: Any, seed: int = 0) -> Any:
+    with seeded(seed):
+        return _loaded(dataset, index)
 
 
-def random_state() -> Any:
-    numpy = sys.modules.get("numpy")
-    own = repr(numpy.random.get_state()[2:]) if numpy else None
-    return random.getstate(), bytes(torch.get_rng_state().untyped_storage()[:64].tolist()), own
+def _loaded(dataset: Any, index: Any) -> Any:
+    several = getattr(dataset, "__getitems__", None)
+    return several([index])[0] if several else dataset[index]
 
 
-@contextmanager
-def _seeded() -> Iterator[None]:
-    numpy = sys.modules.get("numpy")
-    python_state, torch_state = random.getstate(), torch.get_rng_state()
-    numpy_state = numpy.random.get_state() if numpy else None
-    seed(0)
-    try:
-        yield
-    finally:
-        random.setstate(python_state)
-        torch.set_rng_state(torch_state)
-        if numpy:
-            numpy.random.set_state(numpy_state)
-
-
-def _row(dataset: Any, index: Any) -> Any:
-    with _seeded():
-        several = getattr(dataset, "__getitems__", None)
-        return several([index])[0] if several else dataset[index]
+def _variants(dataset: Any, order: Sequence[int]) -> tuple[list[list[float]], str]:
+    """Loads the first row under many seeds, to show what its augmentation can make of it."""
+    found, used, deadline = [], [], time.monotonic() + _VARIANT_SECONDS
+    for seed in range(_VARIANTS):
+        with seeded(seed):
+            before, row = states(), _loaded(dataset, order[0])
+            if (after := states()) == before:
+                return [], ""
+        used.append(sorted(set(after.values()) - set(before.values())))
+        if tensors := [tensor for _, tensor in tensors_in(row)]:
+            found.append(sketch(max(tensors, key=torch.numel))[:2])
+        if seed >= _HEAD_ROWS and time.monotonic() > deadline:
+            break
+    return found, _hashed(repr(used[:_HEAD_ROWS]).encode())
 
 
 def _digest(dataset: Any, index: int) -> str:

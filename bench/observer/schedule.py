@@ -1,6 +1,5 @@
 """Reads how long a script means to train, and which learning rates it will use."""
 
-import sys
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
@@ -8,7 +7,8 @@ from typing import Any
 
 from torch.optim.lr_scheduler import LRScheduler
 
-from bench.observer.weights import instances
+from bench.observer.frameworks import lightning, transformers
+from bench.observer.patching import instances
 
 _FURTHEST_STEP = 2**15
 _FURTHEST_EPOCH = 128
@@ -32,21 +32,17 @@ class Schedule:
         """Some stacks move the scheduler within the update, so its place is noted before that."""
         self._latest = {each: each.last_epoch for each in self._first}
 
+    @property
+    def is_adaptive(self) -> bool:
+        return any(hasattr(each, "patience") for each in self._first)
+
     def job_steps(self, steps_done: int) -> int | None:
-        if module := sys.modules.get("transformers.trainer_callback"):
-            for state in instances(module.TrainerState):
-                if state.max_steps > 0:
-                    return int(state.max_steps)
-        for package in {"lightning.pytorch", "pytorch_lightning"} & sys.modules.keys():
-            for trainer in instances(sys.modules[package].Trainer):
-                with suppress(OverflowError):  # it is infinite if only time limits the training
-                    if trainer.training and (steps := int(trainer.estimated_stepping_batches)) > 0:
-                        return steps
+        if steps := transformers.job_steps() or lightning.job_steps():
+            return steps
         for scheduler in self._first:
-            for function in getattr(scheduler, "lr_lambdas", ()):  # as transformers makes them
-                total = getattr(function, "keywords", {}).get("num_training_steps")
-                if total and (pace := self._pace(scheduler, steps_done)):
-                    return int(total // pace)
+            length = transformers.schedule_length(scheduler)
+            if length and (pace := self._pace(scheduler, steps_done)):
+                return int(length // pace)
         return None
 
     def rates_by_step(self, steps_done: int, job_steps: int | None, epoch: int) -> dict[str, float]:

@@ -43,6 +43,9 @@ class SideWork:
         self, earlier_launches: tuple[float, float] | None, after_import: AfterImport
     ) -> None:
         self.inherited_file: str | None = None
+        self.is_left_in_eval = False
+        """Whether the latest backward pass followed `eval()`, although an earlier one did not."""
+        self._has_trained = self._in_eval_mode = False
         self._earlier_launches = earlier_launches
         self._evaluating_since: float | None = None
         self._evaluations: list[Span] = []
@@ -66,6 +69,8 @@ class SideWork:
     def backward(self) -> None:
         """What began with `eval()` was no evaluation if it leads to a gradient."""
         self._evaluating_since = None
+        self._has_trained |= not self._in_eval_mode
+        self.is_left_in_eval = self._has_trained and self._in_eval_mode
         self._backward_passes.append(time.perf_counter())
 
     def begin_step(self) -> None:
@@ -130,6 +135,7 @@ class SideWork:
             self._setting_mode = False
         if self._trained.isdisjoint(map(id, module.parameters())):
             return result  # a teacher or a reference model is never what is evaluated
+        self._in_eval_mode = not mode and self._trained <= {*map(id, module.parameters())}
         if not mode:
             self._evaluating_since = self._evaluating_since or time.perf_counter()
         elif self._evaluating_since:

@@ -13,9 +13,11 @@ from typing import Any
 
 import torch
 
+from bench.observer.aligned import Aligned
+from bench.observer.as_written import Recorder
+from bench.observer.instrument import Instrument
 from bench.observer.loop import Loop
 from bench.observer.patching import AfterImport, around
-from bench.observer.probe import Probe
 from bench.observer.timer import Timer
 from bench.wire.observed import ObserverConfig
 
@@ -27,8 +29,12 @@ def start(scratch: Path, after_import: AfterImport) -> None:
     faulthandler.register(signal.SIGUSR2, stack_file)
     if config.moved_ports and torch.distributed.is_available():
         _move_ports(config.moved_ports)
-    probe = Probe(config, scratch) if config.baseline else None
-    Loop(Timer(config, scratch, after_import), probe, after_import)
+    instrument = Instrument()
+    if config.baseline:
+        instrument = Aligned(config, scratch)
+    elif config.as_written:
+        instrument = Recorder(Path(config.folder), after_import)
+    Loop(Timer(config, scratch, after_import), instrument, after_import)
 
 
 def _move_ports(moved: dict[str, int]) -> None:

@@ -22,7 +22,16 @@ from bench.observer.patching import AfterImport, guarded
 from bench.observer.side_work import SideWork
 from bench.observer.updates import Update
 from bench.observer.waits import WaitClock, has_helpers, has_streams
-from bench.wire.events import EventFile, Helped, Inherited, OffClock, Peaks, Start, Waited
+from bench.wire.events import (
+    EventFile,
+    Helped,
+    Inherited,
+    LeftInEval,
+    OffClock,
+    Peaks,
+    Start,
+    Waited,
+)
 from bench.wire.observed import ObserverConfig
 from bench.worker.clock import Clock, CudaClock, HostClock
 from bench.worker.peak_memory import PeakMemory
@@ -46,6 +55,7 @@ class _Step:
     draws: list[Draw] = field(default_factory=list)
     off_clock: tuple[float, float] = (0.0, 0.0)
     waited_seconds: float = 0.0
+    left_in_eval: bool = False
     figures: Sequence[Any] = ()
     """The loss and whether the update was skipped. From a GPU, they are on their way here."""
 
@@ -63,7 +73,7 @@ class Timer:
         self._link: Link | None = None
         self._waits = WaitClock(config.measures_waits)
         """It stands still in backward passes and updates, where ranks wait for each other."""
-        self._has_helpers = False
+        self._has_helpers = self._was_left_in_eval = False
         self._trace: torch.profiler.profile | None = None
 
     def drew(self, draw: Draw) -> None:
@@ -136,6 +146,7 @@ class Timer:
         self._beat()
         self.batches.backward()
         self._side_work.backward()
+        self._step.left_in_eval = self._side_work.is_left_in_eval
         if self._step.began is None:
             (self._scratch / "backward").touch()
             if getattr(loss, "is_cuda", False):
@@ -220,6 +231,9 @@ class Timer:
         optimizer = min(after, whole - data)
         if any(step.off_clock):
             self._events.record(OffClock(step.number, *step.off_clock))
+        if step.left_in_eval and not self._was_left_in_eval:
+            self._was_left_in_eval = True
+            self._events.record(LeftInEval(step.number))
         if self._config.measures_waits:
             self._events.record(Waited(step.number, round(step.waited_seconds, 7)))
         on_gpu = self._device.type == "cuda"

@@ -1,12 +1,12 @@
-"""One optimizer's update, seen in the same way for torch's optimizers and for DeepSpeed's."""
+"""One optimizer's update, as torch's optimizers make it. A framework may have a subclass."""
 
 import math
-import sys
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
+from bench.observer.sketch import rounded
 from bench.worker.tensors import gathered, local
 
 _SETTINGS = ["weight_decay", "betas", "eps", "amsgrad", "momentum", "dampening", "nesterov"]
@@ -39,6 +39,12 @@ class Update:
         """The limit that is still to be applied to the gradient."""
         return math.inf
 
+    def clipped(self, sketches: dict[str, list[float]]) -> dict[str, list[float]]:
+        """Scales the sketches of a gradient as the stack is still going to scale the gradient."""
+        norm = math.hypot(*(each[0] for each in sketches.values()))
+        scale = min(1.0, self.clipping_limit() / (norm + 1e-6))
+        return {name: [rounded(scale * each) for each in own] for name, own in sketches.items()}
+
     @property
     def learning_rate(self) -> float:
         return max(float(group.get("lr") or 0) for group in self.optimizer.param_groups)
@@ -52,39 +58,17 @@ class Update:
             found["decoupled_weight_decay"] = bool(decoupled)
         return {"class": name, **found}
 
+    def counter(self) -> int | None:
+        """The number of steps that the optimizer has counted, if it keeps count."""
+        states = (each for each in self.optimizer.state.values() if isinstance(each, dict))
+        return max((int(state["step"]) for state in states if "step" in state), default=None)
+
     def moments(self) -> Iterator[torch.Tensor]:
         """Yields this rank's part of the optimizer's running averages."""
         for state in self.optimizer.state.values():
             for key in ("exp_avg", "exp_avg_sq", "momentum_buffer", "square_avg"):
                 if isinstance(state, dict) and isinstance(value := state.get(key), torch.Tensor):
                     yield local(value)
-
-
-class ZeroUpdate(Update):
-    """DeepSpeed replaces each group's parameters with flat shards, and steps once for each."""
-
-    manages_gradients = True
-
-    def __init__(self, engine: Any, members: list[list[Any]]) -> None:
-        super().__init__(engine.basic_optimizer)
-        self._engine, self._members = engine, members
-        self._access = sys.modules["deepspeed.utils"]
-
-    def groups(self) -> list[tuple[dict[str, Any], list[Any]]]:
-        return list(zip(self.optimizer.param_groups, self._members, strict=False))
-
-    def gradient(self, parameter: Any) -> torch.Tensor | None:
-        found = self._access.safe_get_full_grad(parameter) if parameter.requires_grad else None
-        scale = float(getattr(self._engine.optimizer, "loss_scale", 1.0))
-        return None if found is None else found.float() / scale
-
-    def weight(self, parameter: Any) -> torch.Tensor:
-        master = self._access.safe_get_full_fp32_param(parameter)
-        whole: torch.Tensor = (parameter if master is None else master).detach()
-        return whole
-
-    def clipping_limit(self) -> float:
-        return float(self._engine.gradient_clipping()) or math.inf
 
 
 def _plain(value: Any) -> Any:

@@ -5,7 +5,7 @@ from typing import Any
 from bench import units
 from bench.analysis.bisection import Bisection, Measurement
 from bench.report import decision, plain, terminal
-from bench.report.sentences import sentence
+from bench.report.parity import causes_data
 
 _LISTED = 20
 
@@ -24,9 +24,8 @@ def _why(step: Measurement) -> str:
     return "it does the same work." if step.state == "good" else "its work could not be checked."
 
 
-def _causes(step: Measurement) -> list[dict[str, str]]:
-    causes = step.comparison.parity.causes if step.comparison else ()
-    return [{"kind": cause.kind, "text": sentence(cause.note)} for cause in causes]
+def _causes(step: Measurement) -> list[dict[str, Any]]:
+    return causes_data(step.comparison.parity) if step.comparison else []
 
 
 def _headline(found: Bisection) -> str:

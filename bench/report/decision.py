@@ -7,8 +7,8 @@ from typing import Any
 from bench import units
 from bench.analysis.groups import Group
 from bench.analysis.intervals import Interval
-from bench.analysis.levels import LEVELS
 from bench.analysis.pick import Entry, Pick, Standing, pick
+from bench.parity.findings import LEVELS
 from bench.report import wording
 from bench.report.sentences import statement
 

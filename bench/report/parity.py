@@ -1,39 +1,71 @@
 """Words the evidence for a parity level."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from typing import Any
 
+from bench import units
 from bench.analysis.comparison import Comparison
 from bench.analysis.groups import Group
-from bench.analysis.levels import LEVELS, Parity, worst_of
-from bench.report.sentences import sentence
+from bench.parity import phrases
+from bench.parity.findings import LEVELS, Parity, worst_of
 
 
 def differences(parity: Parity) -> list[str]:
     """Words each difference once, the worst first."""
     worst_first = sorted(parity.differences, key=lambda each: -LEVELS.index(each.level))
-    distinct = dict.fromkeys((each.key, sentence(each.note)) for each in worst_first)
+    distinct = dict.fromkeys((each.key, each.text) for each in worst_first)
     return [text for _, text in distinct]
 
 
 def parity_line(comparison: Comparison) -> str:
     parity = comparison.parity
-    explained = [sentence(cause.note) for cause in parity.causes]  # those get lines of their own
+    explained = [cause.text for cause in parity.causes]  # those get lines of their own
     facts = [text for text in differences(parity) if text not in explained]
     if parity.level in ("identical", "equivalent"):
-        if parity.probed_steps:
-            facts.append(_script_evidence(parity))
-        elif parity.probe_deviation is not None:
-            facts += _evidence(parity)
+        facts += _drift(parity)
     line = f"{comparison.baseline} against {comparison.candidate}: {parity.level}"
-    return f"{line} ({'; '.join(facts)})" if facts else line
+    line += f" ({'; '.join(facts)})" if facts else ""
+    return f"{line}. {compared(parity)}"
+
+
+def compared(parity: Parity) -> str:
+    """Says in one sentence what was compared, for how many steps, and what was not."""
+    measured, parts = parity.measured, []
+    if steps := measured.as_written_steps:
+        deviation = measured.as_written_deviation
+        if measured.loss_drift is not None:
+            parts.append(f"the samples, learning rates and losses of {units.count(steps, 'step')}")
+        else:
+            parts.append(f"{units.count(steps, 'step')} as written{_agreement(deviation)}")
+    if steps := measured.probed_steps:
+        exact, own = measured.probe_deviation, measured.own_precision_deviation
+        agreement = _agreement(exact)
+        if own is not None:
+            in_fp32 = "" if exact is None else f"{_within(exact)} in fp32, and "
+            agreement = f" (agreeing {in_fp32}{_within(own)} in their own precision)"
+        parts.append(f"{units.count(steps, 'step')} from the same weights and rows{agreement}")
+    if (rates := measured.compared_rates or 0) > parity.compared_steps:
+        parts.append(f"the learning rates up to step {rates:,}")
+    missing = [each.text for each in parity.not_checked if not each.is_a_doubt]
+    if not parts:
+        return "bench compared their settings, but the gradients of no step."
+    if parity.level == "different":
+        missing = ["what the difference may hide"]
+    but = f", but not {_series(missing, 'or')}" if missing else ", which is the whole job"
+    return f"bench compared {_series(parts, 'and')}{but}."
+
+
+def causes_data(parity: Parity) -> list[dict[str, Any]]:
+    keys = ("kind", "text", "where", "step")
+    return [{key: getattr(cause, key) for key in keys} for cause in parity.causes]
 
 
 def cause_lines(parities: Iterable[Parity], harmless: bool | None = None) -> list[str]:
     """Words each cause once, though several comparisons may have it. `harmless` selects a kind."""
     return list(
         dict.fromkeys(
-            f"{'Remark' if cause.harmless else 'Cause'} ({cause.kind}): {sentence(cause.note)}"
+            f"{'Remark' if cause.harmless else 'Cause'} ({cause.kind}): {cause.text}"
             for parity in parities
             for cause in parity.causes
             if harmless in (None, cause.harmless)
@@ -54,38 +86,29 @@ def parity_lines(group: Group) -> list[tuple[str, str]]:
     return [(each.parity.level, parity_line(each)) for each in alone]
 
 
-def _script_evidence(parity: Parity) -> str:
-    exact, own = parity.probe_deviation, parity.own_precision_deviation
+def _drift(parity: Parity) -> list[str]:
+    largest = parity.measured.loss_drift
+    if parity.drift:
+        return [
+            f"but from step {parity.drift.step} the losses part, by up to {largest:.2g}, which is "
+            "far more than between honest stacks: look at the loss chart"
+        ]
+    if largest is None:
+        return []
+    return [f"losses drift apart by at most {largest:.2g}" if largest else "every loss is equal"]
+
+
+def _series(parts: Sequence[str], word: str) -> str:
     return (
-        f"from the same weights and rows, the gradients of {parity.probed_steps} steps agree "
-        + (f"{_agreement(own)} in low precision" if own is not None else _agreement(exact or 0))
-        + f", and the learning rates agree as far as step {parity.compared_rates or 0:,}"
+        f" {word} ".join(parts)
+        if len(parts) < 3
+        else f"{', '.join(parts[:-1])}, {word} {parts[-1]}"
     )
 
 
-def _evidence(parity: Parity) -> list[str]:
-    facts = ["same samples and learning rates at every step"] * (parity.loss_drift is not None)
-    exact = _agreement(parity.probe_deviation or 0)
-    if (own := parity.own_precision_deviation) is None:
-        facts.append(f"the probe agrees {exact}")
-    else:
-        facts.append(f"in their own precision the probe agrees {_agreement(own)}")
-        facts.append(f"with both arms put in fp32 it agrees {exact}")
-    if parity.clipping_unchecked:
-        facts.append(f"the clipping of {' and '.join(parity.clipping_unchecked)} was not seen")
-    if parity.drift:
-        facts.append(
-            f"but from step {parity.drift.step} the losses part, by up to {parity.loss_drift:.2g}, "
-            "which is far more than between honest stacks: look at the loss chart"
-        )
-    elif parity.loss_drift:
-        facts.append(f"losses drift apart by at most {parity.loss_drift:.2g}")
-    elif parity.loss_drift == 0:
-        facts.append("every loss is equal")
-    return facts
+def _agreement(deviation: float | None) -> str:
+    return "" if deviation is None else f" (agreeing {_within(deviation)})"
 
 
-def _agreement(deviation: float) -> str:
-    if not deviation:
-        return "exactly"
-    return f"within {deviation:.1e}" if deviation < 1e-3 else f"within {deviation:.1%}"
+def _within(deviation: float) -> str:
+    return f"within {phrases.share(deviation)}" if deviation else "exactly"

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable, Sequence
 
 from bench import units
 from bench.analysis.notes import Kind, Note
-from bench.report import causes
 
 _PACKAGES_NAMED = 3
 _POWER_CAP = (
@@ -158,35 +157,6 @@ _WORDING: dict[Kind, str | Callable[..., str]] = {
         f"{key}={value} is the user's word, not the log's."
         + ("" if logged in (None, value) else f" The log says {logged}.")
     ),
-    # Differences
-    "no_pair": "there is no pair of runs to compare",
-    "no_probes": "there are no probes to compare",
-    "only_logs": "a log holds no evidence of the samples or gradients",
-    "incomplete_run": "a run of {label} did not complete",
-    "sudden_drift": "from step {step} the {quantity} differs, too suddenly to be rounding",
-    "values": lambda key, a, b: (
-        f"{key}: {'all' if a is None else a} against {'all' if b is None else b}"
-    ),
-    "contents": "{key}: the contents of {name} differ",
-    "stopped_apart": "stopped early, at step {a} against {b}",
-    "replicas_differ": "after step {step}, the replicas of {label} have different weights",
-    "probe_replicas_differ": "after the probe, the replicas of {label} have different weights",
-    "initial_weights": "before step 1: the initial weights differ",
-    "at_step": "step {step}: {problem}",
-    "at_probe_step": lambda step, precisions, problem: (
-        f"probe step {step} ({' and '.join(dict.fromkeys(precisions))}): {problem}"
-    ),
-    "other_samples": "samples differ in content",
-    "count": "{name} {a} against {b}",
-    "quantity": "{name} {a:.6g} against {b:.6g}",
-    "parameter_gradient": "the optimizers received gradients of norm {a:.4g} against {b:.4g} for "
-    "{name}, and {differing} of {total} parameters differ",
-    "wrong_clipping": lambda label, step, limit, expected: (
-        f"the optimizer of {label} received a gradient of norm {step.received_norm:.4g}, but the "
-        f"reported norm of {step.gradient_norm:.4g} and "
-        f"{f'clipping at {limit:g}' if limit else 'no clipping'} give {expected:.4g}"
-    ),
-    **causes.WORDING,
     # Disturbances
     "shared_gpu": "Another process used the GPU",
     "gpu_without_nccl": "Horovod had no NCCL on the GPU",

@@ -12,14 +12,11 @@ from bench import units
 from bench.analysis.comparison import Comparison
 from bench.analysis.groups import Group
 from bench.analysis.tuning import Tuning
+from bench.parity.findings import real_causes
 from bench.report import decision, parity, tables, tuning, wording
 from bench.report.sentences import sentence
 
 _NAME_WIDTH = 30
-_LIMITS = (
-    "This check saw each script's first steps and the start of its second epoch. It cannot see how "
-    "long a hand-written loop trains, or what it changes later."
-)
 _ANSWERS = {
     "identical": "do the same work.",
     "equivalent": "do the same work, apart from the harmless differences above.",
@@ -88,8 +85,6 @@ def check_findings(comparisons: Sequence[Comparison]) -> str:
         else:
             lines += [f"Parity of {parity.parity_line(each)}", *parity.cause_lines([each.parity])]
             lines.append(f"{each.baseline} and {each.candidate} {_ANSWERS[each.parity.level]}")
-    if any(each.parity.probed_steps and each.verdict == "pass" for each in comparisons):
-        lines.append(_LIMITS)
     return page("", *lines)
 
 
@@ -99,10 +94,7 @@ def _alone(check: Comparison) -> str:
             f"{check.candidate} could not be checked: "
             f"{'; '.join(parity.differences(check.parity))}."
         )
-    if causes := check.parity.causes:
-        return f"{check.candidate} has {units.count(len(causes), 'fault')}."
-    return (
-        f"{check.candidate} shows none of the faults that need no second arm, such as ranks that "
-        "see the same rows or gradients that are never cleared. Give a second arm to check the "
-        "rest."
-    )
+    found = "shows none of the faults that need no second arm"
+    if faults := real_causes(check.parity.causes):
+        found = f"has {units.count(len(faults), 'fault')}"
+    return f"{check.candidate} {found}. {parity.compared(check.parity)}"

@@ -7,13 +7,12 @@ from xml.etree import ElementTree
 
 from bench import units
 from bench.analysis.comparison import Comparison
-from bench.analysis.levels import LEVELS
 from bench.analysis.verdicts import Verdict, worst
+from bench.parity.findings import LEVELS
 from bench.report import wording
 from bench.report.decision import Decision
-from bench.report.parity import cause_lines, differences, parity_line
+from bench.report.parity import cause_lines, causes_data, compared, differences, parity_line
 from bench.report.plain import bounds, markdown, markdown_table
-from bench.report.sentences import sentence
 
 OUTCOME_HEADER = ("Metric", "Candidate against baseline (95% interval)", "Limit", "Verdict")
 
@@ -125,10 +124,13 @@ def _data(comparison: Comparison) -> dict[str, Any]:
         "verdict": comparison.verdict,
         "parity": parity.level,
         "differences": differences(comparison.parity),
-        "causes": [{"kind": cause.kind, "text": sentence(cause.note)} for cause in parity.causes],
-        "probe_deviation": parity.probe_deviation,
-        "own_precision_deviation": parity.own_precision_deviation,
-        "loss_drift": parity.loss_drift,
+        "causes": causes_data(parity),
+        "compared": compared(parity),
+        "compared_steps": parity.compared_steps,
+        "not_checked": [{"kind": each.kind, "text": each.text} for each in parity.not_checked],
+        "probe_deviation": parity.measured.probe_deviation,
+        "own_precision_deviation": parity.measured.own_precision_deviation,
+        "loss_drift": parity.measured.loss_drift,
         "drift_from_step": parity.drift and parity.drift.step,
         "repeats": comparison.repeats,
         "auto_repeat": example and example.record.auto_repeat,

@@ -12,6 +12,7 @@ from bench.wire.events import (
     Evaluation,
     Helped,
     Inherited,
+    LeftInEval,
     OffClock,
     Peaks,
     Phase,
@@ -144,6 +145,7 @@ class RankEvents:
     probed: list[Probed] = field(default_factory=list)
     off_clock: list[OffClock] = field(default_factory=list)
     helped: Helped | None = None
+    left_in_eval: LeftInEval | None = None
     waited: list[Waited] = field(default_factory=list)
     inherited: Inherited | None = None
 

@@ -128,6 +128,8 @@ def _take(fields: dict[str, Any], events: ev.Events, rank: ev.RankEvents) -> Non
             rank.off_clock.append(_checked(wire.OffClock, fields))
         case "inherited":
             rank.inherited = _checked(wire.Inherited, fields)
+        case "left_in_eval":
+            rank.left_in_eval = _checked(wire.LeftInEval, fields)
         case "helped":
             rank.helped = _checked(wire.Helped, fields)
         case "waited":

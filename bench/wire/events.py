@@ -51,6 +51,13 @@ class Helped:
 
 
 @dataclass(frozen=True)
+class LeftInEval:
+    """The first step that a script trained after `eval()`, having trained in training mode."""
+
+    step: int
+
+
+@dataclass(frozen=True)
 class Waited:
     """How long a script's training thread was blocked, outside backward passes and updates."""
 

@@ -1,10 +1,13 @@
 """What the launcher tells the observer inside a user's script, and what the observer's probe saw.
 
-docs/scripts.md gives the method. The records are stored with each run, so a field is never renamed.
+docs/parity.md gives the method. The records are stored with each run, so a field is never renamed.
 """
 
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any, Literal
+
+from bench.wire.as_written import AsWritten
 
 SCRATCH_VARIABLE = "BENCH_OBSERVER"
 """Names the launch's private folder, and so also marks every process of that launch."""
@@ -13,6 +16,12 @@ COMMIT_COPY_VARIABLE = "BENCH_COMMIT_COPY"
 LOSS_FACTORS = (2.0**-10, 1.0, 1.0, 2.0**10)
 """The probe multiplies each step's loss by these. The first gradient is then too short to be
 clipped, which shows its scale, and the last is so long that it shows the clipping limit."""
+ALIGNED_STEPS = len(LOSS_FACTORS) + 1
+"""One more step goes back to the initial weights, and compares the scripts layer by layer."""
+LOWEST_RATE = 3e-5
+"""A warm-up that starts at 0 would leave the weights as they are, and so hide the optimizer."""
+IGNORED_LABEL = -100
+Settings = dict[str, bool | int | float | str]
 
 
 @dataclass(frozen=True)
@@ -29,6 +38,8 @@ class ObserverConfig:
     baseline: str | None = None
     """Set in a probe: the folder in which the first script leaves its weights and rows."""
     keeps_autocast: bool = False
+    as_written: bool = False
+    """Whether to record each step's work, and override nothing."""
     measures_waits: bool = False
     traces: bool = False
     """Whether each rank saves a profiler trace in `folder`."""
@@ -68,6 +79,45 @@ class ObservedStep:
     """For each call of a loss function: the number of targets, the sum of their losses, the sum of
     the squared outputs, and the product of outputs and targets."""
     probe_seconds: float = 0.0
+    shrinkage: dict[str, float] = field(default_factory=dict)
+    """The share by which each parameter moved towards zero, from this forward pass to the next."""
+    dropout_inputs: list[float] = field(default_factory=list)
+    """The norm of each tensor to which the first pass applied dropout."""
+
+
+@dataclass
+class Text:
+    """A row of token ids, with whichever of the other fields the model was given."""
+
+    ids: list[int]
+    labels: list[int] | None = None
+    attention_mask: list[int] | None = None
+    position_ids: list[int] | None = None
+    tokens: list[str] | None = None
+    """Each id decoded, if the script has a tokenizer."""
+
+    @property
+    def is_packed(self) -> bool:
+        """Whether the positions start again within the row."""
+        return list(pairwise(self.position_ids or ())).count((0, 1)) > 1
+
+
+@dataclass
+class ByLayer:
+    """The step in which each module was given what it was given in the first script."""
+
+    step: ObservedStep
+    loss: float = 0.0
+    reference: list[float] = field(default_factory=list)
+    """A sketch of the first script's last output. Only equal references make gaps comparable."""
+    compared: int = 0
+    """The number of inputs and outputs that were compared."""
+    is_whole: bool = False
+    """Whether that covered all rows of all passes, so that no rounding error could add up."""
+    gaps: dict[str, float] = field(default_factory=dict)
+    """The relative distance from the first script's result, in order, wherever there is one."""
+    texts: list[Text] = field(default_factory=list)
+    """The first row that differs, as the first script has it and as this one does."""
 
 
 @dataclass
@@ -87,6 +137,12 @@ class OwnRows:
     with_replacement: bool = False
     first_round: list[int] = field(default_factory=list)
     """Once the ranks are joined: the rows of all their first batches together."""
+    lowest: list[list[int]] = field(default_factory=list)
+    """For the first epoch and the second: the lowest indices among all that the sampler chose."""
+    variants: list[list[float]] = field(default_factory=list)
+    """If loading draws random numbers: the norm and a projection of one row under many seeds."""
+    draws: str = ""
+    """A digest of the generators after those loads, which shows what was drawn from them."""
 
 
 @dataclass
@@ -112,6 +168,7 @@ class Observation:
     left_in_eval: bool = False
     """Whether the second epoch began in evaluation mode, although the first did not."""
     compute_dtype: str = "float32"
+    tf32: bool = False
     state_dtype: str | None = None
     exact: bool = True
     """Whether the probe itself computed in full precision."""
@@ -121,13 +178,23 @@ class Observation:
     blank_steps: int = 0
     """The steps that the optimizer had counted without a gradient, which the probe took back."""
     obstacles: list[str] = field(default_factory=list)
-    """Why it may not have been given the baseline's rows or weights. See report/causes.py."""
+    """Why it may not have been given the baseline's rows or weights. See parity/obstacles.py."""
     planned_rates: dict[str, float] = field(default_factory=dict)
     """The highest learning rate that the scheduler will set at some later steps."""
     job_steps: int | None = None
+    adaptive_rate: bool = False
+    """Whether a scheduler sets the rate by a score, so that another seed changes it."""
     device: str = "cpu"
     python: str | None = None
     versions: dict[str, str] = field(default_factory=dict)
+    settings: dict[str, Settings] = field(default_factory=dict)
+    """The class and the plain attributes of each module, and the arguments of some functions."""
+    buffers: dict[str, Parameter] = field(default_factory=dict)
+    buffer_changes: dict[str, list[float]] = field(default_factory=dict)
+    """A sketch of what the first step added to each buffer."""
+    gradient_dtype: str | None = None
+    """The 16-bit type through which gradients of fp32 weights went on their way to other ranks."""
+    by_layer: ByLayer | None = None
     # The fields below are set when the ranks are joined.
     samples_per_pass: int | None = None
     """See ObserverConfig."""
@@ -137,3 +204,5 @@ class Observation:
     """The share of rank 0's rows that rank 1 also trains on."""
     starts_apart: bool = False
     gradients_apart_at: int | None = None
+    as_written: AsWritten | None = None
+    """The record of a second launch. Probes that earlier releases stored have none."""

@@ -15,7 +15,7 @@ optimizer = hvd.DistributedOptimizer(
     job.make_optimizer(model), model.named_parameters(), backward_passes_per_step=job.ACCUMULATION
 )
 hvd.broadcast_parameters(model.state_dict(), root_rank=0)
-hvd.broadcast_optimizer_state(optimizer, root_rank=0)
+# A fresh optimizer has no state to share, and broadcast_optimizer_state would count a step.
 scheduler = get_linear_schedule_with_warmup(optimizer, job.WARMUP_STEPS, job.STEPS)
 
 for epoch in range(job.EPOCHS):

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bench.analysis.drift import find_drift
-from bench.analysis.summary import EVIDENCE
+from bench.parity.drift import find_drift
+from bench.parity.evidence import TIMED_STEP
 from tests.commands import compare, invoke
 from tests.made_up import probe, write_experiment
 
@@ -101,7 +101,7 @@ def test_a_sudden_parting_leaves_parity_unknown(tmp_path):
 
 
 def run(losses):
-    steps = np.ones(len(losses), EVIDENCE)
+    steps = np.ones(len(losses), TIMED_STEP)
     steps["loss"] = losses
     return steps
 

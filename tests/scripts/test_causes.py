@@ -8,7 +8,7 @@ from typing import get_args
 
 import pytest
 
-from bench.analysis.causes import CauseKind
+from bench.parity.findings import CauseKind
 from tests.commands import ROOT, bench
 from tests.scripts.variants import FLAWS, HONEST, written
 

@@ -5,10 +5,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bench.analysis.observations import distance
 from bench.jobs.arms import parse_arms, script_arm
 from bench.observer.batches import Batches, Draw, Epoch
-from bench.observer.weights import match, sketch
+from bench.observer.sketch import sketch
+from bench.observer.weights import match
+from bench.parity.sketches import distance
 from bench.planning.budget import UNKNOWN_STEPS, Cost, a_few_minutes
 from tests.commands import invoke
 

@@ -37,15 +37,20 @@ FLAWS = {
         "loss_weighting": [(TEXT_LOSS, "functional.cross_entropy(logits, labels) / 4")],
         "optimizer": [("lr=1e-3", "lr=1e-3, betas=(0.9, 0.95)")],
         "learning_rate": [("step / 8", "step / 16")],
+        "learning_rate-doubled": [("lr=1e-3", "lr=2e-3")],
+        "layer-epsilon": [("dropout=0.1,", "dropout=0.1, layer_norm_eps=1e-6,")],
+        "randomness-steps": [(STEP, f"{STEP}; torch.manual_seed(1)")],
+        "backward-detached": [("self.embed(ids), mask", "self.embed(ids).detach(), mask")],
+        "state-reset": [(STEP, f"{STEP}; scheduler.last_epoch == 9 and optimizer.state.clear()")],
         "learning_rate-later": [("min(1, step / 8)", "min(1, step / 8, 100 / (step + 1))")],
-        "unexplained": [('reduction="sum"', 'reduction="sum", label_smoothing=0.1')],
+        "layer-smoothing": [('reduction="sum"', 'reduction="sum", label_smoothing=0.1')],
     },
     "vision": _EITHER
     | {
         "gradient_sync": [("criterion(model(", "criterion(plain(")],
         "samples": [("model(images)", "model(images * 2 - 1)")],
         "samples-labels": [("), labels) /", "), labels.roll(1)) /")],
-        "model": [("nn.ReLU()", "nn.Tanh()")],
+        "layer-activation": [("nn.ReLU()", "nn.Tanh()")],
         "initial_weights": [(WRAP, f"plain[0].weight.data *= 1.1; {WRAP}")],
         "trainable_parameters": [(WRAP, f"plain[0].requires_grad_(False); {WRAP}")],
         "precision": [AUTOCAST],
@@ -54,10 +59,17 @@ FLAWS = {
         "optimizer-no-gradient": [(STEP, f"optimizer.zero_grad(); {STEP}")],
         "unexplained-nan": [(" / ACCUMULATION", " * torch.nan")],
         "loss_scale": [(" / ACCUMULATION", "")],
+        "learning_rate-doubled": [("lr=0.05", "lr=0.1")],
+        "loss_scale-later": [(" / ACCUMULATION", " / (ACCUMULATION + epoch)")],
+        "layer-later": [
+            ("model(images),", "model(images).clamp(max=0.1 if epoch else None, min=-1e9),")
+        ],
+        "state-evaluation": [(STEP, f"{STEP}; number == 20 and plain(images + 1)")],
+        "samples-augmentation": [("< 0.5", "< 0.9")],
         "clipping-early": [(CLIP, "pass"), ("loss.backward()", f"loss.backward(); {CLIP}")],
         "optimizer": [("SGD(", "RMSprop(")],
         "learning_rate": [("scheduler.step()", "pass")],
-        "unexplained": [("CrossEntropyLoss()", "CrossEntropyLoss(label_smoothing=0.1)")],
+        "layer-smoothing": [("CrossEntropyLoss()", "CrossEntropyLoss(label_smoothing=0.1)")],
     },
 }
 
@@ -75,7 +87,7 @@ _HONEST = {
     "one-rank": [("= 2, ", "= 1, "), (", 2\n\n\nclass", ", 4\n\n\nclass")],
     "always-synchronised": [("model.no_sync()", "nullcontext()")],
     "zeroed-in-place": [("zero_grad()", "zero_grad(set_to_none=False)")],
-    "compiled": [("model.train()", "plain.compile(fullgraph=True)")],
+    "compiled": [("model.train()", 'plain.compile(fullgraph=True, backend="aot_eager")')],
     "autocast": [AUTOCAST],
 }
 HONEST = {
@@ -102,6 +114,13 @@ HONEST = {
                 "self.layer(self.embed(ids), mask)",
                 "torch.utils.checkpoint.checkpoint(self.layer, self.embed(ids), mask, "
                 "use_reentrant=False)",
+            )
+        ],
+        "checkpointed-reentrant": [
+            (
+                "self.layer(self.embed(ids), mask)",
+                "torch.utils.checkpoint.checkpoint(self.layer, self.embed(ids), mask, "
+                "use_reentrant=True)",
             )
         ],
         "two-optimizers": [

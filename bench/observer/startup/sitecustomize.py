@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 _HERE = Path(__file__).absolute().parent
-_WATCHED = ("torch", "deepspeed", "safetensors.torch")
+_WATCHED = ("torch", "deepspeed", "safetensors.torch", "torch._inductor.config")
 """These are listed in advance, since one of the others may be what imports torch."""
 
 

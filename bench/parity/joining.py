@@ -1,14 +1,12 @@
-"""Joins what the ranks of a script saw in its probe, and measures distances between sketches."""
+"""Joins what the ranks of a script saw in its aligned steps."""
 
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
+from bench.parity.sketches import distance
 from bench.wire.observed import Observation, ObservedStep, OwnRows
 
-Sketches = Mapping[str, Sequence[float]]
-"""For each parameter, a tensor's norm and its random projections."""
-_SAME_REPLICAS = 1e-3
+SAME_REPLICAS = 1e-3
 _REPEATED = 0.25
 """Samplers pad the last batch with a few rows that another rank has too."""
 _KEPT_INDICES = 64
@@ -25,6 +23,11 @@ def join_observations(ranks: Sequence[Observation]) -> Observation:
     steps = [*zip(*(rank.steps for rank in ranks), strict=False)]
     joined = replace(first, steps=[_joined_step(each) for each in steps])
     joined.obstacles = list(dict.fromkeys(obstacles))
+    by_layer = [rank.by_layer for rank in ranks if rank.by_layer]
+    if first.by_layer:
+        step = _joined_step([each.step for each in by_layer])
+        is_whole = all(each.is_whole for each in by_layer)
+        joined.by_layer = replace(first.by_layer, step=step, is_whole=is_whole)
     if first.rows:
         joined.rows = replace(
             first.rows,
@@ -32,6 +35,10 @@ def join_observations(ranks: Sequence[Observation]) -> Observation:
             indices=first.rows.indices[:_KEPT_INDICES],
             second_epoch=first.rows.second_epoch and first.rows.second_epoch[:_KEPT_INDICES],
             first_round=sorted(row for each in rows for row in each.indices[: first.micro_batch]),
+            lowest=[
+                sorted({row for own in epoch for row in own})[: len(epoch[0])]
+                for epoch in zip(*(each.lowest for each in rows), strict=False)
+            ],
         )
     if "model_parallel" in obstacles or not others:
         return joined
@@ -45,27 +52,9 @@ def join_observations(ranks: Sequence[Observation]) -> Observation:
         if not first.broadcasts_weights
     )
     for number, (own, *theirs) in enumerate(steps, 1):
-        if any(distance(own.gradients, each.gradients) > _SAME_REPLICAS for each in theirs):
+        if any(distance(own.gradients, each.gradients) > SAME_REPLICAS for each in theirs):
             return replace(joined, gradients_apart_at=number)
     return joined
-
-
-def length(sketches: Sketches) -> float:
-    return math.hypot(*(figures[0] for figures in sketches.values()))
-
-
-def gaps(a: Sketches, b: Sketches, scale: float = 1.0) -> dict[str, float]:
-    """Estimates the norm of `a - b / scale` for each parameter. A missing one counts as zero."""
-    found = {}
-    for name in {**a, **b}:
-        x, y = a.get(name, (0, 0, 0)), [each / scale for each in b.get(name, (0, 0, 0))]
-        found[name] = max(abs(x[0] - y[0]), math.dist(x[1:], y[1:]) / math.sqrt(len(x) - 1))
-    return found
-
-
-def distance(a: Sketches, b: Sketches, scale: float = 1.0) -> float:
-    """Estimates the norm of `a - b / scale` over all parameters, relative to the longer one."""
-    return math.hypot(*gaps(a, b, scale).values()) / (max(length(a), length(b) / scale) or 1)
 
 
 def _joined_step(ranks: Sequence[ObservedStep]) -> ObservedStep:

@@ -1,10 +1,9 @@
-"""Compares the parity probes of two arms, and checks each probe against its clipping limit."""
+"""Compares probes by the norms that a loop reports, and checks one against its clipping limit."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from bench.analysis.notes import Note
 from bench.store.schema import Probe, ProbeStep
 
 FP32_TOLERANCE = 1e-3
@@ -21,7 +20,7 @@ _NEGLIGIBLE_SHARE = 1e-3
 
 @dataclass(frozen=True)
 class Agreement:
-    problems: list[Note]
+    problems: list[str]
     """What disagrees at the first step where anything does."""
     deviation: float
     """The largest relative difference in a loss, gradient norm or update norm."""
@@ -40,7 +39,7 @@ def compare_probes(a: Probe, b: Probe, same_arithmetic: bool = True) -> Agreemen
             deviation = abs(first - second) / (max(abs(first), abs(second)) or 1)
             largest = max(largest, deviation)
             if not deviation <= tolerance:
-                problems.append(Note.of("quantity", name=quantity, a=first, b=second))
+                problems.append(f"{quantity} {first:.6g} against {second:.6g}")
         if in_fp32 and not problems:
             problems = _parameter_problems(a.steps[:number], b.steps[:number])
         if problems:
@@ -58,7 +57,7 @@ def quantities(step: ProbeStep) -> dict[str, float]:
     }
 
 
-def clipping_problem(probe: Probe, label: str) -> Note | None:
+def clipping_problem(probe: Probe, label: str) -> str | None:
     """Finds the first step whose gradient reached the optimizer with the wrong norm. This needs no
     second arm, so it also finds a flaw that both arms have."""
     limit = probe.max_grad_norm
@@ -67,8 +66,13 @@ def clipping_problem(probe: Probe, label: str) -> Note | None:
             continue
         expected = min(step.gradient_norm, limit or math.inf)
         if abs(step.received_norm - expected) > RECEIVED_TOLERANCE * expected:
-            figures = {"label": label, "step": step, "limit": limit, "expected": expected}
-            return _at_step(number, Note.of("wrong_clipping", **figures), probe)
+            clipping = f"clipping at {limit:g}" if limit else "no clipping"
+            problem = (
+                f"the optimizer of {label} received a gradient of norm {step.received_norm:.4g}, "
+                f"but the reported norm of {step.gradient_norm:.4g} and {clipping} give "
+                f"{expected:.4g}"
+            )
+            return _at_step(number, problem, probe)
     return None
 
 
@@ -80,13 +84,13 @@ def checks_clipping(probe: Probe) -> bool:
     )
 
 
-def samples_problem(a: int, b: int) -> Note:
-    return Note.of("count", name="samples", a=a, b=b) if a != b else Note.of("other_samples")
+def samples_problem(a: int, b: int) -> str:
+    return f"samples {a} against {b}" if a != b else "samples differ in content"
 
 
-def _at_step(step: int, problem: Note, *probes: Probe) -> Note:
-    precisions = [probe.precision for probe in probes]
-    return Note.of("at_probe_step", step=step, precisions=precisions, problem=problem)
+def _at_step(step: int, problem: str, *probes: Probe) -> str:
+    precisions = " and ".join(dict.fromkeys(probe.precision for probe in probes))
+    return f"probe step {step} ({precisions}): {problem}"
 
 
 def _low_precision_tolerance(step: int, same_arithmetic: bool) -> float:
@@ -95,7 +99,7 @@ def _low_precision_tolerance(step: int, same_arithmetic: bool) -> float:
     return SAME_ROUNDING_TOLERANCE if same_arithmetic and step == 1 else OTHER_ROUNDING_TOLERANCE
 
 
-def _parameter_problems(a: Sequence[ProbeStep], b: Sequence[ProbeStep]) -> list[Note]:
+def _parameter_problems(a: Sequence[ProbeStep], b: Sequence[ProbeStep]) -> list[str]:
     """Names the parameter whose gradient differs most in the last of these steps, if any does."""
     first, second = a[-1].received_norms, b[-1].received_norms
     if not first or not second:
@@ -112,5 +116,7 @@ def _parameter_problems(a: Sequence[ProbeStep], b: Sequence[ProbeStep]) -> list[
     if not wrong:
         return []
     worst = max(wrong, key=deviation)
-    figures = {"a": first[worst], "b": second[worst], "differing": len(wrong), "total": len(first)}
-    return [Note.of("parameter_gradient", name=worst, **figures)]
+    return [
+        f"the optimizers received gradients of norm {first[worst]:.4g} against "
+        f"{second[worst]:.4g} for {worst}, and {len(wrong)} of {len(first)} parameters differ"
+    ]

@@ -1,0 +1,85 @@
+"""The two launches that give the evidence of a script's work."""
+
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from bench.analysis.probe_events import read_as_written
+from bench.collect.nvml import Nvml
+from bench.launch.local_ranks import RankFailed
+from bench.launch.rank_group import Tick
+from bench.launch.script_run import ScriptLaunch, ScriptRun
+from bench.wire.as_written import AsWritten
+from bench.wire.messages import Train
+from bench.wire.observed import ALIGNED_STEPS
+
+_NEXT_EPOCH_SECONDS = 10.0
+_LEFTOVER_STEPS = 8
+"""A loader's workers may have prepared batches for this many more steps."""
+
+
+class ProbeRun(ScriptRun):
+    fault: str | None = None
+    """The traceback of an error in the observer itself."""
+    used_autocast = False
+
+    def kill(self) -> None:
+        scratch = self.script.scratch
+        self.script.kill()
+        self.fault = None if self.cause == "disk_full" else self.script.fault
+        self.used_autocast = (scratch / "autocast").exists()
+        super().kill()
+
+
+class AlignedRun(ProbeRun):
+    def finish(self, tick: Tick) -> None:
+        """Lets the script go on to its next epoch, whose order the observer records.
+
+        It is thrown off its course for that, so whatever else it does is ignored.
+        """
+        self.save(tick)
+        if self.status == "running" and not self._has_ended:
+            script, deadline = self.script, time.monotonic() + _NEXT_EPOCH_SECONDS
+            with suppress(RankFailed):
+                script.send(Train(_LEFTOVER_STEPS))
+            while time.monotonic() < deadline and not (script.scratch / "stopped-0").exists():
+                if script.tree.wait(0.02) is not None:
+                    break
+        self.end("completed")
+
+
+class AsWrittenRun(ProbeRun):
+    """It ends when its time is over, even in the middle of a step or of an evaluation."""
+
+    saves_checkpoints = False
+
+    def __init__(self, launch: ScriptLaunch, nvml: Nvml | None, seconds: float) -> None:
+        super().__init__(launch, Path(launch.config.folder), nvml, lockstep=False)
+        self.is_out_of_time = False
+        self._seconds_allowed, self._deadline = seconds, float("inf")
+
+    def train(self, steps: int, tick: Tick) -> None:
+        self._deadline = time.monotonic() + self._seconds_allowed
+        super().train(steps, tick)
+        self._deadline = float("inf")
+
+    def watch(self) -> None:
+        super().watch()
+        is_late = self.status == "running" and time.monotonic() > self._deadline
+        if is_late and (self._has_ended or self.progress().steps >= ALIGNED_STEPS):
+            self.is_out_of_time = True
+            raise RankFailed("its time was over")
+
+    def finish(self, tick: Tick) -> None:
+        self.save(tick)
+        self.end("completed")
+
+    def read(self, first_script: Path) -> AsWritten:
+        """The first script's details become `first_script`. The others' are too large to keep."""
+        found = read_as_written(self.folder, self.script.workers, first_script)
+        found.ended_by_itself = self._has_ended
+        if not first_script.exists():
+            (self.folder / "steps-0.jsonl").rename(first_script)
+        for file in self.folder.glob("*.jsonl"):
+            file.unlink()
+        return found

@@ -1,0 +1,244 @@
+"""Records each step of a script that runs as it was written. docs/parity.md has the method."""
+
+import dataclasses
+import json
+import math
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.nn.modules import module as modules
+from torch.utils.data._utils import fetch
+
+from bench.observer import draws
+from bench.observer.averages import Averages
+from bench.observer.batches import Epoch
+from bench.observer.forward import FirstInput, weights_by_place
+from bench.observer.instrument import Instrument
+from bench.observer.link import rank_and_workers
+from bench.observer.model import Model, is_training
+from bench.observer.patching import AfterImport, Original, around, guarded
+from bench.observer.sketch import rounded, sketch, tensors_in, thinned
+from bench.observer.updates import Update
+from bench.wire.as_written import BETWEEN, Draw, Source, StepDetail
+from bench.worker.tensors import gathered
+
+_is_compiling = getattr(getattr(torch, "compiler", None), "is_compiling", lambda: False)
+
+
+class Recorder(Instrument):
+    def __init__(self, folder: Path, after_import: AfterImport) -> None:
+        super().__init__()
+        self._folder, self._step, self._number = folder, StepDetail(), 1
+        self._model: Model | None = None
+        self._input = FirstInput()
+        self._activations: dict[str, torch.Tensor] = {}
+        self._callers: list[str] = []
+        self._weights: dict[str, torch.Tensor] = {}
+        self._first_buffers: dict[str, torch.Tensor] = {}
+        self._states: dict[str, str] = {}
+        self._source: Source = "loop"
+        self._drawing = False
+        around(fetch._MapDatasetFetcher, "fetch", self._fetch)
+        around(fetch._IterableDatasetFetcher, "fetch", self._fetch)
+        after_import("torch._inductor.config", _draw_as_eager_code_does)
+
+        # A compiled graph must not change, so the hooks do nothing while one is being traced.
+        def enter(module: Any, arguments: Any) -> None:
+            if not _is_compiling():
+                self._enter_module(module, arguments)
+
+        def leave(module: Any, arguments: Any, output: Any) -> None:
+            if not _is_compiling():
+                self._leave_module(module, output)
+
+        modules.register_module_forward_pre_hook(enter)
+        modules.register_module_forward_hook(leave)
+
+    @guarded
+    def prepare(self, model: Any = None) -> None:
+        if not self._model:
+            self._model = Model(self.optimizers, model)
+            self._averages = Averages(self._model.parameters.values())
+            self._first_buffers = {k: thinned(v) for k, v in self._model.buffers().items()}
+
+    def before_draw(self) -> None:
+        self._drawing = True
+
+    def after_draw(self, epoch: Epoch) -> None:
+        self._drawing = False
+        if self._source == "loop":
+            self._states = draws.states()
+
+    @torch.no_grad()
+    def before_backward(self, tensors: Any, epoch: Epoch | None) -> Any:
+        self.prepare()
+        assert self._model
+        step = self._step
+        self._source = "model"  # compiled code does not say where it begins
+        self._note_draws(then="backward")
+        if self._input.tensor is not None:
+            step.rows += _fingerprints(self._input.tensor)
+        if not step.passes:
+            norms = [each.cpu() for each in self._activations.values()]
+            step.activations = dict(zip(self._activations, map(float, norms), strict=True))
+            step.dataset = _dataset_name(epoch.dataset) if epoch else None
+            step.in_eval_mode = _first_in_eval_mode(self._model)
+            step.stale_cast = _stale_cast(self._model) if self._number > 1 else None
+            step.change = self._weight_change(self._model)
+            self._averages.note_weights()
+            if self._number >= 4 and self._number.bit_count() == 1:  # each look takes a while
+                step.averages = self._averages.progress(self.optimizers)
+        step.passes += 1
+        self._input, self._activations, self._callers = FirstInput(), {}, []
+        return tensors
+
+    def after_backward(self) -> None:
+        self._note_draws(then="loop")
+
+    @torch.no_grad()
+    def before_update(self, update: Update) -> None:
+        if not self._model:
+            return
+        step, names = self._step, {id(p): name for name, p in self._model.parameters.items()}
+        rates, gradients = set(step.learning_rates), {}
+        for group, members in update.groups():
+            for parameter in (each for each in members if id(each) in names):
+                if (gradient := update.gradient(parameter)) is not None:
+                    gradients[names[id(parameter)]] = sketch(gradient)
+                    rates.add(float(group.get("lr") or 0))
+        step.gradients |= update.clipped(gradients)
+        step.learning_rates, step.counter = sorted(rates), update.counter()
+
+    @torch.no_grad()
+    def end_step(self, epoch: Epoch | None) -> None:
+        step, buffers = self._step, self._model.buffers() if self._model else {}
+        for name, first in self._first_buffers.items():
+            now = thinned(buffers[name]).to(first.device) if name in buffers else first
+            if now.shape == first.shape and not torch.equal(now, first):
+                step.buffers[name] = sketch((now - first).nan_to_num(0, 0, 0))
+        dynamo = sys.modules.get("torch._dynamo.utils")
+        step.compiled = bool(dynamo and dynamo.counters["stats"]["unique_graphs"])
+        _append(self._folder / f"steps-{rank_and_workers()[0]}.jsonl", step)
+        self._step, self._number = StepDetail(), self._number + 1
+        self._states = draws.states()
+
+    @guarded
+    def _enter_module(self, module: Any, arguments: tuple[Any, ...]) -> None:
+        if self._drawing:  # a transform of images is a module too
+            return
+        if not self._model and self.optimizers and next(module.parameters(), None) is not None:
+            self.prepare()
+        name = self._model.names.get(module) if self._model else None
+        if name is None or not is_training(module):
+            return
+        if self._source == "backward":
+            self._step.recomputed = self._step.recomputed or name
+            return
+        if self._source == "loop":
+            self._note_draws(then="model")
+        given = next((tensor for _, tensor in tensors_in(arguments)), None)
+        is_compiled = hasattr(module, "_orig_mod")
+        if given is not None and (module._parameters or is_compiled):
+            self._input.note(module, given)
+        if self._callers and name != self._callers[-1]:
+            self._note_activation(f"{self._callers[-1]}{BETWEEN}{name}", given)
+        self._callers.append(name)
+
+    @guarded
+    def _leave_module(self, module: Any, output: Any) -> None:
+        if self._callers and self._model and self._model.names.get(module) == self._callers[-1]:
+            result = next((tensor for _, tensor in tensors_in(output)), None)
+            self._note_activation(self._callers.pop(), result)
+
+    def _note_activation(self, place: str, tensor: torch.Tensor | None) -> None:
+        if tensor is not None and tensor.is_floating_point() and not self._step.passes:
+            norm = torch.linalg.vector_norm(tensor.detach(), dtype=torch.float64)
+            self._activations[place] = self._activations.get(place, 0) + norm
+
+    def _note_draws(self, then: Source) -> None:
+        """Notes what was drawn since the last call. `then` is the source of what follows."""
+        before, self._states = self._states, draws.states()
+        self._step.draws += [Draw(self._source, s) for s in draws.drawn_from(before, self._states)]
+        self._source = then
+
+    def _weight_change(self, model: Model) -> list[float]:
+        trained = ((name, p) for name, p in model.parameters.items() if p.requires_grad)
+        before, self._weights = self._weights, {k: thinned(gathered(p)) for k, p in trained}
+        changes = [
+            sketch(now - before[name])
+            for name, now in self._weights.items()
+            if name in before and now.shape == before[name].shape
+        ]
+        norms, *projections = zip(*changes or [(0, 0, 0)], strict=True)
+        return [rounded(each) for each in (math.hypot(*norms), *map(sum, projections))]
+
+    def _fetch(self, original: Original, fetcher: Any, indices: Any) -> Any:
+        """This runs in a loader's workers too, so each process has a file of its own."""
+        if "_bench_generators" not in vars(fetcher):
+            owners = [fetcher.dataset, fetcher.collate_fn]
+            fetcher._bench_generators = draws.generators_in(owners, depth=5)
+        before = draws.states(fetcher._bench_generators)
+        batch = original(fetcher, indices)
+        worker = getattr(torch.utils.data.get_worker_info(), "id", None)
+        for state in draws.drawn_from(before, draws.states(fetcher._bench_generators)):
+            rank, dataset = rank_and_workers()[0], _dataset_name(fetcher.dataset)
+            draw = Draw("loader", state, rank, worker, dataset)
+            _append(self._folder / f"draws-{os.getpid()}.jsonl", draw)
+        return batch
+
+
+def _draw_as_eager_code_does(inductor_config: Any) -> None:
+    """Inductor's own generator gives other dropout masks, which would hide every other effect."""
+    inductor_config.fallback_random = True
+
+
+def _append(file: Path, record: Any) -> None:
+    with file.open("a") as lines:
+        lines.write(json.dumps(vars(record), default=dataclasses.asdict) + "\n")
+
+
+def _dataset_name(dataset: Any) -> str:
+    """Tells the training data from the validation data, in every process alike."""
+    is_stream = isinstance(dataset, torch.utils.data.IterableDataset)
+    length = len(dataset) if hasattr(dataset, "__len__") and not is_stream else None
+    return f"{type(dataset).__name__} of {length}"
+
+
+def _fingerprints(inputs: torch.Tensor) -> list[int]:
+    values = torch.atleast_2d(inputs).flatten(1).cpu().double()
+    kept = torch.ones_like(values)
+    if not inputs.is_floating_point() and values.shape[1] > 2:  # either end may be padding
+        kept = ((values != values[:, :1]) & (values != values[:, -1:])).double()
+        values = (values * 12.9898).sin()
+    sums = (values * kept * weights_by_place(kept)).sum(1).nan_to_num()
+    return [hash(float(f"{each:.12g}")) for each in sums.tolist()]
+
+
+def _first_in_eval_mode(model: Model) -> str | None:
+    """The mode matters for dropout and batch norm, also where a module calls them as functions."""
+    for name, module in model.modules.items():
+        rates = (value for key, value in vars(module).items() if "drop" in key or key == "p")
+        drops = any(isinstance(rate, float) and rate > 0 for rate in rates)
+        if not module.training and (drops or getattr(module, "track_running_stats", False)):
+            return name
+    return None
+
+
+def _stale_cast(model: Model) -> str | None:
+    """Autocast keeps its copies of the weights until the outermost autocast region ends."""
+    is_in_a_region = torch.autocast_increment_nesting() > 1
+    torch.autocast_decrement_nesting()
+    matrices = [
+        (name, p)
+        for name, p in model.parameters.items()
+        if p.requires_grad and p.ndim == 2 and type(p.data) is torch.Tensor
+    ]
+    if not is_in_a_region or not matrices or not torch.is_autocast_cache_enabled():
+        return None
+    name, weight = matrices[-1]
+    ones = torch.ones(1, len(weight), device=weight.device)
+    with torch.enable_grad(), torch.autocast(weight.device.type):
+        return None if torch.equal(ones @ weight, ones @ weight.detach()) else name

@@ -1,0 +1,55 @@
+"""Finds running averages of a model's weights, in whatever object a script keeps them."""
+
+from collections.abc import Collection, Iterable
+from typing import Any
+
+import torch
+
+from bench.observer.patching import instances
+from bench.observer.sketch import rounded, thinned
+from bench.worker.tensors import is_sharded
+
+_NEAR = 0.5
+"""A copy of the weights is no further from their start than this share of their norm."""
+_SAME = 1e-6
+
+
+class Averages:
+    """Follows one parameter. An average of it lies near it, but is none of its earlier values,
+    as a frozen reference model or the best weights so far would be."""
+
+    def __init__(self, parameters: Iterable[Any]) -> None:
+        plain = [p for p in parameters if p.requires_grad and p.ndim > 1 and not is_sharded(p)]
+        self._parameter = plain[-1] if plain else None
+        self._history: list[torch.Tensor] = []
+
+    def note_weights(self) -> None:
+        if self._parameter is not None:
+            self._history.append(self._sample(self._parameter))
+
+    def progress(self, optimizers: Collection[Any]) -> list[float]:
+        """Returns how far each average has moved, as a share of how far the weights have."""
+        if (parameter := self._parameter) is None or not self._history:
+            return []
+        states = (state for each in optimizers for state in each.state.values())
+        known = {id(each) for state in states if isinstance(state, dict) for each in state.values()}
+        start, now = self._history[0], self._sample(parameter)
+        history, way = torch.stack([*self._history, now]), float((now - start).norm())
+        found = set()
+        for tensor in instances(torch.Tensor):
+            is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and not tensor.is_nested
+            if not is_plain or tensor.shape != parameter.shape or id(tensor) in known:
+                continue
+            if not tensor.is_floating_point() or tensor.is_meta or tensor.is_sparse:
+                continue
+            values = self._sample(tensor)
+            moved = float((values - start).norm())
+            distances = (history.to(tensor.dtype).float() - values).norm(dim=1)
+            is_a_copy = float(distances.min()) <= _SAME * way
+            if way and not is_a_copy and moved <= min(way, _NEAR * float(start.norm())):
+                found.add(rounded(moved / way))
+        return sorted(found)
+
+    @staticmethod
+    def _sample(tensor: torch.Tensor) -> torch.Tensor:
+        return thinned(tensor)[:1024].cpu()

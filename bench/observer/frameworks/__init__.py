@@ -1,0 +1,1 @@
+"""What the observer has to know of particular libraries. None is imported unless a script does."""

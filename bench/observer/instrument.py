@@ -1,0 +1,37 @@
+"""The moments of a training loop at which an instrument can look at a script, or change it."""
+
+import weakref
+from typing import Any
+
+from bench.observer.batches import Epoch
+from bench.observer.updates import Update
+
+
+class Instrument:
+    """This one does nothing, as a timed launch requires."""
+
+    def __init__(self) -> None:
+        self.optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
+
+    def prepare(self, model: Any = None) -> None:
+        """A framework calls this with the model, if it is about to hide the weights."""
+
+    def next_rows(self, epoch: Epoch, iterator: Any) -> Any:
+        """Returns the rows of a loader's next batch, or None to leave them to its sampler."""
+
+    def before_draw(self) -> None: ...
+
+    def after_draw(self, epoch: Epoch) -> None: ...
+
+    def before_backward(self, tensors: Any, epoch: Epoch | None) -> Any:
+        """Returns what is to be differentiated in place of `tensors`."""
+        return tensors
+
+    def after_backward(self) -> None: ...
+
+    def before_update(self, update: Update) -> None:
+        """Nested optimizers call this more than once. The last call sees the final gradient."""
+
+    def after_update(self, update: Update) -> None: ...
+
+    def end_step(self, epoch: Epoch | None) -> None: ...

@@ -1,0 +1,211 @@
+"""The gradients that the optimizers received, in one script and in two aligned ones."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from bench import units
+from bench.parity import phrases
+from bench.parity.checks import clipping, data, randomness, rounding, update
+from bench.parity.checks.explanations import Disagreement, inputs_differ, other_inputs
+from bench.parity.evidence import Evidence, Pair
+from bench.parity.findings import Cause, Finding, Measured, NotChecked, doubt, real_causes
+from bench.parity.in_step import follow, is_all_fp32
+from bench.parity.norms import FP32_TOLERANCE, OTHER_ROUNDING_TOLERANCE
+from bench.parity.obstacles import Obstacle, obstacles
+from bench.parity.sketches import distance, length
+
+_CHANGE_THE_GRADIENT = {"model", "trainable_parameters", "gradient_sync", "global_batch"}
+_CHANGE_LATER_STEPS = {"optimizer", "learning_rate", "stale_gradients"}
+_LATER_TOLERANCE = 0.02
+"""After an update, rounding has moved the weights apart, and an activation may flip."""
+_GROWTH = 50
+"""In a sensitive model, a deviation grows by up to this factor in a step without any fault."""
+
+
+class _Agreement(NamedTuple):
+    steps: int
+    deviation: float
+    """The largest relative distance between two gradients."""
+    cause: Cause | None
+
+
+def not_finite(arm: Evidence) -> Cause | None:
+    # The last aligned step's loss was enlarged, so an overflow there is the probe's doing.
+    aligned = arm.probes[-1].steps[:-1] if arm.seen.steps else []
+    series = (
+        [(each.loss + each.gradient_norm, each.skipped) for each in aligned],
+        [(each.loss + each.gradient[0], each.skipped) for each in arm.as_written.steps],
+    )
+    for steps in series:
+        for number, (total, is_skipped) in enumerate(steps, 1):
+            if not math.isfinite(total) and not is_skipped:
+                text = f"The loss or the gradient of {arm.label} is not finite in step {number}."
+                text += " Look for a division by zero or an overflow."
+                return Cause("unexplained", text, step=number, is_fatal=True)
+    return None
+
+
+def none_received(arm: Evidence) -> Cause | None:
+    if not arm.seen.steps or any(length(step.gradients) for step in arm.seen.steps):
+        return None
+    return Cause(
+        "optimizer",
+        f"The optimizer of {arm.label} receives no gradient, so it learns nothing. Check that "
+        "zero_grad() does not come between backward() and step().",
+        step=1,
+        is_fatal=True,
+    )
+
+
+def replicas_apart(arm: Evidence) -> Cause | None:
+    step = arm.seen.gradients_apart_at or arm.as_written.gradients_apart_at
+    if step or False in (arm.replicas_agree, *(probe.replicas_agree for probe in arm.probes)):
+        return Cause(
+            "gradient_sync",
+            f"The ranks of {arm.label} step on different gradients"
+            f"{f' from step {step} on' if step else ''}, so their weights drift apart. Check that "
+            "the wrapped model is the one that is called, and that the last micro-batch of a step "
+            "is not under no_sync().",
+            step=step,
+            is_fatal=True,
+            only_explains=not step,
+        )
+    if arm.seen.starts_apart:
+        return Cause(
+            "initial_weights",
+            f"The ranks of {arm.label} start from different weights. Seed them alike, or broadcast "
+            "the first rank's.",
+        )
+    return None
+
+
+def never_cleared(arm: Evidence) -> Cause | None:
+    for number, step in enumerate(arm.seen.steps, 1):
+        if step.stale:
+            text = f"{arm.label} does not clear the gradients of {phrases.parameters(step.stale)} "
+            text += "between steps, so they add up. Call zero_grad() after each step."
+            return Cause("stale_gradients", text, step.stale[0], number)
+    return None
+
+
+def aligned_steps(pair: Pair, found: Sequence[Finding]) -> Iterator[Finding]:
+    known = real_causes(found)
+    kinds = {cause.kind for cause in known}
+    if kinds & _CHANGE_THE_GRADIENT or (
+        "train_mode" in kinds and pair.x.batch_norm != pair.y.batch_norm
+    ):
+        return
+    is_rounded = pair.ran_as_written and not is_all_fp32(pair)
+    rounded = [*rounding.own_precision(pair)] if is_rounded else []
+    fault_by_layer = next(iter(real_causes(rounded)), None)
+    # In 16 bits only that step can judge the gradients' directions.
+    is_judged = not pair.exact and any(isinstance(each, Cause | Measured) for each in rounded)
+    agreement = _compare(pair, bool(kinds & _CHANGE_LATER_STEPS), is_judged)
+    if fault_by_layer and not (agreement.cause and pair.exact):
+        agreement = agreement._replace(cause=fault_by_layer)
+    doubts = _doubts(pair, agreement, bool(known))
+    if not doubts and not agreement.cause:
+        doubts = [each for each in rounded if isinstance(each, NotChecked) and each.is_a_doubt]
+    if doubts:
+        if not (pair.ran_as_written and follow(pair).is_proof):
+            yield from doubts
+        return
+    if agreement.cause and not _may_follow(agreement.cause, known):
+        yield agreement.cause
+    if not agreement.cause:
+        yield from rounded
+    if pair.exact:
+        yield Measured(agreement.steps, agreement.deviation)
+    else:
+        yield Measured(agreement.steps, None, None if is_judged else agreement.deviation)
+
+
+def _compare(pair: Pair, only_first_step: bool, skips_directions: bool) -> _Agreement:
+    """`only_first_step` is for scripts that are known to update their weights differently."""
+    figures = (arm.probes[-1].steps for arm in pair.arms)
+    compared, deviation = 0, 0.0
+    for index, (first, second) in enumerate(zip(*figures, strict=False)):
+        if first.skipped or second.skipped or (index and only_first_step):
+            break
+        tolerance = OTHER_ROUNDING_TOLERANCE
+        if pair.exact:
+            later = min(max(_LATER_TOLERANCE, _GROWTH * deviation), tolerance)
+            tolerance = later if index else FP32_TOLERANCE
+        x, y = pair.x.steps[index], pair.y.steps[index]
+        apart = distance(x.gradients, y.gradients)
+        compared, deviation = index + 1, max(apart, deviation)
+        if not apart <= tolerance:
+            if first.samples and second.samples and first.samples != second.samples:
+                return _Agreement(compared, deviation, data.other_aligned_batch(pair, index))
+            if skips_directions:
+                continue
+            step = Disagreement(pair, compared, x, y, (first.loss, second.loss), tolerance)
+            return _Agreement(compared, deviation, step.explain())
+        is_blurred = skips_directions and not index and rounding.can_underflow(pair)
+        tolerance = max(_LATER_TOLERANCE, tolerance)
+        if not is_blurred and (cause := update.in_aligned_step(pair, index, tolerance)):
+            return _Agreement(compared, deviation, cause)
+    last = clipping.other_limit(pair) if clipping.limits_differ(pair) else _other_values(pair)
+    return _Agreement(compared, deviation, last)
+
+
+def _other_values(pair: Pair) -> Cause | None:
+    """A normalisation layer can hide inputs of another scale from the gradient."""
+    steps = [*zip(pair.x.steps, pair.y.steps, strict=False)]
+    if pair.exact and all(x.inputs[0] == y.inputs[0] and inputs_differ(x, y) for x, y in steps):
+        return other_inputs(pair, 0, 0)
+    return None
+
+
+def _may_follow(cause: Cause, known: list[Cause]) -> bool:
+    if cause.kind == "unexplained" or any(each.is_fatal for each in known):
+        return bool(known)
+    if cause.kind in ("layer", "backward", "precision"):
+        is_later = (cause.step or 1) > 1
+        return any(is_later or each.kind == "precision" for each in known)
+    if cause.kind != "optimizer":
+        return False
+    rates = (each.step or 0 for each in known if each.kind == "learning_rate")
+    has_another_rate = any(step <= (cause.step or 0) for step in rates)
+    return has_another_rate or any(each.kind == "precision" for each in known)
+
+
+def _doubts(pair: Pair, agreement: _Agreement, differ_anyway: bool) -> list[NotChecked]:
+    """Says why the comparison of the gradients proves nothing, if that is so."""
+    found = [*obstacles(pair)]
+    reasons = [each.text for each in found]
+    if cause := agreement.cause:
+        unaligned = (
+            "the gradients differ, but perhaps only because the scripts draw random numbers, store "
+            f"their rows or name their parameters differently. {cause.text}"
+        )
+        reasons = [] if _is_safe_to_name(cause, pair, found) else reasons or [unaligned]
+    elif agreement.steps < 2 and not differ_anyway:
+        reasons = reasons or [
+            f"the probe could compare only {units.count(agreement.steps, 'step')}"
+        ]
+    else:
+        reasons = [each.text for each in found if each.name in ("sharded_rows", "resumed")]
+    return [doubt("gradients", each) for each in reasons]
+
+
+def _is_safe_to_name(cause: Cause, pair: Pair, found: list[Obstacle]) -> bool:
+    """Whether a disagreement is the scripts' own, and not due to what the probe could not align."""
+    x, y = both = pair.x, pair.y
+    by_loader = all(seen.counts_samples is not False and not seen.samples_per_pass for seen in both)
+    if cause.kind == "global_batch" and by_loader:
+        return True
+    if cause.kind == "samples" and any(each.rows and each.rows.search_gave_up for each in both):
+        return False
+    rows_only = all(each.name in ("no_loader", "iterable") for each in found)
+    same_inputs = all(
+        p.inputs[0] and math.isclose(p.inputs[2], q.inputs[2], rel_tol=1e-6)
+        for p, q in zip(x.steps, y.steps, strict=False)
+    )
+    if found and not (rows_only and same_inputs):
+        return False
+    if cause.kind in ("unexplained", "samples", "model", "layer") and randomness.may_explain(pair):
+        return False
+    guessed = x.matched_by_order or y.matched_by_order
+    return not (guessed and cause.kind in ("unexplained", "model", "layer", "backward"))

@@ -1,0 +1,108 @@
+"""What the observer notes of a script that runs as it was written. docs/parity.md has the method.
+
+`AsWritten` and its parts are stored with each run, so a field of theirs is never renamed.
+"""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+Source = Literal["loader", "loop", "model", "backward"]
+"""Where random numbers were drawn: for a batch, between that and the model, or in either pass."""
+BETWEEN = " before "
+"""Joins a module to the next part that it calls, to name what it computes between its parts."""
+
+
+@dataclass
+class Draw:
+    source: Source
+    state: str
+    """A digest of the generator before the draw. Equal digests give equal numbers."""
+    rank: int = 0
+    worker: int | None = None
+    dataset: str | None = None
+
+
+@dataclass
+class StepDetail:
+    """One line of a rank's file. It is too large to store, so `AsWrittenStep` sums it up."""
+
+    passes: int = 0
+    rows: list[int] = field(default_factory=list)
+    """A fingerprint of each row that the model was given."""
+    dataset: str | None = None
+    draws: list[Draw] = field(default_factory=list)
+    in_eval_mode: str | None = None
+    """The first module that has a training mode of its own, and is not in it."""
+    learning_rates: list[float] = field(default_factory=list)
+    counter: int | None = None
+    """How many steps the optimizer had counted before this one."""
+    activations: dict[str, float] = field(default_factory=dict)
+    """The norm of each module's input and output, in the order in which they were computed."""
+    gradients: dict[str, list[float]] = field(default_factory=dict)
+    change: list[float] = field(default_factory=list)
+    """A sketch of how the weights have changed since the step before."""
+    buffers: dict[str, list[float]] = field(default_factory=dict)
+    """Sketches of how the buffers have changed since the start, for those that have."""
+    averages: list[float] | None = None
+    """How far each running average of the weights has come, as a share of the weights' own way."""
+    recomputed: str | None = None
+    """The first module that the backward pass called again."""
+    stale_cast: str | None = None
+    """A parameter of which autocast served an outdated copy."""
+    compiled: bool = False
+
+
+@dataclass
+class AsWrittenStep:
+    """One step of all ranks. The fields that `StepDetail` has too mean the same."""
+
+    loss: float
+    samples: int
+    skipped: bool
+    passes: int
+    learning_rates: list[float]
+    gradient: list[float]
+    change: list[float]
+    buffers: list[float]
+    inputs: int | None = None
+    """A digest of the rows that does not depend on their order. None if they were not seen."""
+    rows: int = 0
+    new_rows: int = 0
+    """How many of the rows no earlier step had."""
+    draws: str = ""
+    """A digest of the random draws, or nothing if the step made none."""
+    model_draws: bool = False
+    in_eval_mode: str | None = None
+    counter: int | None = None
+    averages: list[float] | None = None
+
+
+@dataclass
+class SharedDraws:
+    among: Literal["ranks", "workers", "steps"]
+    source: Source
+    step: int | None = None
+
+
+@dataclass
+class Departure:
+    """A place at which a step is no longer the first script's."""
+
+    step: int
+    part: Literal["activations", "gradients", "buffers"]
+    where: str
+
+
+@dataclass
+class AsWritten:
+    steps: list[AsWrittenStep]
+    ended_by_itself: bool = False
+    compiled: bool = False
+    draws_in: list[Source] = field(default_factory=list)
+    """The sources that drew random numbers in most steps."""
+    shared_draws: list[SharedDraws] = field(default_factory=list)
+    recomputed: str | None = None
+    stale_cast: str | None = None
+    gradients_apart_at: int | None = None
+    """The first step in which the ranks' optimizers received different gradients."""
+    departures: list[Departure] = field(default_factory=list)

@@ -1,0 +1,82 @@
+"""Launches the test scripts for real, and records their evidence for test_recorded.py.
+
+python -m tests.parity.record [GROUP ...]
+
+Run it after a change to what the observer notes. All groups together take about half an hour.
+"""
+
+import json
+import lzma
+import shlex
+import sys
+import tempfile
+from dataclasses import fields
+from pathlib import Path
+
+from pydantic import TypeAdapter
+
+from bench.analysis.parity import evidence
+from bench.experiment.check import check
+from bench.parity.evidence import Evidence
+from bench.planning.request import RunOptions
+from bench.store.schema import Probe
+from tests.commands import ROOT
+from tests.scripts.variants import FLAWS, HONEST, written
+
+FOLDER = Path(__file__).parent / "recorded"
+CASES = ROOT.parent / "shared/cases"
+SMOLLM = ["old", "eager", "fp32", "scale", "rope", "gelu", "epsilon"]
+_PROBES = TypeAdapter(list[Probe], config={"ser_json_inf_nan": "constants"})
+_LEFT_OUT = {"probes", "timed", "summary", "processors", "initial_weights"}
+
+
+def load(group):
+    arms = json.loads(lzma.decompress((FOLDER / f"{group}.json.xz").read_bytes()))
+    return {
+        arm["label"]: Evidence(**arm | {"probes": _PROBES.validate_python(arm["probes"])})
+        for arm in arms
+    }
+
+
+def record(group, commands, steps, folder=FOLDER):
+    """`commands` are by label, and the first is the baseline."""
+    stacks = [f'script:run="{command}",label={label}' for label, command in commands.items()]
+    found = check(RunOptions(stacks=stacks, overrides=[f"max_steps={steps}"], budget="1h"))
+    arms = []
+    for run in (found[0].examples[0], *(each.examples[1] for each in found)):
+        assert not run.error, run.error
+        own = evidence(run)
+        own.seen.python = None  # a path of the machine that recorded it
+        kept = {f.name: getattr(own, f.name) for f in fields(own) if f.name not in _LEFT_OUT}
+        probes = json.loads(_PROBES.dump_json(list(own.probes)))
+        arms.append(kept | {"completed": True, "probes": probes})
+    (folder / f"{group}.json.xz").write_bytes(lzma.compress(json.dumps(arms).encode()))
+
+
+def pair_in(folder, ranks=(1, 1)):
+    commands = {}
+    for name, count in zip("ab", ranks, strict=True):
+        launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={count}"]
+        words = [sys.executable, *(launcher if count > 1 else ()), str(folder / f"{name}.py")]
+        commands[name] = shlex.join(words)
+    return commands
+
+
+def main(wanted):
+    for template in (each for each in FLAWS if not wanted or each in wanted):
+        with tempfile.TemporaryDirectory() as folder:
+            changes = {"old": [], **FLAWS[template], **HONEST[template]}
+            commands = {
+                name: written(Path(folder), template, name, changes[name]) for name in changes
+            }
+            record(template, commands, steps=36)
+    for name, case in json.loads((CASES / "expected.json").read_text()).items():
+        if not name.startswith("slow_") and (not wanted or {name, "cases"} & set(wanted)):
+            record(name, pair_in(CASES / name, case.get("ranks", (1, 1))), steps=80)
+    if not wanted or "smollm" in wanted:
+        script = [sys.executable, str(Path(__file__).with_name("smollm.py"))]
+        record("smollm", {name: shlex.join([*script, name]) for name in SMOLLM}, steps=5)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
