@@ -224,7 +224,7 @@ class ScriptArm(PlannedArm):
         steps = max(ALIGNED_STEPS, min(reach.steps, self.limits.get("max_steps", reach.steps)))
         launch = self._launch(experiment, "as written", config, {}, steps, 1)
         run = AsWrittenRun(launch, experiment.nvml, reach.seconds)
-        drive([run], steps, experiment.display)
+        drive([run], 1, experiment.display)
         return run
 
 

@@ -1,5 +1,6 @@
 """The two launches that give the evidence of a script's work."""
 
+import math
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -14,6 +15,7 @@ from bench.wire.messages import Train
 from bench.wire.observed import ALIGNED_STEPS
 
 _NEXT_EPOCH_SECONDS = 10.0
+_LAST_STEP_SECONDS = 3.0
 _LEFTOVER_STEPS = 8
 """A loader's workers may have prepared batches for this many more steps."""
 
@@ -49,25 +51,29 @@ class AlignedRun(ProbeRun):
 
 
 class AsWrittenRun(ProbeRun):
-    """It ends when its time is over, even in the middle of a step or of an evaluation."""
-
-    saves_checkpoints = False
+    """It ends after the step in which its time is over. Give it one step in each turn."""
 
     def __init__(self, launch: ScriptLaunch, nvml: Nvml | None, seconds: float) -> None:
         super().__init__(launch, Path(launch.config.folder), nvml, lockstep=False)
         self.is_out_of_time = False
-        self._seconds_allowed, self._deadline = seconds, float("inf")
+        """Whether it was ended within a step, such as one that begins with a long evaluation."""
+        self._seconds_allowed, self._deadline = seconds, math.inf
+        self._may_interrupt = False
 
     def train(self, steps: int, tick: Tick) -> None:
-        self._deadline = time.monotonic() + self._seconds_allowed
+        self._deadline = min(self._deadline, time.monotonic() + self._seconds_allowed)
+        # A script that can really write must not be ended halfway through a checkpoint.
+        is_harmless = not self._launch.protection.writable
+        self._may_interrupt = is_harmless and self.steps_done >= ALIGNED_STEPS
         super().train(steps, tick)
-        self._deadline = float("inf")
+        self._may_interrupt = False
+        if self.steps_done >= ALIGNED_STEPS and time.monotonic() > self._deadline:
+            self.last_step = 0
 
     def watch(self) -> None:
         super().watch()
-        is_late = self.status == "running" and time.monotonic() > self._deadline
-        if is_late and (self._has_ended or self.progress().steps >= ALIGNED_STEPS):
-            self.is_out_of_time = True
+        if self._may_interrupt and time.monotonic() > self._deadline + _LAST_STEP_SECONDS:
+            self.is_out_of_time, self._may_interrupt = True, False
             raise RankFailed("its time was over")
 
     def finish(self, tick: Tick) -> None:

@@ -70,8 +70,8 @@ def main(wanted):
                 name: written(Path(folder), template, name, changes[name]) for name in changes
             }
             record(template, commands, steps=36)
-    for name, case in json.loads((CASES / "expected.json").read_text()).items():
-        if not name.startswith("slow_") and (not wanted or {name, "cases"} & set(wanted)):
+    for name, case in json.loads((FOLDER / "expected.json").read_text()).items():
+        if not wanted or {name, "cases"} & set(wanted):
             record(name, pair_in(CASES / name, case.get("ranks", (1, 1))), steps=80)
     if not wanted or "smollm" in wanted:
         script = [sys.executable, str(Path(__file__).with_name("smollm.py"))]

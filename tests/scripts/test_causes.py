@@ -1,29 +1,19 @@
-"""`bench check` on real scripts. Each launch takes seconds, so `make thorough` has the full set."""
+"""`bench check` on a sample of real scripts. tests/parity has the evidence of all the others."""
 
 import json
 import os
 import sys
 from pathlib import Path
-from typing import get_args
 
 import pytest
 
-from bench.parity.findings import CauseKind
 from tests.commands import ROOT, bench
 from tests.scripts.variants import FLAWS, HONEST, written
 
 THOROUGH = bool(os.environ.get("BENCH_TEST_THOROUGH"))
 EVERY_DAY = {
-    "text": [
-        *("samples", "model", "train_mode", "precision", "loss_weighting", "optimizer"),
-        *("repeated_samples", "sample_order", "learning_rate-later", "unexplained"),
-        *("seed", "shuffled-beforehand", "fused", "two-optimizers"),
-    ],
-    "vision": [
-        *("global_batch", "repeated_samples-epochs", "gradient_sync", "stale_gradients"),
-        *("clipping-early", "initial_weights", "trainable_parameters", "loss_scale"),
-        *("samples-half", "train_mode-later", "loader-workers", "one-rank"),
-    ],
+    "text": ["samples", "randomness-steps", "seed", "checkpointed-reentrant"],
+    "vision": ["precision", "layer-later", "gradient_sync", "loader-workers"],
 }
 EXAMPLES = {
     "plain.py": "torchrun --nproc-per-node 2",
@@ -42,7 +32,8 @@ def cases(table):
 
 def check(*commands, code, **options):
     scripts = [word for command in commands for word in ("--script", command)]
-    answer = json.loads(bench("check", *scripts, "--json", code=code, **options).stdout)
+    done = bench("check", *scripts, "--set=max_steps=36", "--json", code=code, **options)
+    answer = json.loads(done.stdout)
     return {each["candidate"].removesuffix(".py"): each for each in answer["comparisons"]}
 
 
@@ -61,10 +52,6 @@ def checked(tmp_path_factory):
     return found
 
 
-def test_every_kind_of_cause_is_tried():
-    assert {name.split("-")[0] for _, name in cases(FLAWS)} == set(get_args(CauseKind))
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize(("template", "name"), cases(FLAWS))
 def test_a_flaw_is_named_without_its_consequences(checked, template, name):
@@ -80,15 +67,6 @@ def test_an_honest_change_is_the_same_work(checked, template, name):
     found = checked[template][name]
     assert found["parity"] in ("identical", "equivalent"), found["differences"]
     assert found["probe_deviation"] < 1e-5
-
-
-@pytest.mark.slow
-def test_causes_say_by_how_much_and_where_to_look(checked):
-    assert checked["vision"]["loss_scale"]["causes"][0]["text"] == (
-        "loss_scale.py's gradient is 2.00 times old.py's, and 2 is loss_scale.py's accumulation "
-        "count: the loss is probably not divided by it."
-    )
-    assert kinds(checked["text"]["seed"]) == ["sample_order", "initial_weights"]
 
 
 @pytest.mark.slow

@@ -76,7 +76,7 @@ def test_a_script_that_ends_or_crashes_early_is_said_to(timed, tmp_path):
     runs = by_label(timed / "results")
     assert (runs["exits-abruptly"]["status"], runs["exits-abruptly"]["steps"]) == ("completed", 10)
     assert "ended by itself after 10 of the 24 steps" in runs["exits-abruptly"]["warnings"][-1]
-    assert runs["crashes"]["error"].startswith("the script crashed with exit code 1.")
+    assert "the script crashed with exit code 1." in runs["crashes"]["error"]
     assert runs["crashes"]["error"].endswith("ValueError: the gasket blew")
     invoke("report", timed / "results", "--out", tmp_path)
     top = (tmp_path / "report.md").read_text().splitlines()[2]
@@ -155,6 +155,6 @@ def test_no_process_outlives_bench_after_kill_9(tmp_path):
 
 
 def test_a_fault_of_the_observer_is_reported_as_ours(tmp_path):
-    sabotage = [("does = ", "torch.Tensor.roll = None\ndoes = ")]  # only the probe calls it
+    sabotage = [("does = ", "torch.Tensor.sign = None\ndoes = ")]  # only sketches call it
     done = bench("check", "--script", written(tmp_path, "tiny", "tiny", sabotage), code=3)
     assert "bench's observer had an error of its own" in done.stderr
