@@ -281,7 +281,7 @@ class Aligned(Instrument):
 
     def _note_groups(self, update: Update) -> list[str]:
         """Returns the names of the parameters that the optimizer has."""
-        indices = {}
+        indices: dict[int, int] = {}
         for number, (group, members) in enumerate(update.groups()):
             indices |= dict.fromkeys(map(id, members), self._note_group(update, number, group))
         if indices.keys() - {id(p) for each in self._named.values() for p in each.parameters}:

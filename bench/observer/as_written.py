@@ -172,7 +172,7 @@ class Recorder(Instrument):
             for name, now in self._weights.items()
             if name in before and now.shape == before[name].shape
         ]
-        norms, *projections = zip(*changes or [(0, 0, 0)], strict=True)
+        norms, *projections = zip(*changes or [[0.0, 0.0, 0.0]], strict=True)
         return [rounded(each) for each in (math.hypot(*norms), *map(sum, projections))]
 
     def _fetch(self, original: Original, fetcher: Any, indices: Any) -> Any:

@@ -26,4 +26,5 @@ def apart(distance: float) -> str:
 
 
 def module(name: str) -> str:
-    return name or "the model"
+    """A number alone, as in a `Sequential`, would not read as a name."""
+    return f"module {name}" if name.isdecimal() else name or "the model"

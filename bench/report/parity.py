@@ -32,6 +32,9 @@ def parity_line(comparison: Comparison) -> str:
 def compared(parity: Parity) -> str:
     """Says in one sentence what was compared, for how many steps, and what was not."""
     measured, parts = parity.measured, []
+    if parity.level == "different":  # how closely they agreed until then would only mislead
+        unsaid = ("probe_deviation", "own_precision_deviation", "as_written_deviation")
+        measured = replace(measured, **dict.fromkeys(unsaid))
     if steps := measured.as_written_steps:
         deviation = measured.as_written_deviation
         if measured.loss_drift is not None:

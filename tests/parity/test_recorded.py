@@ -96,7 +96,7 @@ def test_rounding_in_a_pretrained_bf16_model_is_measured_and_passes(name):
     [
         ("eval_left_on_at_step_20", "b", "3", 21),
         ("hand_schedule", "b", None, 12),
-        ("bn_momentum", "b", "1.running_var", 1),
+        ("bn_momentum", "b", "1.running_mean", 1),
         ("wrong_backward", "b", "3.bias", 1),
         ("labels_shifted_twice", "b", "labels", 1),
         ("vision", "layer-later", "loss", 17),

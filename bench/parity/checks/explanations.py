@@ -26,7 +26,7 @@ _FUNCTIONS = re.compile(r".*Loss$|Dropout|Identity$|Flatten$")
 class _SameTerms(NamedTuple):
     """Which figures agree in the calls of the loss function. Without any, outputs are suspect."""
 
-    count: bool = True
+    targets: bool = True
     loss: bool = False
     outputs: bool = False
     labels: bool = True
@@ -35,7 +35,7 @@ class _SameTerms(NamedTuple):
 class _Suspect(NamedTuple):
     arm: Evidence
     name: str
-    count: int
+    number: int
     is_too_long: bool
 
 
@@ -98,7 +98,7 @@ class Disagreement:
                 return layer.other_output(pair, *found)
             if self.number == 1 and layer.gaps(pair) is None and (cause := self._other_layers()):
                 return cause
-        if not same.count or (same.outputs and not same.labels):
+        if not same.targets or (same.outputs and not same.labels):
             return self._other_labels(first[0], second[0])
         unreduced = pair.x.unreduced_loss or pair.y.unreduced_loss
         weighs = unreduced or any(map(_is_mean_of_means, (x, y), self.losses))
@@ -228,7 +228,7 @@ def scaled_gradient(
             "number of ranks": "the ranks' gradients are probably summed, not averaged",
         }
         fix = ", or else ".join(fixes[name] for name in names)
-    what = f"{first.count} is {first.arm.label}'s {' and also its '.join(names)}"
+    what = f"{first.number} is {first.arm.label}'s {' and also its '.join(names)}"
     return Cause("loss_scale", f"{finding}, and {what}: {fix}.", "loss", step=1)
 
 

@@ -167,7 +167,7 @@ def _in_the_gradient(pair: Pair, parting: Parting, until: str) -> Cause:
     if place := _departure(pair, number, "activations"):
         name, is_between, part = place.partition(BETWEEN)
         what = (
-            f"what {phrases.module(name)} gives {part}" if is_between else f"the output of {name}"
+            f"what {phrases.module(name)} gives {part}" if is_between else f"the output of {phrases.module(name)}"
         )
         hint = layer.settings_of(pair, name, bool(is_between))
         text = (

@@ -79,7 +79,7 @@ def settings_of(pair: Pair, name: str, is_between: bool = False) -> str:
             whose = {"attention": "In attention,", "config": "In the configuration,"}
             return f"{whose.get(owner, 'Its')} {'; '.join(own[:3])}."
     buffers = (each for each in _related_buffers(pair) if each.module == name)
-    return next((f"Its {each.worded(pair)}." for each in buffers), "Compare its code.")
+    return next((f"In it, {each.worded(pair)}." for each in buffers), "Compare its code.")
 
 
 def other_loss_setting(pair: Pair) -> Cause | None:
@@ -101,7 +101,7 @@ def constants(pair: Pair, found: Sequence[Finding]) -> Iterator[Cause]:
         return
     epsilons = (e for e in differing_settings(pair) if e.key == "eps" and e.module != "config")
     for each in (*epsilons, *_related_buffers(pair))[:1]:
-        text = f"{phrases.module(each.module)} computes something else: its {each.worded(pair)}."
+        text = f"In {phrases.module(each.module)}, {each.worded(pair)}."
         yield Cause("layer", text, each.module or None, step=1)
 
 
@@ -133,7 +133,7 @@ def _related_buffers(pair: Pair) -> Iterator[Setting]:
         is_near = all(p * q > 0 or p == q for p, q in values) and len(values) > 1
         if is_near and _relative(x, y) > 0.01 and min(abs(x), abs(y)) > 1e-12 and abs(x) < 1e4:
             module, _, key = name.rpartition(".")
-            yield Setting(module, f"buffer {key} has a value that", f"{x:.4g}", f"{y:.4g}")
+            yield Setting(module, f"a value of the buffer {key}", f"{x:.4g}", f"{y:.4g}")
 
 
 def _relative(x: float, y: float) -> float:

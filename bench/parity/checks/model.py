@@ -24,8 +24,9 @@ def left_in_eval(arm: Evidence) -> Cause | None:
     # A script that freezes a few layers on purpose has the others go on drawing their masks.
     for number, step in enumerate(steps, 1):
         if steps[0].in_eval_mode is None and step.in_eval_mode and not step.model_draws:
-            text = f"From step {number}, {arm.label} trains with {step.in_eval_mode} in evaluation"
-            return Cause("train_mode", f"{text} mode. {_CALL_TRAIN}", step.in_eval_mode, number)
+            name = phrases.module(step.in_eval_mode)
+            text = f"From step {number}, {arm.label} trains with {name} in evaluation mode."
+            return Cause("train_mode", f"{text} {_CALL_TRAIN}", step.in_eval_mode, number)
     if number := arm.left_in_eval_at or 0:
         text = f"From step {number}, {arm.label} trains in evaluation mode. {_CALL_TRAIN}"
         return Cause("train_mode", text, step=number)

@@ -64,7 +64,8 @@ def buffers(pair: Pair, found: Sequence[Finding]) -> Iterator[Cause]:
             return
     for each in layer.differing_settings(pair):
         if each.key in ("momentum", "track_running_stats") and each.module != "config":
-            text = f"{each.module} keeps other running statistics: its {each.worded(pair)}."
+            text = f"The running statistics of {phrases.module(each.module)} differ: "
+            text += f"its {each.worded(pair)}."
             yield Cause("state", text, each.module, step=1)
             return
 
