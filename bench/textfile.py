@@ -88,6 +88,14 @@ def parse_json(text: str, where: object) -> Any:
         ) from None
 
 
+def checked_text(value: Any, name: str) -> str:
+    """Return a field of a row of data, or raise ValueError if a tokenizer could not take it."""
+    if not isinstance(value, str):
+        raise ValueError(f"{name} is {value!r:.40}, not text")
+    value.encode()  # refuses lone surrogates here, not deep inside the tokenizer
+    return value
+
+
 def parquet_rows(data: bytes, path: Path) -> Iterator[Any]:
     import pyarrow
     import pyarrow.parquet

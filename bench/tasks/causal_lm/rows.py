@@ -8,7 +8,7 @@ from typing import Any
 
 from bench.errors import BenchError
 from bench.tasks.squad import sources as squad
-from bench.textfile import as_text, open_bytes, parquet_rows, parse_json
+from bench.textfile import as_text, checked_text, open_bytes, parquet_rows, parse_json
 
 NO_ANSWER = "The passage does not say."
 _FORMS = "Give each row `messages`, or `prompt` and `completion`, or `text`."
@@ -86,7 +86,7 @@ def _row(value: Any, place: str) -> Row:
             len(prompt),
         )
     elif "text" in given:
-        if not _text(given["text"], "text").strip():
+        if not checked_text(given["text"], "its text").strip():
             raise ValueError("its text is empty")
         return Row(place, [], given["text"])
     elif "prompt" in given:
@@ -105,7 +105,7 @@ def _row(value: Any, place: str) -> Row:
 
 def _messages(value: Any, key: str, role_of_text: str) -> list[Message]:
     if role_of_text and isinstance(value, str):
-        return [{"role": role_of_text, "content": _text(value, key)}]
+        return [{"role": role_of_text, "content": checked_text(value, f"its {key}")}]
     if not isinstance(value, list) or not value:
         raise ValueError(f"its {key} is {value!r:.40}, not a list of messages")
     found = []
@@ -116,12 +116,6 @@ def _messages(value: Any, key: str, role_of_text: str) -> list[Message]:
             raise ValueError(f"message {number} needs a role, one of {', '.join(_ROLES)}{other}")
         given = {name: each for name, each in message.items() if each is not None}
         content = given.get("content", "" if "tool_calls" in given else None)
-        found.append(given | {"content": _text(content, f"content in message {number}")})
+        given["content"] = checked_text(content, f"its content in message {number}")
+        found.append(given)
     return found
-
-
-def _text(value: Any, name: str) -> str:
-    if not isinstance(value, str):
-        raise ValueError(f"its {name} is {value!r:.40}, not text")
-    value.encode()  # refuses lone surrogates here, not deep inside the tokenizer
-    return value

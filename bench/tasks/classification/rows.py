@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from bench.errors import BenchError, explain_os_errors, suggest
 from bench.tasks.classification.table import Table, read_table
+from bench.textfile import checked_text
 
 COLUMN_KEYS = ("text_column", "text_pair_column", "label_column")
 _PAIRS = [("sentence1", "sentence2"), ("premise", "hypothesis"), ("question1", "question2")]
@@ -58,9 +59,9 @@ def _read(path: Path, wanted: tuple[str, ...], _version: object) -> list[Row]:
     found = []
     for number, cells in enumerate(table.rows[skipped:], 1 + skipped):
         try:
-            if not _text(cells[text]).strip():  # such as a spreadsheet's row of totals
+            if not checked_text(cells[text], "the text").strip():  # as in a row of totals
                 raise ValueError("it has no text")
-            second = None if pair is None else _text(cells[pair])
+            second = None if pair is None else checked_text(cells[pair], "the text")
             found.append(Row(cells[text], second, _label(cells[label])))
         except ValueError as error:
             raise BenchError(f"{path}, row {number}: {error}. Correct or remove it.") from None
@@ -138,13 +139,6 @@ def _columns(
         raise BenchError(f"{path}: two of {', '.join(COLUMN_KEYS)} are one column. Change one.")
     header = not table.names and (not (text + label).isdecimal() or names[found[2]] in _LABELS)
     return found, int(header)
-
-
-def _text(value: Any) -> str:
-    if not isinstance(value, str):
-        raise ValueError(f"the text is {value!r:.40}")
-    value.encode()  # refuses lone surrogates here, not deep inside the tokenizer
-    return value
 
 
 def _label(value: Any) -> str:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from bench.errors import BenchError
-from bench.textfile import as_text, open_bytes, parquet_rows, parse_json
+from bench.textfile import as_text, checked_text, open_bytes, parquet_rows, parse_json
 
 _WHOLE_CHARACTERS = 2**26
 """A larger document is parsed as a stream. Parsed at once, it would need ten times its size."""
@@ -45,10 +45,10 @@ def questions_from_rows(rows: Iterable[Any], source: object) -> list[Question]:
     contexts: dict[str, str] = {}
     try:
         for row in rows:
-            context = _text(row["context"], "context")
+            context = checked_text(row["context"], "context")
             question = Question(
-                id=str(row["id"]) if type(row["id"]) is int else _text(row["id"], "id"),
-                text=_text(row["question"], "question"),
+                id=str(row["id"]) if type(row["id"]) is int else checked_text(row["id"], "id"),
+                text=checked_text(row["question"], "question"),
                 context=contexts.setdefault(context, context),
                 answers=_answers(row["answers"]),
             )
@@ -79,13 +79,6 @@ def check_answer_offsets(questions: Iterable[Question], source: object) -> None:
                 )
 
 
-def _text(value: Any, field: str) -> str:
-    if not isinstance(value, str):
-        raise TypeError(f"{field} is {value!r:.40}, not text")
-    value.encode()  # refuses lone surrogates here, not deep inside the tokenizer
-    return value
-
-
 def _answers(answers: Any) -> tuple[Answer, ...]:
     if isinstance(answers, dict):
         texts = answers["text"]
@@ -96,7 +89,7 @@ def _answers(answers: Any) -> tuple[Answer, ...]:
         pairs = [(answer["text"], answer.get("answer_start")) for answer in answers]
     else:
         raise TypeError(f"answers is {answers!r:.40}, not a list or a table")
-    return tuple(Answer(_text(text, "an answer"), _offset(start)) for text, start in pairs)
+    return tuple(Answer(checked_text(text, "an answer"), _offset(start)) for text, start in pairs)
 
 
 def _offset(start: Any) -> int | None:
