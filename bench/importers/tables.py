@@ -9,6 +9,7 @@ from contextlib import suppress
 from bench.errors import BenchError
 from bench.importers import columns
 from bench.importers.rows import Row, StepRows
+from bench.jobs.load import flatten
 
 _HEADER_WITHIN = 50
 _MAX_ROW_LENGTH = 2**16
@@ -107,7 +108,8 @@ class JsonLines(StepRows):
                     self.take_object(self._line, json.loads(line.rstrip(", ")))
 
     def take_object(self, line: int, values: Mapping[str, object]) -> None:
-        cells = {name: str(value) for name, value in _flat(values).items() if value is not None}
+        flat = flatten(values, joint="/")  # as in train/loss
+        cells = {name: str(value) for name, value in flat.items() if value is not None}
         if both := cells.pop("global_step/max_steps", None):  # as ms-swift writes them
             cells["global_step"], _, cells["max_steps"] = both.partition("/")
         self._objects += 1
@@ -119,16 +121,6 @@ class JsonLines(StepRows):
         if self.layout.has_steps:
             self.layout.check(self.columns)
             super().finish()
-
-
-def _flat(values: Mapping[str, object], prefix: str = "") -> dict[str, object]:
-    """Name a nested value by its path, as in train/loss."""
-    flat: dict[str, object] = {}
-    for name, value in values.items():
-        flat |= (
-            _flat(value, f"{prefix}{name}/") if isinstance(value, dict) else {prefix + name: value}
-        )
-    return flat
 
 
 def _split(line: str, delimiter: str) -> list[str]:

@@ -151,11 +151,12 @@ def _read(name: str, folder: Path, children: tuple[Path, ...]) -> JobDraft:
     return JobDraft(title, description, settings, None if name in builtin else path)
 
 
-def flatten(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+def flatten(table: Mapping[str, Any], joint: str = ".", prefix: str = "") -> dict[str, Any]:
+    """Name each nested value by its path, as in data.train."""
     flat: dict[str, Any] = {}
     for key, value in table.items():
         name = prefix + key
-        flat |= flatten(value, f"{name}.") if isinstance(value, dict) else {name: value}
+        flat |= flatten(value, joint, name + joint) if isinstance(value, dict) else {name: value}
     return flat
 
 
