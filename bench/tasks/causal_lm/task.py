@@ -15,7 +15,7 @@ from bench.errors import BenchError
 from bench.job_keys import Job, Keys
 from bench.tasks.causal_lm import rows
 from bench.tasks.causal_lm.examples import Encoder
-from bench.tasks.protocol import Head, Split, Task, used_data
+from bench.tasks.protocol import Head, Split, used_data
 from bench.tasks.squad import sources
 from bench.tasks.text.examples import LAYOUT_VERSION, Examples, write_examples
 from bench.tasks.tokenizer import load_tokenizer, tokenizer_checksums
@@ -28,20 +28,14 @@ class CausalLmSettings(Keys):
     chat_template: bool = True
 
 
-class CausalLm(Task):
+class CausalLm(sources.ReadsSquad):
     Settings = CausalLmSettings
     workload = "bench.tasks.causal_lm.training:CausalLmWorkload"
     model_class = "AutoModelForCausalLM"
     scores = MappingProxyType({"loss": "lower", "perplexity": "lower"})
 
-    def is_synthetic(self, job: Job) -> bool:
-        return any(source in sources.SYNTHETIC for source, _ in used_data(job).values())
-
     def head(self, job: Job) -> Head:
         return Head(self.model_class, {"use_cache": False})
-
-    def missing(self, job: Job) -> list[str]:
-        return sources.missing(source for source, _ in used_data(job).values())
 
     def check(self, job: Job) -> None:
         """Reads the first rows, so that a file of the wrong kind is refused before any download."""
@@ -49,10 +43,6 @@ class CausalLm(Task):
             first = islice(rows.read(source), min(limit or _CHECKED_AT_ONCE, _CHECKED_AT_ONCE))
             if source not in {*sources.OFFICIAL, *sources.SYNTHETIC} and not list(first):
                 raise BenchError(f"{source} has no rows. Give a file with examples.")
-
-    def fetch(self, job: Job) -> None:
-        for source, _ in used_data(job).values():
-            sources.fetch(source)
 
     def prepare_split(self, job: Job, role: str, model_dir: Path) -> Split:
         (source, limit), length = used_data(job)[role], job.recipe.max_length

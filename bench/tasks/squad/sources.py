@@ -1,13 +1,14 @@
 """Resolves `data.train` and `data.eval`: an official file, synthetic questions, or a path."""
 
 import functools
-from collections.abc import Iterable
 from pathlib import Path
 
 from bench.cache import cache_dir
 from bench.checksums import file_sha256
 from bench.download import Download
 from bench.errors import BenchError, explain_os_errors
+from bench.job_keys import Job
+from bench.tasks.protocol import Task, used_data
 from bench.tasks.squad import synthetic
 from bench.tasks.squad.data import Question, read_questions
 
@@ -25,16 +26,27 @@ OFFICIAL = {
 SYNTHETIC = {f"synthetic:{split}": split for split in synthetic.SIZES}
 
 
+class ReadsSquad(Task):
+    """A task whose data may be one of the sources above."""
+
+    def is_synthetic(self, job: Job) -> bool:
+        return any(source in SYNTHETIC for source, _ in used_data(job).values())
+
+    def missing(self, job: Job) -> list[str]:
+        absent = [source for source, _ in used_data(job).values() if is_missing(source)]
+        return [f"the data {source} ({cached_path(source)})" for source in absent]
+
+    def fetch(self, job: Job) -> None:
+        for source, _ in used_data(job).values():
+            fetch(source)
+
+
 def cached_path(source: str) -> Path:
     return cache_dir() / "data" / OFFICIAL[source].name
 
 
 def is_missing(source: str) -> bool:
     return source in OFFICIAL and not cached_path(source).exists()
-
-
-def missing(sources: Iterable[str]) -> list[str]:
-    return [f"the data {each} ({cached_path(each)})" for each in sources if is_missing(each)]
 
 
 def fetch(source: str) -> None:

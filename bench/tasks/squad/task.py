@@ -12,7 +12,7 @@ import numpy as np
 from bench.cache import cache_dir, ensure
 from bench.checksums import content_key, text_digest
 from bench.job_keys import Job, Keys, Number, Positive
-from bench.tasks.protocol import Split, Task, used_data
+from bench.tasks.protocol import Split, used_data
 from bench.tasks.squad import decoding, features, scoring, sources
 from bench.tasks.squad.data import Question, check_answer_offsets
 from bench.tasks.squad.windows import Windows
@@ -27,26 +27,16 @@ class SquadSettings(Keys):
     null_threshold: Number
 
 
-class Squad(Task):
+class Squad(sources.ReadsSquad):
     Settings = SquadSettings
     workload = "bench.tasks.squad.training:SquadWorkload"
     model_class = "AutoModelForQuestionAnswering"
     scores = MappingProxyType({"f1": "higher", "exact": "higher"})
 
-    def is_synthetic(self, job: Job) -> bool:
-        return any(source in sources.SYNTHETIC for source, _ in used_data(job).values())
-
-    def missing(self, job: Job) -> list[str]:
-        return sources.missing(source for source, _ in used_data(job).values())
-
     def check(self, job: Job) -> None:
         for role, (source, _) in used_data(job).items():
             if not sources.is_missing(source):
                 _digest(job, role)
-
-    def fetch(self, job: Job) -> None:
-        for source, _ in used_data(job).values():
-            sources.fetch(source)
 
     def prepare(self, job: Job, model_dir: Path) -> tuple[Split | None, Split | None]:
         splits = super().prepare(job, model_dir)
