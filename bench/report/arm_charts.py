@@ -1,6 +1,5 @@
 """Draws the charts that have a bar or a point for each arm."""
 
-from collections.abc import Callable, Sequence
 from typing import Any
 
 from matplotlib.axes import Axes
@@ -9,7 +8,6 @@ from matplotlib.figure import Figure
 from bench import units
 from bench.analysis import intervals
 from bench.analysis.groups import Group
-from bench.analysis.intervals import Interval
 from bench.analysis.summary import Result
 from bench.report import style, wording
 from bench.report.decision import STANDINGS, decide
@@ -106,7 +104,13 @@ def projection(group: Group) -> Figure | None:
     figure = style.new_figure("Training time of the full job", 1.7 + 0.45 * len(arms), note)
     axes = figure.subplots()
     unit, per_unit = time_unit(max(time.estimate for time in times if time))
-    _bars(axes, group, times, units.duration, 1 / per_unit)
+    for row, time in enumerate(times):
+        if time:
+            axes.barh(row, time.estimate / per_unit, 0.6, color=style.colour(row))
+            style.end_of_bar(axes, row, time, units.duration(time.estimate), 1 / per_unit)
+        else:
+            axes.text(0, row, " no figure", va="center", color=style.GREY)
+    _label_rows(axes, group)
     axes.set_xlabel(unit)
     return figure
 
@@ -129,22 +133,6 @@ def arm_name(group: Group, label: str) -> str:
     """Marks an arm that did different work, since a chart may be shared without its report."""
     unfair = any(c.candidate == label and c.parity.level == "different" for c in group.comparisons)
     return f"{label} (different work)" if unfair else label
-
-
-def _bars(
-    axes: Axes,
-    group: Group,
-    values: Sequence[Interval | None],
-    show: Callable[[float], str],
-    scale: float = 1,
-) -> None:
-    for row, value in enumerate(values):
-        if value:
-            axes.barh(row, scale * value.estimate, 0.6, color=style.colour(row))
-            style.end_of_bar(axes, row, value, show(value.estimate), scale)
-        else:
-            axes.text(0, row, " no figure", va="center", color=style.GREY)
-    _label_rows(axes, group)
 
 
 def _label_rows(axes: Axes, group: Group) -> None:
