@@ -12,7 +12,7 @@ import time
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any, Protocol
+from typing import IO, Any
 
 import psutil
 
@@ -22,15 +22,6 @@ from bench.redaction import hide
 
 _WORKER = Path(__file__).parent.parent / "worker"
 EXIT_CODE_UNKNOWN = 256
-
-
-class Child(Protocol):
-    @property
-    def pid(self) -> int: ...
-
-    def poll(self) -> int | None: ...
-
-    def wait(self) -> int: ...
 
 
 class Descendant:
@@ -50,6 +41,9 @@ class Descendant:
     def wait(self, seconds: float | None = None) -> int:
         code = self.handle.wait(seconds)
         return EXIT_CODE_UNKNOWN if code is None else int(code)
+
+
+Child = subprocess.Popen[bytes] | Descendant
 
 
 def start(

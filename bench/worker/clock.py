@@ -1,20 +1,8 @@
 """Clocks that stamp a point in the device's queue of work, and are read later."""
 
 import time
-from typing import Any, Protocol
 
 import torch
-
-
-class Clock(Protocol):
-    def stamp(self) -> Any: ...
-
-    def reached(self, stamp: Any) -> bool: ...
-
-    def seconds(self, earlier: Any, later: Any) -> float: ...
-
-    def drain(self) -> None:
-        """Wait until the device is idle."""
 
 
 class HostClock:
@@ -46,4 +34,8 @@ class CudaClock:
         return float(earlier.elapsed_time(later)) / 1000
 
     def drain(self) -> None:
+        """Wait until the device is idle."""
         torch.cuda.synchronize()
+
+
+Clock = HostClock | CudaClock
