@@ -30,7 +30,7 @@ def describe_target(answer: str, packages: list[str]) -> None:
         # get_arch_list() would be empty on a machine without a GPU, such as a login node.
         "torch_archs": torch._C._cuda_getArchFlags() if torch.version.cuda else "",
         "nccl_home": _nccl_wheel(),
-        "packages": [name for name in packages if _is_installed(name)],
+        "packages": [name for name in packages if any(importlib.metadata.distributions(name=name))],
     }
     Path(answer).write_text(json.dumps(facts))
 
@@ -61,11 +61,3 @@ def all_reduce(answer: str, rank: int, size: int, meeting_dir: str, timeout_seco
 def _nccl_wheel() -> str | None:
     homes = (Path(folder, "nvidia", "nccl") for folder in sys.path)
     return next((str(home) for home in homes if (home / "include" / "nccl.h").exists()), None)
-
-
-def _is_installed(package: str) -> bool:
-    try:
-        importlib.metadata.distribution(package)
-    except importlib.metadata.PackageNotFoundError:
-        return False
-    return True
