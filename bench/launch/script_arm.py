@@ -97,9 +97,13 @@ class ScriptArm(PlannedArm):
         (baseline := probes / BASELINE_FOLDER).mkdir(parents=True, exist_ok=True)
         config = ObserverConfig(str(folder), baseline=str(baseline))
         run = self._run_aligned(experiment, config)
-        if run.status == "failed" and run.used_autocast and not run.fault:
+        if run.status == "failed" and run.used_autocast and not (run.fault or run.compared_layers):
             # Some kernels have no fp32 version, and fp32 activations may not fit.
-            run = self._run_aligned(experiment, replace(config, keeps_autocast=True))
+            config = replace(config, keeps_autocast=True)
+            run = self._run_aligned(experiment, config)
+        if run.status == "failed" and run.compared_layers:
+            # A model may rely on getting back the very tensor that it passed to a module.
+            run = self._run_aligned(experiment, replace(config, compares_layers=False))
         if run.status != "completed":
             return self._without_a_probe(experiment, run)
         probe = read_script_probe(folder, run.script.workers)

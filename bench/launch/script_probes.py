@@ -23,13 +23,14 @@ _LEFTOVER_STEPS = 8
 class ProbeRun(ScriptRun):
     fault: str | None = None
     """The traceback of an error in the observer itself."""
-    used_autocast = False
+    used_autocast = compared_layers = False
 
     def kill(self) -> None:
         scratch = self.script.scratch
         self.script.kill()
         self.fault = None if self.cause == "disk_full" else self.script.fault
         self.used_autocast = (scratch / "autocast").exists()
+        self.compared_layers = (scratch / "layers").exists()
         super().kill()
 
 

@@ -210,7 +210,8 @@ class Aligned(Instrument):
             if self._finished:
                 self._conclude(epoch)
         self._step = ObservedStep()
-        if self._steps_done == len(LOSS_FACTORS) and self._named:
+        if self._steps_done == len(LOSS_FACTORS) and self._named and self._config.compares_layers:
+            (self._scratch / "layers").touch()
             self._watch_layers()
         self._write()
 
@@ -272,7 +273,7 @@ class Aligned(Instrument):
         workers = rank_and_workers()[1]
         if workers == 1 or gradient.dtype != torch.float32 or gradient.is_sparse:
             return
-        sample = thinned(gradient)
+        sample = thinned(gradient).nan_to_num(0, 0, 0)
         for values in (sample, sample * workers) if sample.count_nonzero() >= 64 else ():
             bits = values.view(torch.int32)
             if not (bits & 0x1FFF).any():
@@ -294,6 +295,8 @@ class Aligned(Instrument):
     def _describe_data(self, epoch: Epoch | None, is_writer: bool) -> None:
         if epoch and self._rows.dataset_of(epoch) is not None:
             self._seen.rows = self._rows.describe(epoch, is_writer)
+            if not self._rows.are_repeatable(epoch):
+                self._add_obstacle("unrepeatable")
         else:
             self._add_obstacle("iterable" if epoch else "no_loader")
 

@@ -5,6 +5,7 @@ import json
 import math
 import os
 import sys
+import threading
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +42,7 @@ class Recorder(Instrument):
         self._states: dict[str, str] = {}
         self._source: Source = "loop"
         self._drawing = False
+        self._draws_of_passes = 0
         around(fetch._MapDatasetFetcher, "fetch", self._fetch)
         around(fetch._IterableDatasetFetcher, "fetch", self._fetch)
         after_import("torch._inductor.config", _draw_as_eager_code_does)
@@ -65,12 +67,15 @@ class Recorder(Instrument):
             self._first_buffers = {k: thinned(v) for k, v in self._model.buffers().items()}
 
     def before_draw(self) -> None:
-        self._drawing = True
+        self._drawing |= threading.current_thread() is threading.main_thread()
 
     def after_draw(self, epoch: Epoch) -> None:
-        self._drawing = False
-        if self._source == "loop":
-            self._states = draws.states()
+        if threading.current_thread() is threading.main_thread():
+            self._drawing = False
+            # Any forward pass since the last backward pass was an evaluation's.
+            self._source, self._states = "loop", draws.states()
+            self._input, self._activations = FirstInput(), {}
+            self._step.draws = self._step.draws[: self._draws_of_passes]
 
     @torch.no_grad()
     def before_backward(self, tensors: Any, epoch: Epoch | None) -> Any:
@@ -89,6 +94,7 @@ class Recorder(Instrument):
             step.stale_cast = _stale_cast(self._model) if self._number > 1 else None
             step.change = self._weight_change(self._model)
             self._averages.note_weights()
+            step.weights_replaced = self._averages.were_replaced
             if self._number >= 4 and self._number.bit_count() == 1:  # each look takes a while
                 step.averages = self._averages.progress(self.optimizers)
         step.passes += 1
@@ -97,6 +103,7 @@ class Recorder(Instrument):
 
     def after_backward(self) -> None:
         self._note_draws(then="loop")
+        self._draws_of_passes = len(self._step.draws)
 
     @torch.no_grad()
     def before_update(self, update: Update) -> None:
@@ -112,6 +119,10 @@ class Recorder(Instrument):
         step.gradients |= update.clipped(gradients)
         step.learning_rates, step.counter = sorted(rates), update.counter()
 
+    def after_update(self, update: Update) -> None:
+        if self._model:
+            self._averages.note_update()
+
     @torch.no_grad()
     def end_step(self, epoch: Epoch | None) -> None:
         step, buffers = self._step, self._model.buffers() if self._model else {}
@@ -123,7 +134,7 @@ class Recorder(Instrument):
         step.compiled = bool(dynamo and dynamo.counters["stats"]["unique_graphs"])
         _append(self._folder / f"steps-{rank_and_workers()[0]}.jsonl", step)
         self._step, self._number = StepDetail(), self._number + 1
-        self._states = draws.states()
+        self._states, self._draws_of_passes = draws.states(), 0
 
     @guarded
     def _enter_module(self, module: Any, arguments: tuple[Any, ...]) -> None:
@@ -178,8 +189,7 @@ class Recorder(Instrument):
     def _fetch(self, original: Original, fetcher: Any, indices: Any) -> Any:
         """This runs in a loader's workers too, so each process has a file of its own."""
         if "_bench_generators" not in vars(fetcher):
-            owners = [fetcher.dataset, fetcher.collate_fn]
-            fetcher._bench_generators = draws.generators_in(owners, depth=5)
+            fetcher._bench_generators = draws.generators_in([fetcher.dataset, fetcher.collate_fn])
         before = draws.states(fetcher._bench_generators)
         batch = original(fetcher, indices)
         worker = getattr(torch.utils.data.get_worker_info(), "id", None)

@@ -22,10 +22,24 @@ class Averages:
         plain = [p for p in parameters if p.requires_grad and p.ndim > 1 and not is_sharded(p)]
         self._parameter = plain[-1] if plain else None
         self._history: list[torch.Tensor] = []
+        self._updated: torch.Tensor | None = None
 
     def note_weights(self) -> None:
         if self._parameter is not None:
             self._history.append(self._sample(self._parameter))
+
+    def note_update(self) -> None:
+        if self._parameter is not None:
+            self._updated = self._sample(self._parameter)
+
+    @property
+    def were_replaced(self) -> bool:
+        """Whether the weights last moved further after their update than in it, as they do if an
+        average is loaded into the model for an evaluation and stays there."""
+        if len(self._history) < 2 or self._updated is None:
+            return False
+        before, now = self._history[-2:]
+        return bool((now - self._updated).norm() > (self._updated - before).norm())
 
     def progress(self, optimizers: Collection[Any]) -> list[float]:
         """Returns how far each average has moved, as a share of how far the weights have."""

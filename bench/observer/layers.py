@@ -157,7 +157,7 @@ class Layers:
         if not (gap := _gap(first, second)):
             return own
         self._gaps[place] = max(rounded(gap), self._gaps.get(place, 0))
-        if gap > _MOST_FORCED or not bool(own.isfinite().all()):
+        if gap > _MOST_FORCED or not bool(own.detach().isfinite().all()):
             return own
         forced = own.detach().clone()
         forced[:rows] = theirs[:rows].to(own)

@@ -16,7 +16,7 @@ import torch
 from torch.utils.data._utils.fetch import _MapDatasetFetcher
 
 from bench.observer.batches import Epoch
-from bench.observer.draws import seeded, states
+from bench.observer.draws import generators_in, seeded, states
 from bench.observer.link import rank_and_workers
 from bench.observer.patching import around
 from bench.observer.sketch import sketch, tensors_in
@@ -31,6 +31,8 @@ _LONGEST_EPOCH = 2**20
 _LOWEST_INDICES = 256
 _VARIANTS = 128
 _VARIANT_SECONDS = 1.0
+_GENERATORS: dict[int, tuple[Any, list[Any]]] = {}
+"""By the id of a data set or a collate function, which is kept so that no other gets its id."""
 
 
 @dataclass
@@ -78,6 +80,12 @@ class Rows:
     def dataset_of(self, epoch: Epoch | None) -> Any:
         state = self._replacements.get(epoch) if epoch else None
         return state.dataset if state else None
+
+    def are_repeatable(self, epoch: Epoch) -> bool:
+        """Whether a row is the same each time, once all generators that were found are seeded."""
+        dataset = self.dataset_of(epoch)
+        head = range(min(len(dataset), _HEAD_ROWS))
+        return all(_digest(dataset, row) == _digest(dataset, row) for row in head)
 
     def note_second_epoch(self, rows: OwnRows, epoch: Epoch, first: Epoch | None) -> bool:
         """Returns whether this epoch is over the same data set as `first`."""
@@ -150,16 +158,22 @@ class Rows:
             return original(fetcher, indices)
         placed = [each if type(each) is slice else slice(each, 0) for each in indices]
         rows = [_row(fetcher.dataset, each.start, seed=each.stop) for each in placed]
-        with seeded(0):
-            before, batch = states(), fetcher.collate_fn(rows)
-            if states() != before:
+        with seeded(0, own := _generators(fetcher.collate_fn)):
+            before, batch = states(own), fetcher.collate_fn(rows)
+            if states(own) != before:
                 self._random_marker.touch()
         return batch
 
 
 def _row(dataset: Any, index: Any, seed: int = 0) -> Any:
-    with seeded(seed):
+    with seeded(seed, _generators(dataset)):
         return _loaded(dataset, index)
+
+
+def _generators(owner: Any) -> list[Any]:
+    if id(owner) not in _GENERATORS:
+        _GENERATORS[id(owner)] = owner, generators_in(owner)
+    return _GENERATORS[id(owner)][1]
 
 
 def _loaded(dataset: Any, index: Any) -> Any:
@@ -171,9 +185,9 @@ def _variants(dataset: Any, order: Sequence[int]) -> tuple[list[list[float]], st
     """Loads the first row under many seeds, to show what its augmentation can make of it."""
     found, used, deadline = [], [], time.monotonic() + _VARIANT_SECONDS
     for seed in range(_VARIANTS):
-        with seeded(seed):
-            before, row = states(), _loaded(dataset, order[0])
-            if (after := states()) == before:
+        with seeded(seed, own := _generators(dataset)):
+            before, row = states(own), _loaded(dataset, order[0])
+            if (after := states(own)) == before:
                 return [], ""
         used.append(sorted(set(after.values()) - set(before.values())))
         if tensors := [tensor for _, tensor in tensors_in(row)]:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from bench.parity.sketches import is_rearranged
 from bench.store.schema import Probe
 from bench.wire.as_written import AsWritten, AsWrittenStep
 from bench.wire.observed import Observation, Parameter
@@ -131,6 +132,12 @@ class Pair:
             for name, parameter in self.x.parameters.items()
             if name in theirs and parameter.shape == theirs[name].shape
         }
+
+    @property
+    def rearranged(self) -> list[str]:
+        """The parameters whose initial values are the same, but in another order."""
+        both = self.shared.items() if self.ran_as_written else ()
+        return [name for name, (p, q) in both if is_rearranged(p, q)]
 
     def unshared(self, seen: Observation, trained_only: bool = True) -> dict[str, Parameter]:
         own = {name: p for name, p in seen.parameters.items() if name not in self.shared}

@@ -4,11 +4,11 @@ Rounding errors grow from step to step, so a fault is a gap that opens faster th
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from bench.parity.evidence import Pair, Step
-from bench.parity.sketches import gap, relative_gap, same_values
+from bench.parity.sketches import gap, is_rearranged, relative_gap, same_values
 from bench.wire.observed import Observation
 
 Part = Literal["gradient", "change", "buffers"]
@@ -16,6 +16,7 @@ _GROWTH = 50
 """In a sensitive model, a gap grows by up to this factor in a step without any fault."""
 _EXACT_STEPS = 3
 """After this many steps without any gap, the scripts are known to round alike."""
+_PROVING_STEPS = 8
 _GROSS = 0.35
 """An activation that flips, or Adam's step on a gradient of pure rounding, stays below this."""
 _WEIGHT_ROUNDING = 2e-7
@@ -52,13 +53,16 @@ class InStep:
     steps: int
     """How many steps agreed."""
     worst: Gaps
+    close_steps: int = 0
+    """How many of the first of them agreed as closely as fp32 must."""
     parting: Parting | None = None
     """The step after those, if its gap opened too suddenly to be rounding."""
 
     @property
     def is_proof(self) -> bool:
         """Whether that is enough to do without the aligned steps."""
-        return self.steps >= _EXACT_STEPS and self.worst.gradient <= _FP32.drifted
+        is_close = self.worst.gradient <= _FP32.drifted
+        return self.steps >= _EXACT_STEPS and (is_close or self.close_steps >= _PROVING_STEPS)
 
     @property
     def is_exact(self) -> bool:
@@ -73,10 +77,12 @@ def follow(pair: Pair) -> InStep:
             break
         gaps = Gaps() if step.x.skipped else measure.gaps(step)
         if part := _sudden(gaps, found, limits):
-            return InStep(found.steps, found.worst, Parting(step, part, gaps))
+            return replace(found, parting=Parting(step, part, gaps))
         if found.steps and not gaps.gradient <= limits.drifted:
             break
-        found = InStep(step.number, Gaps(*map(max, gaps, found.worst)))
+        worst = Gaps(*map(max, gaps, found.worst))
+        is_close = worst.gradient <= _FP32.drifted
+        found = InStep(step.number, worst, step.number if is_close else found.close_steps)
     return found
 
 
@@ -91,7 +97,7 @@ def is_all_fp32(pair: Pair) -> bool:
 
 
 def have_one_start(pair: Pair) -> bool:
-    return all(same_values(*each) for each in pair.shared.values())
+    return all(same_values(*each) or is_rearranged(*each) for each in pair.shared.values())
 
 
 def _sudden(gaps: Gaps, before: InStep, limits: _Limits) -> Part | None:
@@ -119,7 +125,7 @@ class _Measure:
     def __init__(self, pair: Pair) -> None:
         x, y = pair.x, pair.y
         # Projections change if values are stored in another order, as in a fused matrix.
-        is_rearranged = x.matched_by_order or y.matched_by_order
+        is_rearranged = x.matched_by_order or y.matched_by_order or pair.rearranged
         self._figures = 1 if is_rearranged or pair.unshared(x) or pair.unshared(y) else 3
         weights = math.hypot(*(p.start[0] for p in x.parameters.values() if p.start))
         self._rounding = _WEIGHT_ROUNDING * weights

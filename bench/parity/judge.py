@@ -80,6 +80,7 @@ _CHECKS: Sequence[tuple[Callable[[Pair], bool], Check]] = (
     (_as_written, model.dropout_places),
     (_as_written, update.decay_by_hand),
     (_as_written, state.counters),
+    (_as_written, state.replaced_weights),
     (_as_written, state.buffers),
     (_as_written, state.averages),
     (_as_written, data.variety),

@@ -15,6 +15,8 @@ _REASONS = {
     "sharded_rows": "each rank of {} has a data set of its own, so bench could not choose its rows",
     "sliced_batch": "each rank of {} takes a slice of a shared batch, so bench could not choose "
     "its rows",
+    "unrepeatable": "a row of {} is another each time that it is loaded, by a generator that bench "
+    "could not find and seed",
     "model_parallel": "{} splits its model in a way that the probe cannot follow (FSDP1, "
     "zero.Init, tensor or pipeline parallelism)",
     "no_backward": "{} computes its gradients without backward(), which the probe needs",
@@ -40,6 +42,9 @@ def obstacles(pair: Pair) -> Iterator[Obstacle]:
         yield from _of(arm)
     if odd := [*pair.unshared(x), *pair.unshared(y)]:
         yield Obstacle("unmatched", f"no counterpart was found for {phrases.parameters(odd)}")
+    if names := pair.rearranged:
+        text = f"the scripts store the values of {phrases.parameters(names)} in other orders"
+        yield Obstacle("rearranged", text)
     starts = [(p.start, q.start) for p, q in pair.shared.values() if p.start and q.start]
     tolerance = 1e-5 if x.exact and y.exact else 0.05
     if any(math.dist(p, q) > tolerance * p[0] for p, q in starts):

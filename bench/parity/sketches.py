@@ -44,3 +44,10 @@ def same_values(a: Parameter, b: Parameter) -> bool:
     """Allows for rounding to another type, and for one step of weight decay."""
     tolerance = 1e-4 if a.dtype == b.dtype == "float32" else 1e-2
     return math.dist(a.initial, b.initial) <= tolerance * math.hypot(*a.initial)
+
+
+def is_rearranged(a: Parameter, b: Parameter) -> bool:
+    """Whether both have the same values in another order, as a transposed matrix has."""
+    (mean_a, spread_a), (mean_b, spread_b) = a.initial[:2], b.initial[:2]
+    same_figures = max(abs(mean_a - mean_b), abs(spread_a - spread_b)) <= 1e-6 * spread_a
+    return same_figures and not same_values(a, b)

@@ -77,6 +77,7 @@ def _step(event: Any, ranks: Sequence[StepDetail], known_rows: set[int]) -> AsWr
         rows=len(rows),
         new_rows=len(new_rows),
         draws=f"{zlib.crc32(repr(draws).encode()):x}" if draws else "",
+        weights_replaced=first.weights_replaced,
         model_draws=any(each.source == "model" for each in first.draws),
         in_eval_mode=first.in_eval_mode,
         counter=first.counter,

@@ -41,6 +41,8 @@ class StepDetail:
     gradients: dict[str, list[float]] = field(default_factory=dict)
     change: list[float] = field(default_factory=list)
     """A sketch of how the weights have changed since the step before."""
+    weights_replaced: bool = False
+    """Whether most of that change came after the optimizer's own."""
     buffers: dict[str, list[float]] = field(default_factory=dict)
     """Sketches of how the buffers have changed since the start, for those that have."""
     averages: list[float] | None = None
@@ -71,6 +73,7 @@ class AsWrittenStep:
     """How many of the rows no earlier step had."""
     draws: str = ""
     """A digest of the random draws, or nothing if the step made none."""
+    weights_replaced: bool = False
     model_draws: bool = False
     in_eval_mode: str | None = None
     counter: int | None = None

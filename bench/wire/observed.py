@@ -38,6 +38,7 @@ class ObserverConfig:
     baseline: str | None = None
     """Set in a probe: the folder in which the first script leaves its weights and rows."""
     keeps_autocast: bool = False
+    compares_layers: bool = True
     as_written: bool = False
     """Whether to record each step's work, and override nothing."""
     measures_waits: bool = False

@@ -49,9 +49,22 @@ def test_the_agreement_of_fp32_and_bf16_is_not_that_of_their_fp32_probes(tmp_pat
     probes = [probe(), probe("bf16", gradient_norm=1.8)]
     write_experiment(tmp_path, probes=probes, execution={"precision": "bf16"})
     text = invoke("compare", tmp_path, "--baseline", "old").stdout
-    assert "in their own precision the probe agrees within 10.0%" in text
-    assert "with both arms put in fp32 it agrees exactly" in text
+    assert "agreeing exactly in fp32, and within 10.0% in their own precision" in text
     assert judged(tmp_path)["own_precision_deviation"] == pytest.approx(0.1)
+
+
+def test_another_lora_rank_is_another_model(tmp_path):
+    both = {"recipe": {"lora_rank": 4}}
+    (cause,) = judged(write_experiment(tmp_path, both=both, recipe={"lora_rank": 8}))["causes"]
+    assert (cause["kind"], cause["where"], cause["step"]) == ("model", None, None)
+
+
+def test_a_verdict_says_how_many_steps_it_rests_on(tmp_path):
+    found = judged(write_experiment(tmp_path))
+    assert found["compared"].startswith(
+        f"bench compared the samples, learning rates and losses of {found['compared_steps']} steps"
+    )
+    assert [each["kind"] for each in found["not_checked"]] == ["clipping"]
 
 
 def clipping(**received):
@@ -63,7 +76,7 @@ def test_the_optimizers_gradient_is_compared_by_parameter(tmp_path):
     both = {"probes": clipping(a=0.6, b=0.8, rounding=1e-9)}
     honest = write_experiment(tmp_path / "a", both=both, probes=clipping(a=0.6, b=0.8, rounding=0))
     assert judged(honest)["parity"] == "identical"
-    assert "was not seen" not in invoke("compare", honest, "--baseline", "old").stdout
+    assert "the clipping of" not in invoke("compare", honest, "--baseline", "old").stdout
     swapped = write_experiment(tmp_path / "b", both=both, probes=clipping(a=0.8, b=0.6, rounding=0))
     (text,) = judged(swapped)["differences"]
     assert text.endswith("norm 0.6 against 0.8 for a, and 2 of 3 parameters differ")
@@ -80,7 +93,7 @@ def test_probes_that_did_not_see_the_clipping_say_so_and_still_compare(tmp_path)
     write_experiment(tmp_path, probes=[newer])
     text = invoke("compare", tmp_path, "--baseline", "old").stdout
     assert "identical" in text
-    assert "the clipping of old and new was not seen" in text
+    assert "but not the clipping of old and new" in text
 
 
 def test_losses_that_part_gradually_are_named_with_their_step(tmp_path):

@@ -1,8 +1,8 @@
 """Launches the test scripts for real, and records their evidence for test_recorded.py.
 
-python -m tests.parity.record [GROUP ...]
+python -m tests.parity.record [text | vision | cases | smollm | VARIANT | CASE] ...
 
-Run it after a change to what the observer notes. All groups together take about half an hour.
+Run it after a change to what the observer notes. Everything together takes about half an hour.
 """
 
 import json
@@ -31,26 +31,31 @@ _LEFT_OUT = {"probes", "timed", "summary", "processors", "initial_weights"}
 
 
 def load(group):
-    arms = json.loads(lzma.decompress((FOLDER / f"{group}.json.xz").read_bytes()))
     return {
-        arm["label"]: Evidence(**arm | {"probes": _PROBES.validate_python(arm["probes"])})
-        for arm in arms
+        label: Evidence(**arm | {"probes": _PROBES.validate_python(arm["probes"])})
+        for label, arm in _stored(FOLDER / f"{group}.json.xz").items()
     }
+
+
+def _stored(file):
+    return {arm["label"]: arm for arm in json.loads(lzma.decompress(file.read_bytes()))}
 
 
 def record(group, commands, steps, folder=FOLDER):
     """`commands` are by label, and the first is the baseline."""
     stacks = [f'script:run="{command}",label={label}' for label, command in commands.items()]
     found = check(RunOptions(stacks=stacks, overrides=[f"max_steps={steps}"], budget="1h"))
-    arms = []
-    for run in (found[0].examples[0], *(each.examples[1] for each in found)):
-        assert not run.error, run.error
+    file = folder / f"{group}.json.xz"
+    arms = _stored(file) if file.exists() else {}
+    runs = [found[0].examples[0], *(each.examples[1] for each in found)]
+    for run in (run for run in runs if not run.error):
         own = evidence(run)
         own.seen.python = None  # a path of the machine that recorded it
         kept = {f.name: getattr(own, f.name) for f in fields(own) if f.name not in _LEFT_OUT}
         probes = json.loads(_PROBES.dump_json(list(own.probes)))
-        arms.append(kept | {"completed": True, "probes": probes})
-    (folder / f"{group}.json.xz").write_bytes(lzma.compress(json.dumps(arms).encode()))
+        arms[own.label] = kept | {"completed": True, "probes": probes}
+    file.write_bytes(lzma.compress(json.dumps([*arms.values()]).encode()))
+    assert not any(run.error for run in runs), [run.error for run in runs if run.error]
 
 
 def pair_in(folder, ranks=(1, 1)):
@@ -63,13 +68,16 @@ def pair_in(folder, ranks=(1, 1)):
 
 
 def main(wanted):
-    for template in (each for each in FLAWS if not wanted or each in wanted):
+    for template in FLAWS:
+        changes = FLAWS[template] | HONEST[template]
+        names = [name for name in changes if not wanted or {template, name} & set(wanted)]
         with tempfile.TemporaryDirectory() as folder:
-            changes = {"old": [], **FLAWS[template], **HONEST[template]}
             commands = {
-                name: written(Path(folder), template, name, changes[name]) for name in changes
+                name: written(Path(folder), template, name, changes.get(name, ()))
+                for name in ("old", *names)
             }
-            record(template, commands, steps=36)
+            if names:
+                record(template, commands, steps=36)
     for name, case in json.loads((FOLDER / "expected.json").read_text()).items():
         if not wanted or {name, "cases"} & set(wanted):
             record(name, pair_in(CASES / name, case.get("ranks", (1, 1))), steps=80)

@@ -40,7 +40,7 @@ FLAWS = {
         "learning_rate-doubled": [("lr=1e-3", "lr=2e-3")],
         "layer-epsilon": [("dropout=0.1,", "dropout=0.1, layer_norm_eps=1e-6,")],
         "randomness-steps": [(STEP, f"{STEP}; torch.manual_seed(1)")],
-        "backward-detached": [("self.embed(ids), mask", "self.embed(ids).detach(), mask")],
+        "backward": [("self.embed(ids), mask", "(e := self.embed(ids)).detach() + 0 * e, mask")],
         "state-reset": [(STEP, f"{STEP}; scheduler.last_epoch == 9 and optimizer.state.clear()")],
         "learning_rate-later": [("min(1, step / 8)", "min(1, step / 8, 100 / (step + 1))")],
         "layer-smoothing": [('reduction="sum"', 'reduction="sum", label_smoothing=0.1')],
@@ -60,7 +60,7 @@ FLAWS = {
         "unexplained-nan": [(" / ACCUMULATION", " * torch.nan")],
         "loss_scale": [(" / ACCUMULATION", "")],
         "learning_rate-doubled": [("lr=0.05", "lr=0.1")],
-        "loss_scale-later": [(" / ACCUMULATION", " / (ACCUMULATION + epoch)")],
+        "loss_scale-later": [(" / ACCUMULATION", " / (ACCUMULATION + 30 * epoch)")],
         "layer-later": [
             ("model(images),", "model(images).clamp(max=0.1 if epoch else None, min=-1e9),")
         ],

@@ -164,7 +164,7 @@ def _may_follow(cause: Cause, known: list[Cause]) -> bool:
     if cause.kind in ("layer", "backward", "precision"):
         is_later = (cause.step or 1) > 1
         return any(is_later or each.kind == "precision" for each in known)
-    if cause.kind != "optimizer":
+    if cause.kind not in ("optimizer", "learning_rate"):
         return False
     rates = (each.step or 0 for each in known if each.kind == "learning_rate")
     has_another_rate = any(step <= (cause.step or 0) for step in rates)
@@ -186,7 +186,8 @@ def _doubts(pair: Pair, agreement: _Agreement, differ_anyway: bool) -> list[NotC
             f"the probe could compare only {units.count(agreement.steps, 'step')}"
         ]
     else:
-        reasons = [each.text for each in found if each.name in ("sharded_rows", "resumed")]
+        hide_a_fault = ("sharded_rows", "resumed", "rearranged")
+        reasons = [each.text for each in found if each.name in hide_a_fault]
     return [doubt("gradients", each) for each in reasons]
 
 
@@ -198,7 +199,7 @@ def _is_safe_to_name(cause: Cause, pair: Pair, found: list[Obstacle]) -> bool:
         return True
     if cause.kind == "samples" and any(each.rows and each.rows.search_gave_up for each in both):
         return False
-    rows_only = all(each.name in ("no_loader", "iterable") for each in found)
+    rows_only = all(each.name in ("no_loader", "iterable", "unrepeatable") for each in found)
     same_inputs = all(
         p.inputs[0] and math.isclose(p.inputs[2], q.inputs[2], rel_tol=1e-6)
         for p, q in zip(x.steps, y.steps, strict=False)

@@ -102,10 +102,14 @@ def _harmless_reason(pair: Pair, parting: Parting) -> str | None:
     number, x, y = parting.step
     if number == 1 and not have_one_start(pair):
         return "other initial weights"
-    if parting.part == "change":
+    if parting.part != "gradient":
         return None
     if x.inputs != y.inputs and None not in (x.inputs, y.inputs):
-        return None if _had_to_be_the_same_rows(pair, number) else "other rows or augmentations"
+        return (
+            None
+            if _had_to_be_the_same_rows(pair, number)
+            else "other rows, padding or augmentations"
+        )
     if None in (x.inputs, y.inputs) and not _have_one_order(pair, number):
         return "other rows"
     if x.draws != y.draws and (pair.has_one_layout or number == 1):
@@ -167,7 +171,9 @@ def _in_the_gradient(pair: Pair, parting: Parting, until: str) -> Cause:
     if place := _departure(pair, number, "activations"):
         name, is_between, part = place.partition(BETWEEN)
         what = (
-            f"what {phrases.module(name)} gives {part}" if is_between else f"the output of {phrases.module(name)}"
+            f"what {phrases.module(name)} gives {part}"
+            if is_between
+            else f"the output of {phrases.module(name)}"
         )
         hint = layer.settings_of(pair, name, bool(is_between))
         text = (

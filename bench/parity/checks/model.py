@@ -7,6 +7,7 @@ from bench import units
 from bench.parity import phrases
 from bench.parity.evidence import Evidence, Pair
 from bench.parity.findings import Cause, Finding, real_causes
+from bench.parity.in_step import follow
 from bench.parity.sketches import same_values
 from bench.wire.observed import Parameter
 
@@ -168,6 +169,17 @@ def _values(parameters: Mapping[str, Parameter]) -> int:
 def _initial_weights(pair: Pair) -> Iterator[Cause]:
     a, b = pair.a.label, pair.b.label
     changed = {name: both for name, both in pair.shared.items() if not same_values(*both)}
+    if (names := pair.rearranged) and not follow(pair).steps and pair.steps:
+        _, x, y = pair.steps[0]
+        if (x.inputs, x.draws) == (y.inputs, y.draws) and len(names) == len(changed):
+            yield Cause(
+                "initial_weights",
+                f"{b} starts from the values of {a} in another order, in "
+                f"{phrases.parameters(names)}, and computes something else from them. Check how "
+                "the checkpoint is converted.",
+                names[0],
+            )
+    changed = {name: both for name, both in changed.items() if name not in names}
     if unlike := [name for name, both in changed.items() if not _is_another_draw(*both)]:
         (mean_a, spread_a), (mean_b, spread_b) = (p.initial[:2] for p in changed[unlike[0]])
         yield Cause(

@@ -27,7 +27,7 @@ def own_precision(pair: Pair) -> Iterator[Finding]:
     """Yields a cause, or a doubt, or else how far rounding moves the result."""
     first, second = pair.x.by_layer, pair.y.by_layer
     if not first or not second:
-        yield doubt("layers", "a script ended before the step that runs it in its own precision")
+        yield doubt("layers", "a script ended or failed in the step that compares its layers")
         return
     gaps, apart = layer.gaps(pair), distance(first.step.gradients, second.step.gradients)
     is_forced = gaps is not None and first.is_whole and second.is_whole

@@ -42,6 +42,23 @@ def counters(pair: Pair, found: Sequence[Finding]) -> Iterator[Cause]:
             return
 
 
+def replaced_weights(pair: Pair, found: Sequence[Finding]) -> Iterator[Cause]:
+    """Finds weights that only one script changes after their update, and only now and then."""
+    x, y = (
+        [n for n, s in enumerate(arm.as_written.steps, 1) if s.weights_replaced]
+        for arm in pair.arms
+    )
+    arm, steps = (pair.a, x) if x else (pair.b, y)
+    if not real_causes(found) and bool(x) != bool(y) and 2 < steps[0] <= len(pair.steps):
+        yield Cause(
+            "state",
+            f"Before step {steps[0]}, something other than the optimizer changes the weights of "
+            f"{arm.label}. If averaged or saved weights are loaded there, check that the trained "
+            "ones were copied first and are put back.",
+            step=steps[0],
+        )
+
+
 def buffers(pair: Pair, found: Sequence[Finding]) -> Iterator[Cause]:
     """Compares what the first aligned step added to running statistics and the like."""
     if real_causes(found):

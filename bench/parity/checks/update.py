@@ -113,7 +113,17 @@ def in_aligned_step(pair: Pair, index: int, tolerance: float) -> Cause | None:
     # An optimizer's own weight decay is part of its update, and one by hand is not.
     for i, j in _groups(pair) if pair.ran_as_written else ():
         allowed += abs(_declared_decay(pair, index, (i, j)) or 0) * weights
-    return None if abs(x - y) <= allowed else other_update(pair, x, y, index + 1)
+    if abs(x - y) <= allowed:
+        return None
+    cause = other_update(pair, x, y, index + 1)
+    first, second = (seen.steps[index].updates for seen in (pair.x, pair.y))
+    ratios = [second[name] / first[name] for name in first if first[name] and name in second]
+    is_uniform = len(ratios) > 1 and all(math.isclose(r, ratios[0], rel_tol=0.01) for r in ratios)
+    if is_uniform and pair.ran_as_written and pair.x.groups == pair.y.groups and not index:
+        text = f"Every update of {pair.b.label} is {y / x:#.3g} times {pair.a.label}'s, from the "
+        text += "same gradient and settings. Check what scales the rate on its way to the weights."
+        return Cause("learning_rate", text, step=1)
+    return cause
 
 
 def other_update(pair: Pair, x: float, y: float, step: int) -> Cause:
