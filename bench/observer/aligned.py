@@ -225,12 +225,13 @@ class Aligned(Instrument):
         file, is_first = self._baseline / f"layers-{self._rank}.pt", not self._weights_file.exists()
         self._by_layer = ByLayer(self._step)
         self._layers = Layers(self._model, renamed, file, is_first, self._by_layer)
+        self._layers.is_rounded = self._seen.is_rounded
 
     def _start_afresh(self) -> None:
         """The last step has the initial weights again, and the script's own precision."""
         file = self._weights_file
         with self._own_time():
-            weights.load(self._named, file if file.exists() else weights.draft_of(file))
+            weights.load(self._named, file if file.exists() else weights.draft_of(file), stirs=True)
         self._forward.in_own_precision = True
         _set_tf32(self._seen.tf32)
 
@@ -347,6 +348,7 @@ class Aligned(Instrument):
                 self._stop()
 
         self._rows.winding_up, self._last_epoch = True, epoch
+        self.optimizers.clear()  # any that is there later was made for the next epoch
         self._training = [each for each in self._model.names if each.training and not each._modules]
         sys.addaudithook(on_event)
 
@@ -357,7 +359,7 @@ class Aligned(Instrument):
         seen.left_in_eval = bool(self._training) and not any(m.training for m in self._training)
         is_constant = all(s.learning_rates == seen.steps[0].learning_rates for s in seen.steps)
         if is_constant and not seen.planned_rates and steps >= self._steps_done:
-            rate = max(Update(each).learning_rate for each in self._updated)
+            rate = max(Update(each).learning_rate for each in self.optimizers or self._updated)
             seen.planned_rates = self._schedule.rates_by_epoch(rate, seen.job_steps, steps)
 
     def _epoch_steps(self) -> int:

@@ -20,8 +20,8 @@ from bench.observer.weights import draft_of
 from bench.wire.as_written import BETWEEN
 from bench.wire.observed import ByLayer, Text
 
-_MOST_VALUES = 2**29
-"""The first script keeps about this many values for each rank, by leaving out rows."""
+_MOST_VALUES = 2**28
+"""The first script keeps whole tensors up to this many values, and as many again in first rows."""
 _SAME_INPUT = 0.01
 _MOST_FORCED = 0.25
 """Beyond this gap, modules of one name may mean other things, as after an inserted `Identity`."""
@@ -33,6 +33,8 @@ class Layers:
     ) -> None:
         """`names` has the first script's name for each module that this one calls otherwise."""
         self.paused = False
+        self.is_rounded = True
+        """Between two scripts in fp32 nothing is replaced, so that the gradient shows any gap."""
         self._model, self._names, self._file, self._is_first = model, names, file, is_first
         self._found = found
         self._theirs: dict[str, Any] = {}
@@ -40,7 +42,7 @@ class Layers:
             self._theirs = torch.load(str(file), mmap=True, weights_only=True)
         found.reference = self._theirs.get("reference", [])
         found.is_whole = is_first or bool(self._theirs)
-        self._share = _MOST_VALUES // (2 * len(model.names) + 1)
+        self._room, self._share = _MOST_VALUES, _MOST_VALUES // (2 * len(model.names) + 1)
         self._pass = 0
         self._begin_pass()
         for module in model.names:
@@ -70,7 +72,8 @@ class Layers:
         if self._is_first:
             tensors = [each for each in self._theirs.values() if isinstance(each, torch.Tensor)]
             self._found.reference = sketch(tensors[-1]) if tensors else []
-            torch.save(self._theirs | {"reference": self._found.reference}, draft_of(self._file))
+            self._theirs |= {"reference": self._found.reference, "is_rounded": self.is_rounded}
+            torch.save(self._theirs, draft_of(self._file))
 
     def _begin_pass(self) -> None:
         self._callers: list[torch.nn.Module] = []
@@ -140,8 +143,10 @@ class Layers:
         self._calls[place] += 1
         key = f"{self._pass} {place} {self._calls[place]}"
         if self._is_first:
-            rows = max(1, self._share // (self._pass + 1) ** 2 // own[0].numel())
+            room = max(self._room, self._share // (self._pass + 1) ** 2)
+            rows = max(1, room * len(own) // own.numel())
             self._theirs[key] = own.detach()[:rows].to("cpu", copy=True)
+            self._room -= self._theirs[key].numel()
             return own
         theirs = self._theirs.get(key)
         if theirs is None or theirs.shape[1:] != own.shape[1:]:
@@ -157,7 +162,8 @@ class Layers:
         if not (gap := _gap(first, second)):
             return own
         self._gaps[place] = max(rounded(gap), self._gaps.get(place, 0))
-        if gap > _MOST_FORCED or not bool(own.detach().isfinite().all()):
+        is_needed = self.is_rounded or self._theirs["is_rounded"]
+        if not is_needed or gap > _MOST_FORCED or not bool(own.detach().isfinite().all()):
             return own
         forced = own.detach().clone()
         forced[:rows] = theirs[:rows].to(own)

@@ -125,6 +125,7 @@ class Loop:
 
     def _new_optimizer(self, original: Original, optimizer: Any, *more: Any, **named: Any) -> None:
         original(optimizer, *more, **named)
+        self._whole_step = None  # it may replace another, as when each epoch makes its own
         self._members[optimizer] = [list(group["params"]) for group in optimizer.param_groups]
         self._instrument.optimizers.add(optimizer)
 

@@ -102,10 +102,11 @@ def _unwrapper(root: torch.nn.Module) -> Callable[[str], str]:
 
 def _plain(attributes: dict[Any, Any]) -> Settings:
     return {
-        key: value
+        key: "None" if value is None else value
         for key, value in attributes.items()
         if isinstance(key, str) and not key.startswith("_") and key != "training"
         if type(value) in (bool, int, float)
+        or (value is None and key == "eps")
         or (type(value) is str and value.isidentifier() and len(value) < _LONGEST_SETTING)
         if "token" not in key or not isinstance(value, str)  # it may be a credential
     }

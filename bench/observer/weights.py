@@ -1,6 +1,7 @@
 """Gives a script's model the baseline's weights, however the two name and store them."""
 
 import itertools
+import zlib
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -90,11 +91,22 @@ def share(
     return named
 
 
-def load(named: Mapping[str, Counterpart], file: Path) -> None:
+def load(named: Mapping[str, Counterpart], file: Path, stirs: bool = False) -> None:
+    """`stirs` adds noise to trained parameters whose values are all equal. A gain of 1 or a bias
+    of 0 hides whatever is wrong with its use until training has moved it."""
     for name, value in _load(file).items():
         own = named[name].weight() if name in named else None
         if own is not None and own.shape == value.shape and own.is_floating_point():
-            named[name].write(value)
+            is_trained = named[name].parameters[0].requires_grad
+            named[name].write(_stirred(name, value) if stirs and is_trained else value)
+
+
+def _stirred(name: str, value: torch.Tensor) -> torch.Tensor:
+    if not value.numel() or value.min() != value.max():
+        return value
+    generator = torch.Generator("cpu").manual_seed(zlib.crc32(name.encode()))
+    noise = torch.randn(value.shape, generator=generator, device="cpu")
+    return value + noise * max(0.02, 0.2 * abs(float(value.max())))
 
 
 def described(tensor: torch.Tensor, frozen: bool = True) -> Parameter:

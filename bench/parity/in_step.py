@@ -9,7 +9,6 @@ from typing import Literal, NamedTuple
 
 from bench.parity.evidence import Pair, Step
 from bench.parity.sketches import gap, is_rearranged, relative_gap, same_values
-from bench.wire.observed import Observation
 
 Part = Literal["gradient", "change", "buffers"]
 _GROWTH = 50
@@ -87,13 +86,7 @@ def follow(pair: Pair) -> InStep:
 
 
 def is_all_fp32(pair: Pair) -> bool:
-    """On a GPU, convolutions use TF32 unless a script forbids it."""
-
-    def uses_tf32(seen: Observation) -> bool:
-        return seen.device == "cuda" and (seen.tf32 or any("Conv" in name for name in seen.layers))
-
-    both = pair.x, pair.y
-    return pair.exact and all(s.compute_dtype == "float32" and not uses_tf32(s) for s in both)
+    return pair.exact and not (pair.x.is_rounded or pair.y.is_rounded)
 
 
 def have_one_start(pair: Pair) -> bool:

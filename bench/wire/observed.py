@@ -207,3 +207,9 @@ class Observation:
     gradients_apart_at: int | None = None
     as_written: AsWritten | None = None
     """The record of a second launch. Probes that earlier releases stored have none."""
+
+    @property
+    def is_rounded(self) -> bool:
+        """Whether it computes in 16 bits or TF32, as a GPU's convolutions do by default."""
+        uses_tf32 = self.device == "cuda" and (self.tf32 or any("Conv" in x for x in self.layers))
+        return self.compute_dtype != "float32" or uses_tf32

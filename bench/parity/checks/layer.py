@@ -8,7 +8,6 @@ from typing import NamedTuple
 from bench.parity import phrases
 from bench.parity.evidence import Pair
 from bench.parity.findings import Cause, CauseKind, Finding, real_causes
-from bench.parity.in_step import is_all_fp32
 from bench.wire.as_written import BETWEEN
 from bench.wire.observed import Observation
 
@@ -99,7 +98,9 @@ def constants(pair: Pair, found: Sequence[Finding]) -> Iterator[Cause]:
     """Some constants change the work by less than rounding does, but can be compared exactly."""
     if real_causes(found):
         return
-    epsilons = (e for e in differing_settings(pair) if e.key == "eps" and e.module != "config")
+    # torch's RMSNorm takes None for the type's own epsilon, which the other may have spelled out.
+    numbers = (each for each in differing_settings(pair) if "None" not in (each.x, each.y))
+    epsilons = (each for each in numbers if each.key == "eps" and each.module != "config")
     for each in (*epsilons, *_related_buffers(pair))[:1]:
         text = f"In {phrases.module(each.module)}, {each.worded(pair)}."
         yield Cause("layer", text, each.module or None, step=1)
@@ -142,7 +143,7 @@ def _relative(x: float, y: float) -> float:
 
 def _limit(pair: Pair, place: str) -> float:
     dtypes = {pair.x.compute_dtype, pair.y.compute_dtype}
-    if is_all_fp32(pair) or (dtypes == {"float32"} and pair.x.device == pair.y.device == "cpu"):
+    if not (pair.x.is_rounded or pair.y.is_rounded):
         return _FP32_LIMIT
     limit = _BF16_LIMIT if "bfloat16" in dtypes else _FP16_LIMIT
     if BETWEEN in place:
