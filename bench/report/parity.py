@@ -102,11 +102,8 @@ def _drift(parity: Parity) -> list[str]:
 
 
 def _series(parts: Sequence[str], word: str) -> str:
-    return (
-        f" {word} ".join(parts)
-        if len(parts) < 3
-        else f"{', '.join(parts[:-1])}, {word} {parts[-1]}"
-    )
+    """The parts have commas and conjunctions of their own, so even two get a comma between them."""
+    return f"{', '.join(parts[:-1])}, {word} {parts[-1]}" if len(parts) > 1 else parts[0]
 
 
 def _agreement(deviation: float | None) -> str:

@@ -7,6 +7,7 @@ Run it after a change to what the observer notes. Everything together takes abou
 
 import json
 import lzma
+import os
 import shlex
 import sys
 import tempfile
@@ -24,7 +25,7 @@ from tests.commands import ROOT
 from tests.scripts.variants import FLAWS, HONEST, written
 
 FOLDER = Path(__file__).parent / "recorded"
-CASES = ROOT.parent / "shared/cases"
+CASES = Path(os.environ.get("BENCH_TEST_DATA", ROOT.parent / "shared/data")).parent / "cases"
 SMOLLM = ["old", "eager", "fp32", "scale", "rope", "gelu", "epsilon"]
 _PROBES = TypeAdapter(list[Probe], config={"ser_json_inf_nan": "constants"})
 _LEFT_OUT = {"probes", "timed", "summary", "processors", "initial_weights"}

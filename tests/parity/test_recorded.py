@@ -137,7 +137,7 @@ def test_a_verdict_says_what_was_compared_and_what_was_not():
     twin, seed = judged("text", "twin"), judged("text", "seed")
     assert (twin.level, twin.compared_steps) == ("identical", 36)
     assert compared(twin).startswith("bench compared 36 steps as written (agreeing exactly), 4 ")
-    assert "but not the steps after 36 or" in compared(twin)
+    assert "but not the steps after 36, or" in compared(twin)
     assert (seed.level, seed.compared_steps) == ("equivalent", 4)
     assert "as_written" in [each.kind for each in seed.not_checked]
 

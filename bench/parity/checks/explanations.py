@@ -15,7 +15,7 @@ from bench.parity import phrases
 from bench.parity.checks import clipping, layer, text
 from bench.parity.evidence import Evidence, Pair
 from bench.parity.findings import Cause
-from bench.parity.sketches import distance, gaps, length
+from bench.parity.sketches import distance, gaps, length, relative_gap
 from bench.wire.observed import ObservedStep
 
 _SAME_FIGURE = 1e-5
@@ -112,16 +112,13 @@ class Disagreement:
         worst, arms = max(each, key=each.__getitem__), f"{pair.b.label} and {pair.a.label}"
         is_exactly_equal = math.isclose(*self.losses, rel_tol=_SAME_FIGURE)
         if pair.ran_as_written and (is_exactly_equal or (same_loss and not pair.exact)):
-            # The backward pass reaches the last parameter first.
-            sizes = {name: max(x.get(name, [0])[0], y.get(name, [0])[0]) for name in each}
-            least = self.tolerance * length(x) / 100
-            wrong = [n for n in each if each[n] > max(least, self.tolerance * sizes[n])] or [worst]
+            name = self._first_wrong_gradient() or worst
             return Cause(
                 "backward",
-                f"{arms} have the same loss, but their gradients are {apart}, from {wrong[-1]} "
+                f"{arms} have the same loss, but their gradients are {apart}, from {name} "
                 "back. Check what comes after it: a custom backward(), a detach(), a hook, or a "
                 "change to the gradients.",
-                wrong[-1],
+                name,
                 self.number,
             )
         if self.number == 1 and layer.gaps(pair) is not None and math.isfinite(sum(self.losses)):
@@ -138,6 +135,21 @@ class Disagreement:
             f"the loss is {self.losses[0]:.6g} against {self.losses[1]:.6g}"
         )
         return unexplained(pair, problem, self.number, worst)
+
+    def _first_wrong_gradient(self) -> str | None:
+        """The backward pass reaches the last parameter first. Clipping then stretches all alike, so
+        a gradient that points elsewhere says more than one of another length."""
+        x, y = self.x.gradients, self.y.gradients
+        least = self.tolerance * length(x) / 100
+        names = [name for name in reversed(x) if x[name][0] > least]
+        turned = (
+            name
+            for name in names
+            if not y.get(name, [0])[0]
+            or relative_gap(x[name], y[name], y[name][0] / x[name][0]) > self.tolerance
+        )
+        stretched = (n for n in names if relative_gap(x[n], y[n]) > self.tolerance)
+        return next(turned, None) or next(stretched, None)
 
     def _other_layers(self) -> Cause | None:
         pair = self.pair

@@ -214,6 +214,10 @@ def _is_safe_to_name(cause: Cause, pair: Pair, found: list[Obstacle]) -> bool:
         p.inputs[0] and math.isclose(p.inputs[2], q.inputs[2], rel_tol=1e-6)
         for p, q in zip(x.steps, y.steps, strict=False)
     )
+    # A row keeps its fingerprint if only the special tokens at its ends are others.
+    same_rows = [s.x.inputs and s.x.inputs == s.y.inputs and not s.x.draws for s in pair.steps[:3]]
+    is_undrawn = not any(arm.as_written.draws_in for arm in pair.arms)
+    same_inputs |= bool(same_rows) and all(same_rows) and is_undrawn and cause.kind == "samples"
     if found and not (rows_only and same_inputs):
         return False
     if cause.kind in ("unexplained", "samples", "model", "layer") and randomness.may_explain(pair):
