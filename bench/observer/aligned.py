@@ -96,8 +96,10 @@ class Aligned(Instrument):
     def _enter_module(self, module: Any, arguments: tuple[Any, ...]) -> None:
         if self._drawing:  # a transform of images is a module too
             return
-        if not self._prepared and self.optimizers and next(module.parameters(), None) is not None:
+        if not self._prepared and self.can_find_model(module):
             self.prepare()
+        if self._named and module not in self._model.names and any(module._parameters):
+            self._seen.calls_other_models = True
         if self._layers and not self._forward.in_own_precision and torch.is_grad_enabled():
             self._start_afresh()
         if self._prepared and not self._finished:

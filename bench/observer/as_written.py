@@ -140,7 +140,7 @@ class Recorder(Instrument):
     def _enter_module(self, module: Any, arguments: tuple[Any, ...]) -> None:
         if self._drawing:  # a transform of images is a module too
             return
-        if not self._model and self.optimizers and next(module.parameters(), None) is not None:
+        if not self._model and self.can_find_model(module):
             self.prepare()
         name = self._model.names.get(module) if self._model else None
         if name is None or not is_training(module):

@@ -11,6 +11,8 @@ from bench.worker.tensors import is_sharded
 
 _NEAR = 0.5
 """A copy of the weights is no further from their start than this share of their norm."""
+_ALIGNED = 0.8
+"""Or else it has left their start in their direction, with at least this cosine."""
 _SAME = 1e-6
 
 
@@ -20,7 +22,8 @@ class Averages:
 
     def __init__(self, parameters: Iterable[Any]) -> None:
         plain = [p for p in parameters if p.requires_grad and p.ndim > 1 and not is_sharded(p)]
-        self._parameter = plain[-1] if plain else None
+        not_zero = (each for each in reversed(plain) if each.any())
+        self._parameter = next(not_zero, None)
         self._history: list[torch.Tensor] = []
         self._updated: torch.Tensor | None = None
 
@@ -47,6 +50,7 @@ class Averages:
             return []
         states = (state for each in optimizers for state in each.state.values())
         known = {id(each) for state in states if isinstance(state, dict) for each in state.values()}
+        known.add(id(parameter.grad))
         start, now = self._history[0], self._sample(parameter)
         history, way = torch.stack([*self._history, now]), float((now - start).norm())
         found = set()
@@ -60,7 +64,9 @@ class Averages:
             moved = float((values - start).norm())
             distances = (history.to(tensor.dtype).float() - values).norm(dim=1)
             is_a_copy = float(distances.min()) <= _SAME * way
-            if way and not is_a_copy and moved <= min(way, _NEAR * float(start.norm())):
+            follows = float(torch.cosine_similarity(values - start, now - start, dim=0)) > _ALIGNED
+            is_near = moved <= _NEAR * float(start.norm()) or (follows and bool(values.any()))
+            if way and not is_a_copy and is_near and moved <= way:
                 found.add(rounded(moved / way))
         return sorted(found)
 

@@ -32,6 +32,8 @@ class FirstInput:
         self._in_embeddings = True
 
     def note(self, module: Any, inputs: torch.Tensor) -> None:
+        if inputs.layout != torch.strided or inputs.is_nested:
+            return
         self._in_embeddings &= isinstance(module, torch.nn.Embedding)
         if self.tensor is None or (self._in_embeddings and inputs.numel() > self.tensor.numel()):
             self.tensor = local(inputs.detach()).clone()
@@ -51,6 +53,7 @@ class Forward:
         """What the latest call of a loss function was given."""
         self._autocast: list[Any] = []
         self._dropout_inputs: list[float] = []
+        self._drops_without_gradient = False
         self._dropouts: set[tuple[int, float]] = set()
         self._module = 0
         self.input = FirstInput()
@@ -100,6 +103,8 @@ class Forward:
             figures = _summary(torch.atleast_2d(inputs), self.input.padding)
             step.inputs = [a + b for a, b in zip(step.inputs, figures, strict=True)]
         step.loss_terms += self._terms
+        step.drops_without_gradient |= self._drops_without_gradient
+        self._drops_without_gradient = False
         step.dropout_inputs = step.dropout_inputs or sorted(self._dropout_inputs)
         rates = Counter(f"{rate:g}" for _, rate in self._dropouts)
         self._seen.dropout = dict(sorted(rates.items()))
@@ -108,6 +113,8 @@ class Forward:
     def _without(self, rate: float) -> float:
         if rate and not self.paused and (torch.is_grad_enabled() or is_in_autograd_function()):
             self._dropouts.add((self._module, rate))
+        elif rate and not self.paused:
+            self._drops_without_gradient = True
         return 0.0
 
     def _dropout(self, original: Original, *arguments: Any, **named: Any) -> Any:
@@ -141,7 +148,7 @@ class Forward:
         self._seen.unreduced_loss |= call["reduction"] == "none"
         total = function(**call | {"reduction": "sum", "reduce": None, "size_average": None})
         outputs, targets = call["input"].float(), call["target"]
-        if targets.is_floating_point():
+        if targets.is_floating_point() or targets.shape == outputs.shape:
             count, squares, product = targets.numel(), outputs.square(), outputs * targets
         else:
             counted = targets != call.get("ignore_index", -100)
@@ -191,6 +198,7 @@ def _loss_settings(function: Original, call: dict[str, Any]) -> Settings:
 
 def _attention_settings(call: dict[str, Any]) -> Settings:
     found: Settings = {"is_causal": bool(call.get("is_causal")), "mask": "None"}
+    found["dropout_p"] = float(call.get("dropout_p", 0.0))
     found["scale"] = float(call["scale"]) if call.get("scale") else "None"
     if isinstance(mask := call.get("attn_mask"), torch.Tensor):
         allowed = mask if mask.dtype == torch.bool else mask > -1e4

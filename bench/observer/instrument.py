@@ -3,6 +3,9 @@
 import weakref
 from typing import Any
 
+import torch
+from torch.nn.parameter import is_lazy
+
 from bench.observer.batches import Epoch
 from bench.observer.updates import Update
 
@@ -11,7 +14,16 @@ class Instrument:
     """This one does nothing, as a timed launch requires."""
 
     def __init__(self) -> None:
-        self.optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.optimizers: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()
+        """In the order in which they were made."""
+        self._has_lazy_parameters = False
+
+    def can_find_model(self, called: torch.nn.Module) -> bool:
+        """A lazy layer has no shape before its first call, so it is left to the backward pass."""
+        if not self.optimizers or next(called.parameters(), None) is None:
+            return False
+        self._has_lazy_parameters |= any(map(is_lazy, called.parameters()))
+        return not self._has_lazy_parameters
 
     def prepare(self, model: Any = None) -> None:
         """A framework calls this with the model, if it is about to hide the weights."""

@@ -127,7 +127,7 @@ class Loop:
         original(optimizer, *more, **named)
         self._whole_step = None  # it may replace another, as when each epoch makes its own
         self._members[optimizer] = [list(group["params"]) for group in optimizer.param_groups]
-        self._instrument.optimizers.add(optimizer)
+        self._instrument.optimizers[optimizer] = None
 
     @guarded
     def _enter_step(self, optimizer: Any, arguments: Any, named: Any) -> Any:

@@ -15,6 +15,7 @@ _WRAPPERS = re.compile(
     r"(?<![^.])(module|_orig_mod|_forward_module|_checkpoint_wrapped_module|base_model\.model)\."
 )
 _LONGEST_SETTING = 40
+_MAY_BE_NONE = re.compile(r"^eps$|clamp|clip|cap")
 
 
 class Model:
@@ -89,7 +90,14 @@ def _outermost_holders(trained: Collection[int]) -> list[torch.nn.Module]:
     for module in sorted(holders, key=lambda m: (-len(held[m]), -len([*m.modules()]))):
         if all(held[module].isdisjoint(held[other]) for other in models):
             models.append(module)
-    return sorted(models, key=lambda m: (type(m).__name__, [p.shape for p in m.parameters()]))
+    places = {parameter: place for place, parameter in enumerate(trained)}
+
+    def order(model: torch.nn.Module) -> tuple[str, list[torch.Size], int]:
+        """Twin networks are told apart by their places in the optimizers."""
+        first = min(places[each] for each in held[model] if each in places)
+        return type(model).__name__, [p.shape for p in model.parameters()], first
+
+    return sorted(models, key=order)
 
 
 def _unwrapper(root: torch.nn.Module) -> Callable[[str], str]:
@@ -106,7 +114,7 @@ def _plain(attributes: dict[Any, Any]) -> Settings:
         for key, value in attributes.items()
         if isinstance(key, str) and not key.startswith("_") and key != "training"
         if type(value) in (bool, int, float)
-        or (value is None and key == "eps")
+        or (value is None and _MAY_BE_NONE.search(key))
         or (type(value) is str and value.isidentifier() and len(value) < _LONGEST_SETTING)
         if "token" not in key or not isinstance(value, str)  # it may be a credential
     }

@@ -19,7 +19,7 @@ from bench.observer.batches import Epoch
 from bench.observer.draws import generators_in, seeded, states
 from bench.observer.link import rank_and_workers
 from bench.observer.patching import around
-from bench.observer.sketch import sketch, tensors_in
+from bench.observer.sketch import sketch, statistics, tensors_in
 from bench.observer.weights import draft_of
 from bench.wire.observed import ALIGNED_STEPS, OwnRows
 
@@ -42,8 +42,8 @@ class _Replacement:
     """What the script's own sampler yields."""
     own: list[int]
     epoch_rows: int | None
-    order: list[int] | None
-    """The indices at which this data set has the baseline's first rows, if not at its start."""
+    order: Sequence[int]
+    """The indices at which this data set has the baseline's first rows."""
     lowest: list[int]
     position: int = 0
 
@@ -73,7 +73,7 @@ class Rows:
         if self.winding_up and state.position:
             raise StopIteration
         size, (rank, workers) = len(next(state.batches)), rank_and_workers()
-        first, order = state.position + rank * size, state.order or range(len(state.dataset))
+        first, order = state.position + rank * size, state.order
         state.position += workers * size
         return [slice(order[row % len(order)], row) for row in range(first, first + size)]
 
@@ -101,14 +101,17 @@ class Rows:
         assert state
         count = len(state.dataset)
         if is_writer and not self._file.exists():
-            needed = min(count, _RECORDED_ROWS, ALIGNED_STEPS * state.position)
-            digests = [_digest(state.dataset, row) for row in range(needed)]
+            needed = min(len(state.order), _RECORDED_ROWS, ALIGNED_STEPS * state.position)
+            digests = [_digest(state.dataset, row) for row in state.order[:needed]]
             draft_of(self._file).write_text(json.dumps(digests))
         head = "".join(_digest(state.dataset, row) for row in range(min(count, _HEAD_ROWS)))
-        found = bool(state.order), id(state.dataset) in self._gave_up
+        found = bool(self._orders.get(id(state.dataset))), id(state.dataset) in self._gave_up
         rows = OwnRows(count, _hashed(head.encode()), state.own, state.epoch_rows, *found)
         rows.lowest = [state.lowest] if state.lowest else []
-        rows.variants, rows.draws = _variants(state.dataset, state.order or range(count))
+        weights = getattr(getattr(epoch.loader, "sampler", None), "weights", None)
+        if isinstance(weights, torch.Tensor):
+            rows.weights = statistics(weights / weights.sum())
+        rows.variants, rows.draws = _variants(state.dataset, state.order)
         return rows
 
     def _begin(self, epoch: Epoch, iterator: Any) -> _Replacement | None:
@@ -128,17 +131,20 @@ class Rows:
         first += itertools.islice(sampler, wanted // len(first[0]))
         own = [int(row) for batch in first for row in batch]
         lowest = heapq.nsmallest(_LOWEST_INDICES, set(own)) if is_read_whole else []
+        # A sampler over a part of the data set may be keeping the validation rows out.
+        is_part = is_read_whole and len(set(own)) == len(own) <= len(dataset) - len(first[0])
+        own_order = sorted(own) if is_part and rank_and_workers()[1] == 1 else range(len(dataset))
         if id(dataset) not in self._orders and not self.winding_up:
-            self._orders[id(dataset)] = self._search(dataset)
-        order = self._orders.get(id(dataset))
+            self._orders[id(dataset)] = self._search(dataset, own_order)
+        order = self._orders.get(id(dataset)) or own_order
         batches = itertools.chain(first, sampler)
         return _Replacement(dataset, batches, own[:_RECORDED_ROWS], epoch_rows, order, lowest)
 
-    def _search(self, dataset: Any) -> list[int] | None:
+    def _search(self, dataset: Any, own_order: Sequence[int]) -> list[int] | None:
         """A script may have shuffled its data set once, before giving it to the loader."""
         wanted = json.loads(self._file.read_text()) if self._file.exists() else []
-        head = range(min(len(dataset), len(wanted), _HEAD_ROWS))
-        if all(_digest(dataset, row) == wanted[row] for row in head):
+        head = zip(own_order[:_HEAD_ROWS], wanted, strict=False)
+        if all(_digest(dataset, row) == digest for row, digest in head):
             return None
         missing, found, deadline = set(wanted), {}, time.monotonic() + _SEARCH_SECONDS
         for row in range(len(dataset)):
@@ -157,6 +163,9 @@ class Rows:
         if not fetcher.auto_collation:
             return original(fetcher, indices)
         placed = [each if type(each) is slice else slice(each, 0) for each in indices]
+        if _loads_whole_batches(fetcher.dataset):
+            with seeded(placed[0].stop, _generators(fetcher.dataset)):
+                return original(fetcher, [each.start for each in placed])
         rows = [_row(fetcher.dataset, each.start, seed=each.stop) for each in placed]
         with seeded(0, own := _generators(fetcher.collate_fn)):
             before, batch = states(own), fetcher.collate_fn(rows)
@@ -178,7 +187,19 @@ def _generators(owner: Any) -> list[Any]:
 
 def _loaded(dataset: Any, index: Any) -> Any:
     several = getattr(dataset, "__getitems__", None)
-    return several([index])[0] if several else dataset[index]
+    if not several:
+        return dataset[index]
+    rows = several([index])
+    return rows[0] if isinstance(rows, list) and len(rows) == 1 else rows
+
+
+def _loads_whole_batches(dataset: Any) -> bool:
+    """`__getitems__` may return a finished batch in place of a list of rows."""
+    if not (several := getattr(dataset, "__getitems__", None)):
+        return False
+    with seeded(0, _generators(dataset)):
+        rows = several([0])
+    return not isinstance(rows, list) or len(rows) != 1
 
 
 def _variants(dataset: Any, order: Sequence[int]) -> tuple[list[list[float]], str]:
@@ -208,7 +229,7 @@ def _digest(dataset: Any, index: int) -> str:
 def _parts(row: Any) -> Iterator[bytes]:
     if isinstance(row, str):
         yield row.encode(errors="replace")
-    elif hasattr(row, "tolist"):
+    elif hasattr(row, "tolist") and hasattr(row, "flatten"):
         yield repr(row.flatten()[:: max(1, len(row.flatten()) // 512)].tolist()).encode()
     elif isinstance(row, list | tuple) and row and isinstance(row[0], numbers.Number):
         yield repr(list(row[:: max(1, len(row) // 512)])).encode()

@@ -39,6 +39,8 @@ def rounded(value: float) -> float:
 def statistics(weights: torch.Tensor) -> list[float]:
     """Returns the mean, the standard deviation and a few of the values."""
     flat = weights.flatten().float()
+    if not len(flat):
+        return [0.0, 0.0]
     values = flat[len(flat) // (2 * _SAMPLED_VALUES) :: max(1, len(flat) // _SAMPLED_VALUES)]
     figures = float(flat.mean()), float(flat.std(correction=0)), *values[:_SAMPLED_VALUES].tolist()
     return [rounded(each) for each in figures]

@@ -7,6 +7,8 @@ from typing import NamedTuple
 from bench.parity import phrases
 from bench.parity.evidence import BLIND_SPOTS, Evidence, Pair
 from bench.parity.findings import NotChecked, doubt
+from bench.parity.in_step import have_one_start
+from bench.parity.sketches import same_values
 
 _REASONS = {
     "no_loader": "{} takes its batches from no DataLoader, so bench could not choose its rows",
@@ -45,6 +47,11 @@ def obstacles(pair: Pair) -> Iterator[Obstacle]:
     if names := pair.rearranged:
         text = f"the scripts store the values of {phrases.parameters(names)} in other orders"
         yield Obstacle("rearranged", text)
+    buffers = [(p, y.buffers[name]) for name, p in x.buffers.items() if name in y.buffers]
+    keeps_own = x.calls_other_models or not all(same_values(*each) for each in buffers)
+    if keeps_own and not have_one_start(pair):
+        text = "the scripts are seeded differently, and have buffers or an untrained model that "
+        yield Obstacle("own_state", f"{text}bench does not replace; seed them alike")
     starts = [(p.start, q.start) for p, q in pair.shared.values() if p.start and q.start]
     tolerance = 1e-5 if x.exact and y.exact else 0.05
     if any(math.dist(p, q) > tolerance * p[0] for p, q in starts):

@@ -17,6 +17,10 @@ from bench.report import decision, parity, tables, tuning, wording
 from bench.report.sentences import sentence
 
 _NAME_WIDTH = 30
+_SEED_ALIKE = (
+    "That rests on the gradients of {:,} steps. Scripts that are seeded and batched alike, and "
+    "round alike, are compared in the later steps too."
+)
 _ANSWERS = {
     "identical": "do the same work.",
     "equivalent": "do the same work, apart from the harmless differences above.",
@@ -85,6 +89,9 @@ def check_findings(comparisons: Sequence[Comparison]) -> str:
         else:
             lines += [f"Parity of {parity.parity_line(each)}", *parity.cause_lines([each.parity])]
             lines.append(f"{each.baseline} and {each.candidate} {_ANSWERS[each.parity.level]}")
+            unseen = {gap.kind for gap in each.parity.not_checked}
+            if each.verdict == "pass" and "as_written" in unseen:
+                lines.append(_SEED_ALIKE.format(each.parity.compared_steps))
     return page("", *lines)
 
 

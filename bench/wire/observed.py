@@ -82,6 +82,8 @@ class ObservedStep:
     probe_seconds: float = 0.0
     shrinkage: dict[str, float] = field(default_factory=dict)
     """The share by which each parameter moved towards zero, from this forward pass to the next."""
+    drops_without_gradient: bool = False
+    """Whether a pass that no backward pass follows, such as a teacher's, had dropout on."""
     dropout_inputs: list[float] = field(default_factory=list)
     """The norm of each tensor to which the first pass applied dropout."""
 
@@ -142,6 +144,8 @@ class OwnRows:
     """For the first epoch and the second: the lowest indices among all that the sampler chose."""
     variants: list[list[float]] = field(default_factory=list)
     """If loading draws random numbers: the norm and a projection of one row under many seeds."""
+    weights: list[float] = field(default_factory=list)
+    """If the sampler weighs the rows: the statistics of their probabilities."""
     draws: str = ""
     """A digest of the generators after those loads, which shows what was drawn from them."""
 
@@ -169,6 +173,8 @@ class Observation:
     left_in_eval: bool = False
     """Whether the second epoch began in evaluation mode, although the first did not."""
     compute_dtype: str = "float32"
+    calls_other_models: bool = False
+    """Whether it uses a model that no optimizer trains, which keeps its own weights."""
     tf32: bool = False
     state_dtype: str | None = None
     exact: bool = True

@@ -107,6 +107,22 @@ def test_a_schedule_by_epochs_is_followed_and_batches_may_be_drawn_beforehand(tm
 
 
 @pytest.mark.slow
+def test_a_part_of_the_data_may_be_chosen_by_a_sampler_or_by_a_subset(tmp_path):
+    data, part = "torch.utils.data", "range(4, 40)"
+    loader = "DataLoader(rows, 4, shuffle=True)"
+    device = ("optimizer = ", "model.dummy = torch.nn.Parameter(torch.empty(0))\noptimizer = ")
+    changes = {
+        "sampler": [
+            device,
+            (loader, f"DataLoader(rows, 4, sampler={data}.SubsetRandomSampler({part}))"),
+        ],
+        "subset": [device, (loader, f"DataLoader({data}.Subset(rows, {part}), 4, shuffle=True)")],
+    }
+    found = check(*(written(tmp_path, "tiny", *each) for each in changes.items()), code=0)
+    assert found["subset"]["probe_deviation"] == 0
+
+
+@pytest.mark.slow
 def test_an_encoder_decoder_with_lora_and_no_checkpoint_of_the_probe(tmp_path):
     own = written(tmp_path, "seq2seq", "own") + " by-hand"
     found = check(own, written(tmp_path, "seq2seq", "trainer"), code=0, cwd=tmp_path)["trainer"]

@@ -40,6 +40,9 @@ FLAWS = {
         "learning_rate-doubled": [("lr=1e-3", "lr=2e-3")],
         "layer-epsilon": [("dropout=0.1,", "dropout=0.1, layer_norm_eps=1e-6,")],
         "randomness-steps": [(STEP, f"{STEP}; torch.manual_seed(1)")],
+        "train_mode-teacher": [
+            ("logits = ", 'torch.no_grad()(plain)(batch["input_ids"]); logits = ')
+        ],
         "backward": [("self.embed(ids), mask", "(e := self.embed(ids)).detach() + 0 * e, mask")],
         "state-reset": [(STEP, f"{STEP}; scheduler.last_epoch == 9 and optimizer.state.clear()")],
         "learning_rate-later": [("min(1, step / 8)", "min(1, step / 8, 100 / (step + 1))")],

@@ -12,6 +12,7 @@ from bench.parity.obstacles import blind_spots
 
 _LIMITS = re.compile(r"clamp|clip|cap|limit|max|min|thresh")
 """A setting of this kind has no effect until a value reaches it."""
+_CLAMPS = re.compile(r"clamp|clip|cap(?!acity)")
 _EVALUATION = NotChecked("evaluation", "how the models are evaluated or saved")
 
 
@@ -76,7 +77,8 @@ def _of_observed_steps(pair: Pair, found: Sequence[Finding]) -> Iterator[NotChec
 
 def _without_effect_so_far(pair: Pair) -> Iterator[NotChecked]:
     for each in layer.differing_settings(pair):
-        if isinstance(each.x, float) and _LIMITS.search(each.key):
+        is_a_size = not isinstance(each.x, float) and not _CLAMPS.search(each.key)
+        if _LIMITS.search(each.key) and not is_a_size:
             text = f"in {phrases.module(each.module)}, {each.worded(pair)}"
             yield doubt("settings", f"{text}, which has had no effect yet")
             break

@@ -10,7 +10,7 @@ from bench import units
 from bench.parity.evidence import Evidence, Pair
 from bench.parity.findings import Cause, Finding, real_causes
 from bench.parity.norms import FP32_TOLERANCE
-from bench.parity.sketches import distance
+from bench.parity.sketches import distance, relative_gap
 from bench.wire.observed import Observation, OwnRows
 
 _FEWEST_ROWS = 16
@@ -117,7 +117,9 @@ def sampling(pair: Pair, found: Sequence[Finding]) -> Iterator[Cause]:
             f"Only {a if x.with_replacement else b} draws rows with replacement, so an epoch of it "
             "repeats some rows and misses others.",
         )
-    elif not (stored_apart or is_sharded) and (common := _share_in_common(x, y)) is not None:
+    elif x.weights and y.weights and not stored_apart and relative_gap(x.weights, y.weights) > 1e-3:
+        yield Cause("samples", f"The sampler of {b} weighs its rows otherwise than that of {a}.")
+    elif not is_sharded and (common := _share_in_common(x, y)) is not None:
         yield Cause(
             "samples",
             f"{b} and {a} train on other parts of the data set: they have "
@@ -249,6 +251,8 @@ def _share_in_common(x: OwnRows, y: OwnRows) -> float | None:
         sizes = (sum(row <= known_up_to for row in rows) for rows in (first, second))
         return len(set(first) & set(second)) / max(sizes)
 
+    if (x.dataset_rows, x.dataset_digest) != (y.dataset_rows, y.dataset_digest):
+        return None
     if not (x.lowest and y.lowest) or min(len(x.lowest[0]), len(y.lowest[0])) < _FEWEST_ROWS:
         return None
     common = overlap(x.lowest[0], y.lowest[0])

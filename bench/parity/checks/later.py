@@ -41,10 +41,11 @@ def step_by_step(pair: Pair, found: Sequence[Finding]) -> Iterator[Finding]:
     elif parting:
         yield Difference("equivalent", "as_written", "as written, they draw or round otherwise")
     if len(compiles) == 1 and in_step.steps:
-        effect = phrases.share(in_step.worst.gradient)
-        text = f"torch.compile moves the gradients of {compiles[0]} by up to {effect}"
-        if in_step.worst.gradient:
-            yield Difference("equivalent", "compile", f"{text}, as rounding explains")
+        text = f"torch.compile changes no gradient of {compiles[0]}"
+        if effect := in_step.worst.gradient:
+            text = f"torch.compile moves the gradients of {compiles[0]} by up to "
+            text += f"{phrases.share(effect)}, as rounding explains"
+        yield Difference("equivalent" if effect else "identical", "compile", text)
     elif len(compiles) == 1:
         yield doubt(
             "compile",

@@ -206,13 +206,29 @@ def _first_mode(pair: Pair) -> Iterator[Cause]:
 
     a, b, x, y = pair.a.label, pair.b.label, pair.x, pair.y
     fix = "Check that model.train() is called after loading or evaluating the model."
-    if x.dropout != y.dropout and x.layers and y.layers:
+    idle = [{step.drops_without_gradient for step in seen.steps} for seen in (x, y)]
+    if pair.ran_as_written and idle in ([{True}, {False}], [{False}, {True}]):
+        text = f"In each step, only {a if True in idle[0] else b} has dropout on in a pass without "
+        text += "gradients. Call eval() on a teacher or a reference model."
+        yield Cause("train_mode", text, step=1)
+    elif x.dropout != y.dropout and x.layers and y.layers and not _drop_alike(pair):
         fix = "Check the model's configuration." if x.dropout and y.dropout else fix
         text = f"{b} trains with {applied(y.dropout)}, and {a} with {applied(x.dropout)}."
         yield Cause("train_mode", f"{text} {fix}", step=1)
     elif x.batch_norm and y.batch_norm and x.batch_norm != y.batch_norm:
         text = f"Batch norm is in {y.batch_norm} mode in {b}, and in {x.batch_norm} mode in {a}."
         yield Cause("train_mode", f"{text} {fix}", step=1)
+
+
+def _drop_alike(pair: Pair) -> bool:
+    """One dropout module may be called where another script has two."""
+    first, second = (len(seen.steps[0].dropout_inputs) for seen in (pair.x, pair.y))
+    in_attention = {
+        seen.settings.get("attention", {}).get("dropout_p") for seen in (pair.x, pair.y)
+    }
+    same_rates = pair.x.dropout.keys() == pair.y.dropout.keys() and len(in_attention) == 1
+    same_calls = same_rates and first == second > 0
+    return same_calls or follow(pair).is_proof
 
 
 def _is_another_draw(a: Parameter, b: Parameter) -> bool:

@@ -80,8 +80,9 @@ def may_explain(pair: Pair) -> bool:
         return not (pair.steps and pair.steps[0].x.draws == pair.steps[0].y.draws != "")
     if not x or not y:
         return False
-    if not pair.ran_as_written:  # an earlier release gave every row one seed
-        return bool(x.draws or y.draws)
+    if bool(pair.x.as_written) != bool(pair.y.as_written):
+        # An earlier release gave every row one seed, and took rows that a sampler leaves out.
+        return bool(x.draws or y.draws) or (x.epoch_rows or 0) * pair.x.workers < x.dataset_rows
     if not (x.draws and y.draws) or x.draws == y.draws:
         return False
     columns = zip(zip(*x.variants, strict=True), zip(*y.variants, strict=True), strict=False)

@@ -92,11 +92,13 @@ def averages(pair: Pair, found: Sequence[Finding]) -> Iterator[Cause]:
     looks = [step for step in pair.steps if None not in (step.x.averages, step.y.averages)]
     if real_causes(found) or not looks:
         return
-    a, b, (number, x, y) = pair.a.label, pair.b.label, looks[-1]
-    if len(looks) > 1 and all(bool(s.x.averages) != bool(s.y.averages) for s in looks[-2:]):
+    a, b = pair.a.label, pair.b.label
+    first_has, second_has = [s for s in looks if s.x.averages], [s for s in looks if s.y.averages]
+    if len(first_has + second_has) > 1 and not (first_has and second_has):
+        number = (first_has + second_has)[0].number
         yield Cause(
             "state",
-            f"Only {a if x.averages else b} keeps a moving average of its weights. If the other is "
+            f"Only {a if first_has else b} keeps a moving average of its weights. If the other is "
             "meant to, check that its average is a copy, is updated, and is kept in fp32.",
             step=number,
         )
