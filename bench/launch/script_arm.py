@@ -28,7 +28,9 @@ _FEWEST_STEPS_FOR_WAITS = 50
 _SEVERAL_HOSTS = re.compile(
     r"^(\S*/)?(srun|sbatch|ssh|pdsh) |--(nnodes|num[-_]nodes|num[-_]machines)[= ](?!1( |$|:1))"
 )
-_PROBE_VARIABLES = {"TORCH_COMPILE_DISABLE": "1"}
+_SEEDED = {"BENCH_SEEDS": "1"}
+"""Timed launches run side by side, and must not all draw the same port or file name."""
+_PROBE_VARIABLES = _SEEDED | {"TORCH_COMPILE_DISABLE": "1"}
 """The aligned steps' hooks would break compiled graphs, and compiling them would take minutes."""
 
 
@@ -226,7 +228,7 @@ class ScriptArm(PlannedArm):
         experiment.before_launch()
         config, reach = ObserverConfig(str(folder), as_written=True), experiment.plan.reach
         steps = max(ALIGNED_STEPS, min(reach.steps, self.limits.get("max_steps", reach.steps)))
-        launch = self._launch(experiment, "as written", config, {}, steps, 1)
+        launch = self._launch(experiment, "as written", config, _SEEDED, steps, 1)
         run = AsWrittenRun(launch, experiment.nvml, reach.seconds)
         drive([run], 1, experiment.display)
         return run

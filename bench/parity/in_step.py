@@ -118,8 +118,8 @@ class _Measure:
     def __init__(self, pair: Pair) -> None:
         x, y = pair.x, pair.y
         # Projections change if values are stored in another order, as in a fused matrix.
-        is_rearranged = x.matched_by_order or y.matched_by_order or pair.rearranged
-        self._figures = 1 if is_rearranged or pair.unshared(x) or pair.unshared(y) else 3
+        has_other_order = x.matched_by_order or y.matched_by_order or pair.rearranged
+        self._figures = 1 if has_other_order or pair.unshared(x) or pair.unshared(y) else 3
         weights = math.hypot(*(p.start[0] for p in x.parameters.values() if p.start))
         self._rounding = _WEIGHT_ROUNDING * weights
         self._has_buffers = pair.has_one_layout

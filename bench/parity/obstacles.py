@@ -58,7 +58,7 @@ def obstacles(pair: Pair) -> Iterator[Obstacle]:
         yield Obstacle(
             "other_start",
             "the probes did not start from the same weights; run both scripts in one experiment, "
-            "or seed them",
+            "or seed them alike",
         )
     if x.batch_norm == y.batch_norm == "training" and x.micro_batch != y.micro_batch:
         yield Obstacle(

@@ -44,6 +44,5 @@ def test_a_disturbance_is_worded_with_or_without_its_remedy():
 
 
 def test_a_note_inside_a_note_is_worded_and_braces_in_figures_stay_text():
-    inner = Note.of("values", key="{key}", a=None, b=3)
-    outer = Note.of("at_probe_step", step=2, precisions=["fp32", "fp32"], problem=inner)
-    assert sentences.sentence(outer) == "probe step 2 (fp32): {key}: all against 3"
+    outer = Note.of("advice", metric="speed", advice=Note.of("stored_text", text="{metric}"))
+    assert sentences.sentence(outer) == "speed: {metric}."

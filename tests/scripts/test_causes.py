@@ -107,6 +107,18 @@ def test_a_schedule_by_epochs_is_followed_and_batches_may_be_drawn_beforehand(tm
 
 
 @pytest.mark.slow
+def test_scripts_that_set_no_seed_are_compared_step_by_step(tmp_path):
+    old = [
+        ("torch.manual_seed(0)", "import random, numpy"),
+        ("model(inputs)", "model(inputs + random.random() + numpy.random.rand())"),
+    ]
+    late = [*old, ("loss.backward()", "(loss.clamp(max=0.1) if step > 20 else loss).backward()")]
+    commands = written(tmp_path, "tiny", "old", old), written(tmp_path, "tiny", "late", late)
+    found = check(*commands, code=1)["late"]
+    assert [cause["step"] for cause in found["causes"]] == [22]
+
+
+@pytest.mark.slow
 def test_a_part_of_the_data_may_be_chosen_by_a_sampler_or_by_a_subset(tmp_path):
     data, part = "torch.utils.data", "range(4, 40)"
     loader = "DataLoader(rows, 4, shuffle=True)"

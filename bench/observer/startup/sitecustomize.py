@@ -123,6 +123,8 @@ def _main() -> None:
         sys.meta_path.insert(0, finder)
         for name, function in importlib.import_module("bench_publishing").AFTER_IMPORT:
             finder.register(name, function)
+        if os.environ.get("BENCH_SEEDS"):
+            importlib.import_module("bench_seeds").install(finder.register, scratch)
         finder.register("torch", lambda _: _start_observer(scratch, finder))
     _run_the_environments_own()
 

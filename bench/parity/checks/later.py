@@ -90,6 +90,12 @@ def _far_apart(pair: Pair, first: np.ndarray, second: np.ndarray) -> tuple[float
         second = second * x / y
     last = slice(-max(_FEWEST_LOSSES // 2, len(first) // 4), None)
     has_same_rows = have_one_start(pair) and all(s.x.inputs == s.y.inputs for s in pair.steps)
+    # Only the probes are seeded by bench, so a timed launch may have had another start.
+    has_same_rows &= all(
+        math.isclose(_losses(arm)[0], arm.as_written.steps[0].loss, rel_tol=1e-3)
+        for arm in pair.arms
+        if arm.as_written.steps
+    )
     level = max(np.abs(first).mean(), np.abs(second).mean())
     noise = math.hypot(first[last].std(), second[last].std()) / math.sqrt(len(first[last]))
     limit = max(
