@@ -102,7 +102,7 @@ def test_a_schedule_by_epochs_is_followed_and_batches_may_be_drawn_beforehand(tm
     assert found["listed"]["parity"] == "identical"
     (cause,) = found["gamma"]["causes"]
     assert cause["text"].startswith(
-        "At step 24, gamma.py's learning rate is 0.001 and old.py's is 0.005"
+        "At step 21, gamma.py's learning rate is 0.001 and old.py's is 0.005"
     )
 
 

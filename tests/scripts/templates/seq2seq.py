@@ -21,6 +21,7 @@ if sys.argv[1:]:
         optimizer.zero_grad()
 else:
     settings = {"learning_rate": 1e-3, "lr_scheduler_type": "constant", "save_steps": 2}
+    settings["num_train_epochs"] = 1
     arguments = TrainingArguments(
         "out", per_device_train_batch_size=4, use_cpu=True, report_to="none", **settings
     )
