@@ -71,7 +71,10 @@ def _start_observer(scratch: Path, finder: _AfterImport) -> None:
 
         (scratch / "fault").write_text(traceback.format_exc())
         os._exit(70)
-    take_out()
+    # torch.compile imports the module of each hook that it traces, so they need names of their own.
+    for name, module in take_out().items():
+        module.__name__ = f"_observing_{name}"
+        sys.modules[module.__name__] = module
     sys.modules.update(theirs)
 
 
