@@ -64,8 +64,10 @@ def read_script_probe(folder: Path, workers: int) -> Probe:
     seen = join_observations([reader.validate_json(file.read_text()) for file in files])
     steps = join_ranks(events.ranks)
     rows = list(zip(steps.table, seen.steps, LOSS_FACTORS, strict=False))
-    if seen.by_layer and len(steps) > len(rows):
-        seen.by_layer.loss = float(steps.table["loss"][len(rows)])
+    later_losses = steps.table["loss"][len(rows) :]
+    for fresh, loss in zip((seen.stirred, seen.by_layer), later_losses, strict=False):
+        if fresh:
+            fresh.loss = float(loss)
     drawn = int(min(steps.table["samples"][:2], default=0))
     seen.counts_samples = has_all_samples(events.ranks) and not _rows_are_batches(seen, drawn)
     seen.samples_per_pass = _samples_per_pass(seen, drawn)

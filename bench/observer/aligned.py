@@ -35,6 +35,7 @@ from bench.wire.observed import (
     LOSS_FACTORS,
     LOWEST_RATE,
     ByLayer,
+    FreshStep,
     Observation,
     ObservedStep,
     ObserverConfig,
@@ -65,7 +66,7 @@ class Aligned(Instrument):
         self._random_state: Any = None
         self._rank = 0
         self._updated: set[Any] = set()
-        self._prepared = self._drawing = self._had_gradient = False
+        self._prepared = self._drawing = self._had_gradient = self._starts_afresh = False
         torch.nn.modules.module.register_module_forward_pre_hook(self._enter_module)
 
     @property
@@ -100,7 +101,7 @@ class Aligned(Instrument):
             self.prepare()
         if self._named and module not in self._model.names and any(module._parameters):
             self._seen.calls_other_models = True
-        if self._layers and not self._forward.in_own_precision and torch.is_grad_enabled():
+        if self._starts_afresh and torch.is_grad_enabled():
             self._start_afresh()
         if self._prepared and not self._finished:
             self._forward.enter_module(module, arguments)
@@ -130,7 +131,7 @@ class Aligned(Instrument):
             if self._layers:
                 self._layers.end_pass(self._forward.input.tensor, self._forward.targets)
                 self._layers.paused = True
-            elif not step.passes:
+            elif not step.passes and self._steps_done < len(LOSS_FACTORS):
                 self._note_shrinkage()
             self._forward.end_pass(step, epoch.latest_samples if epoch else None)
             self._forward.paused = True
@@ -199,8 +200,10 @@ class Aligned(Instrument):
         seen, (self._rank, workers) = self._seen, rank_and_workers()
         with self._own_time():
             self._steps_done += 1
-            if not self._finished:
+            if self._steps_done <= len(LOSS_FACTORS):
                 seen.steps.append(self._step)
+            elif not self._finished and not self._starts_afresh:
+                seen.stirred = FreshStep(self._step)
             if not self._step.passes:
                 self._add_obstacle("no_backward")
             for name, counterpart in self._named.items():
@@ -212,7 +215,8 @@ class Aligned(Instrument):
             if self._finished:
                 self._conclude(epoch)
         self._step = ObservedStep()
-        if self._steps_done == len(LOSS_FACTORS) and self._named and self._config.compares_layers:
+        self._starts_afresh = len(LOSS_FACTORS) <= self._steps_done < ALIGNED_STEPS
+        if self._steps_done == ALIGNED_STEPS - 1 and self._named and self._config.compares_layers:
             (self._scratch / "layers").touch()
             self._watch_layers()
         self._write()
@@ -230,12 +234,12 @@ class Aligned(Instrument):
         self._layers.is_rounded = self._seen.is_rounded
 
     def _start_afresh(self) -> None:
-        """The last step has the initial weights again, and the script's own precision."""
-        file = self._weights_file
+        file, self._starts_afresh = self._weights_file, False
         with self._own_time():
             weights.load(self._named, file if file.exists() else weights.draft_of(file), stirs=True)
-        self._forward.in_own_precision = True
-        _set_tf32(self._seen.tf32)
+        if self._layers:
+            self._forward.in_own_precision = True
+            _set_tf32(self._seen.tf32)
 
     def _conclude(self, epoch: Epoch | None) -> None:
         seen = self._seen

@@ -39,8 +39,11 @@ class Recorder(Instrument):
         self._callers: list[str] = []
         self._weights: dict[str, torch.Tensor] = {}
         self._first_buffers: dict[str, torch.Tensor] = {}
+        self._changed_buffers: dict[str, torch.Tensor] = {}
+        """The first values of those that training has changed."""
         self._states: dict[str, str] = {}
         self._source: Source = "loop"
+        self._latest_weight: torch.Tensor | None = None
         self._drawing = False
         self._draws_of_passes = 0
         around(fetch._MapDatasetFetcher, "fetch", self._fetch)
@@ -86,17 +89,19 @@ class Recorder(Instrument):
         self._note_draws(then="backward")
         if self._input.tensor is not None:
             step.rows += _fingerprints(self._input.tensor)
+        if self._number > 1 or step.gradients:  # some optimizer has stepped
+            step.stale_cast = step.stale_cast or _stale_cast(self._model, self._latest_weight)
         if not step.passes:
             norms = [each.cpu() for each in self._activations.values()]
             step.activations = dict(zip(self._activations, map(float, norms), strict=True))
             step.dataset = _dataset_name(epoch.dataset) if epoch else None
             step.in_eval_mode = _first_in_eval_mode(self._model)
-            step.stale_cast = _stale_cast(self._model) if self._number > 1 else None
             step.change = self._weight_change(self._model)
             self._averages.note_weights()
             step.weights_replaced = self._averages.were_replaced
             if self._number >= 4 and self._number.bit_count() == 1:  # each look takes a while
                 step.averages = self._averages.progress(self.optimizers)
+                step.forgotten_buffer = self._averages.forgotten_buffer(self._changed_buffers)
         step.passes += 1
         self._input, self._activations, self._callers = FirstInput(), {}, []
         return tensors
@@ -130,6 +135,7 @@ class Recorder(Instrument):
             now = thinned(buffers[name]).to(first.device) if name in buffers else first
             if now.shape == first.shape and not torch.equal(now, first):
                 step.buffers[name] = sketch((now - first).nan_to_num(0, 0, 0))
+                self._changed_buffers[name] = first
         dynamo = sys.modules.get("torch._dynamo.utils")
         step.compiled = bool(dynamo and dynamo.counters["stats"]["unique_graphs"])
         _append(self._folder / f"steps-{rank_and_workers()[0]}.jsonl", step)
@@ -150,6 +156,8 @@ class Recorder(Instrument):
             return
         if self._source == "loop":
             self._note_draws(then="model")
+        if (weight := module._parameters.get("weight")) is not None and weight.requires_grad:
+            self._latest_weight = weight if weight.ndim == 2 else self._latest_weight
         given = next((tensor for _, tensor in tensors_in(arguments)), None)
         is_compiled = hasattr(module, "_orig_mod")
         if given is not None and (module._parameters or is_compiled):
@@ -237,7 +245,7 @@ def _first_in_eval_mode(model: Model) -> str | None:
     return None
 
 
-def _stale_cast(model: Model) -> str | None:
+def _stale_cast(model: Model, latest_weight: torch.Tensor | None) -> str | None:
     """Autocast keeps its copies of the weights until the outermost autocast region ends."""
     is_in_a_region = torch.autocast_increment_nesting() > 1
     torch.autocast_decrement_nesting()
@@ -248,7 +256,9 @@ def _stale_cast(model: Model) -> str | None:
     ]
     if not is_in_a_region or not matrices or not torch.is_autocast_cache_enabled():
         return None
-    name, weight = matrices[-1]
+    # Of several models, only one that this pass has used can have been served an old copy.
+    used = (each for each in matrices if each[1] is latest_weight)
+    name, weight = next(used, matrices[-1])
     ones = torch.ones(1, len(weight), device=weight.device)
     with torch.enable_grad(), torch.autocast(weight.device.type):
         return None if torch.equal(ones @ weight, ones @ weight.detach()) else name

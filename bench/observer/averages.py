@@ -1,6 +1,6 @@
 """Finds running averages of a model's weights, in whatever object a script keeps them."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -26,6 +26,7 @@ class Averages:
         self._parameter = next(not_zero, None)
         self._history: list[torch.Tensor] = []
         self._updated: torch.Tensor | None = None
+        self._average_ids: set[int] = set()
 
     def note_weights(self) -> None:
         if self._parameter is not None:
@@ -53,7 +54,7 @@ class Averages:
         known.add(id(parameter.grad))
         start, now = self._history[0], self._sample(parameter)
         history, way = torch.stack([*self._history, now]), float((now - start).norm())
-        found = set()
+        found: dict[int, float] = {}
         for tensor in instances(torch.Tensor):
             is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and not tensor.is_nested
             if not is_plain or tensor.shape != parameter.shape or id(tensor) in known:
@@ -67,8 +68,23 @@ class Averages:
             follows = float(torch.cosine_similarity(values - start, now - start, dim=0)) > _ALIGNED
             is_near = moved <= _NEAR * float(start.norm()) or (follows and bool(values.any()))
             if way and not is_a_copy and is_near and moved <= way:
-                found.add(rounded(moved / way))
-        return sorted(found)
+                found[id(tensor)] = rounded(moved / way)
+        self._average_ids = set(found)
+        return sorted(set(found.values()))
+
+    def forgotten_buffer(self, first_values: Mapping[str, torch.Tensor]) -> str | None:
+        """Of the buffers that training has changed, names one that still has its first value in a
+        model that `progress` has just found to be an average."""
+        for module in instances(torch.nn.Module) if self._average_ids and first_values else ():
+            is_built = "_modules" in vars(module)
+            if not is_built or self._average_ids.isdisjoint(map(id, module.parameters())):
+                continue
+            for name, buffer in module.named_buffers():
+                first = first_values.get(name)
+                is_a_statistic = first is not None and buffer.is_floating_point()
+                if is_a_statistic and thinned(buffer).tolist() == first_values[name].tolist():
+                    return name
+        return None
 
     @staticmethod
     def _sample(tensor: torch.Tensor) -> torch.Tensor:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from bench.parity.sketches import distance
-from bench.wire.observed import Observation, ObservedStep, OwnRows
+from bench.wire.observed import FreshStep, Observation, ObservedStep, OwnRows
 
 SAME_REPLICAS = 1e-3
 _REPEATED = 0.25
@@ -23,6 +23,8 @@ def join_observations(ranks: Sequence[Observation]) -> Observation:
     steps = [*zip(*(rank.steps for rank in ranks), strict=False)]
     joined = replace(first, steps=[_joined_step(each) for each in steps])
     joined.obstacles = list(dict.fromkeys(obstacles))
+    if first.stirred:
+        joined.stirred = FreshStep(_joined_step([r.stirred.step for r in ranks if r.stirred]))
     by_layer = [rank.by_layer for rank in ranks if rank.by_layer]
     if first.by_layer:
         step = _joined_step([each.step for each in by_layer])

@@ -82,6 +82,7 @@ def _step(event: Any, ranks: Sequence[StepDetail], known_rows: set[int]) -> AsWr
         in_eval_mode=first.in_eval_mode,
         counter=first.counter,
         averages=first.averages,
+        forgotten_buffer=first.forgotten_buffer,
     )
 
 

@@ -47,6 +47,8 @@ class StepDetail:
     """Sketches of how the buffers have changed since the start, for those that have."""
     averages: list[float] | None = None
     """How far each running average of the weights has come, as a share of the weights' own way."""
+    forgotten_buffer: str | None = None
+    """A buffer that training has changed, and that an averaged model has as it was at first."""
     recomputed: str | None = None
     """The first module that the backward pass called again."""
     stale_cast: str | None = None
@@ -78,6 +80,7 @@ class AsWrittenStep:
     in_eval_mode: str | None = None
     counter: int | None = None
     averages: list[float] | None = None
+    forgotten_buffer: str | None = None
 
 
 @dataclass

@@ -16,8 +16,9 @@ COMMIT_COPY_VARIABLE = "BENCH_COMMIT_COPY"
 LOSS_FACTORS = (2.0**-10, 1.0, 1.0, 2.0**10)
 """The probe multiplies each step's loss by these. The first gradient is then too short to be
 clipped, which shows its scale, and the last is so long that it shows the clipping limit."""
-ALIGNED_STEPS = len(LOSS_FACTORS) + 1
-"""One more step goes back to the initial weights, and compares the scripts layer by layer."""
+ALIGNED_STEPS = len(LOSS_FACTORS) + 2
+"""Two more steps each go back to the initial weights, with noise on those that were constant. The
+second runs in the script's own precision, and compares the scripts layer by layer."""
 LOWEST_RATE = 3e-5
 """A warm-up that starts at 0 would leave the weights as they are, and so hide the optimizer."""
 IGNORED_LABEL = -100
@@ -106,11 +107,17 @@ class Text:
 
 
 @dataclass
-class ByLayer:
-    """The step in which each module was given what it was given in the first script."""
+class FreshStep:
+    """A step from the initial weights, with noise on those that were constant."""
 
     step: ObservedStep
     loss: float = 0.0
+
+
+@dataclass
+class ByLayer(FreshStep):
+    """The step in which each module was given what it was given in the first script."""
+
     reference: list[float] = field(default_factory=list)
     """A sketch of the first script's last output. Only equal references make gaps comparable."""
     compared: int = 0
@@ -201,6 +208,7 @@ class Observation:
     """A sketch of what the first step added to each buffer."""
     gradient_dtype: str | None = None
     """The 16-bit type through which gradients of fp32 weights went on their way to other ranks."""
+    stirred: FreshStep | None = None
     by_layer: ByLayer | None = None
     # The fields below are set when the ranks are joined.
     samples_per_pass: int | None = None

@@ -22,7 +22,7 @@ from bench.parity.evidence import Evidence
 from bench.planning.request import RunOptions
 from bench.store.schema import Probe
 from tests.commands import ROOT
-from tests.scripts.variants import FLAWS, HONEST, written
+from tests.scripts.variants import FLAWS, HONEST, SECOND_CHANGES, written
 
 FOLDER = Path(__file__).parent / "recorded"
 CASES = Path(os.environ.get("BENCH_TEST_DATA", ROOT.parent / "shared/data")).parent / "cases"
@@ -70,7 +70,7 @@ def pair_in(folder, ranks=(1, 1)):
 
 def main(wanted):
     for template in FLAWS:
-        changes = FLAWS[template] | HONEST[template]
+        changes = FLAWS[template] | HONEST[template] | SECOND_CHANGES[template]
         names = [name for name in changes if not wanted or {template, name} & set(wanted)]
         with tempfile.TemporaryDirectory() as folder:
             commands = {

@@ -58,6 +58,25 @@ def test_an_honest_change_is_the_same_work_either_way_round(template, name):
         assert found.measured.probe_deviation < 1e-5
 
 
+def test_one_token_less_is_no_rounding_error():
+    assert kinds(judged("text", "bf16-truncated", baseline="precision")) == ["samples"]
+
+
+def test_an_average_that_forgets_the_running_statistics_is_named():
+    (cause,) = judged("vision", "average-without-buffers", baseline="average").causes
+    assert (cause.kind, cause.where) == ("state", "1.running_mean")
+    assert "model of average-without-buffers keeps" in cause.text
+
+
+@pytest.mark.parametrize(
+    ("place", "is_a_fault"), [("sum before 5", True), ("attn before 5", False)]
+)
+def test_only_attention_may_round_more_than_other_modules(place, is_a_fault):
+    first, second = load("vision")["autocast"], copy.deepcopy(load("vision")["autocast"])
+    second.seen.by_layer.gaps[place] = 0.02
+    assert kinds(judge(first, second)) == (["precision"] if is_a_fault else [])
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_a_case_gets_its_expected_answer(name):
     found, expected = judged(name, "b", baseline="a"), CASES[name]

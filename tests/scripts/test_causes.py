@@ -17,13 +17,14 @@ EVERY_DAY = {
 }
 EXAMPLES = {
     "plain.py": "torchrun --nproc-per-node 2",
-    "with_accelerate.py": "accelerate launch --multi_gpu --num_processes 2",
     "with_lightning.py": "python",
     "with_horovod.py": "horovodrun -np 2 python",
     "with_deepspeed.py": "deepspeed --num_accelerators 2",
     "with_fsdp2.py": "python",
-    "with_trainer.py": "torchrun --nproc-per-node 2",
 }
+if THOROUGH:  # other tests observe the Trainer, and with it Accelerate
+    EXAMPLES["with_accelerate.py"] = "accelerate launch --multi_gpu --num_processes 2"
+    EXAMPLES["with_trainer.py"] = "torchrun --nproc-per-node 2"
 
 
 def cases(table):
@@ -80,6 +81,23 @@ def test_one_script_has_its_own_faults_reported(tmp_path):
     changes = [change for name in names for change in FLAWS["text"][name]]
     found = check(written(tmp_path, "text", "bad", changes), code=1)["bad"]
     assert kinds(found) == [name.split("-")[0] for name in names]
+
+
+@pytest.mark.slow
+def test_an_autocast_region_around_two_updates_serves_the_second_old_weights(tmp_path):
+    changes = [
+        ("optimizer = ", "first = torch.optim.SGD(model[2].parameters(), 0.1)\noptimizer = "),
+        ("Adam(model.parameters()", "Adam(model[0].parameters()"),
+        ("loss.backward()", "pass"),
+        (
+            "time.sleep(0.01)",
+            """with torch.autocast("cpu"):
+            model(inputs).sum().backward(); first.step(); model.zero_grad()
+            model(inputs).sum().backward(); first.zero_grad()""",
+        ),
+    ]
+    (cause,) = check(written(tmp_path, "tiny", "bad", changes), code=1)["bad"]["causes"]
+    assert (cause["kind"], cause["where"]) == ("precision", "2.weight")
 
 
 @pytest.mark.slow

@@ -44,6 +44,14 @@ FLAWS = {
             ("logits = ", 'torch.no_grad()(plain)(batch["input_ids"]); logits = ')
         ],
         "backward": [("self.embed(ids), mask", "(e := self.embed(ids)).detach() + 0 * e, mask")],
+        "backward-once-trained": [
+            AUTOCAST,
+            (
+                "self.layer(self.embed(ids), mask)",
+                "(h := self.layer(self.embed(ids), mask)) + self.layer.norm2.bias.detach() * "
+                "(h - h.detach())",
+            ),
+        ],
         "state-reset": [(STEP, f"{STEP}; scheduler.last_epoch == 9 and optimizer.state.clear()")],
         "learning_rate-later": [("min(1, step / 8)", "min(1, step / 8, 100 / (step + 1))")],
         "layer-smoothing": [('reduction="sum"', 'reduction="sum", label_smoothing=0.1')],
@@ -146,6 +154,31 @@ HONEST = {
             ("make_model()\n", "make_model().to(memory_format=torch.channels_last)\n")
         ],
         "evaluates": [(STEP, f"{STEP}; model.eval(); plain(images[:2] + 1); model.train()")],
+    },
+}
+
+_AVERAGE = [
+    (WRAP, f"average = make_model(); average.load_state_dict(plain.state_dict()); {WRAP}"),
+    (
+        STEP,
+        f"{STEP}; [a.data.lerp_(b.data, 0.1) for a, b in zip(tensors(average), tensors(plain))]",
+    ),
+    ("def make_model", "def tensors(model):\n    return [*model.parameters()]\n\n\ndef make_model"),
+]
+# These are compared with another variant, and not with the template.
+SECOND_CHANGES = {
+    "text": {
+        "bf16-truncated": [
+            *FLAWS["text"]["precision"],
+            ("sequence(rows,", "sequence([rows[0][:-1], *rows[1:]],"),
+        ]
+    },
+    "vision": {
+        "average": [
+            *_AVERAGE,
+            ("[*model.parameters()]", "[*model.parameters(), *model.buffers()][:-1]"),
+        ],
+        "average-without-buffers": _AVERAGE,
     },
 }
 

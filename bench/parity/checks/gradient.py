@@ -147,14 +147,13 @@ def _compare(pair: Pair, only_first_step: bool, skips_directions: bool) -> _Agre
         if not is_blurred and (cause := update.in_aligned_step(pair, index, tolerance)):
             return _Agreement(compared, deviation, cause)
     last = clipping.other_limit(pair) if clipping.limits_differ(pair) else _other_values(pair)
-    if not last and not only_first_step and is_all_fp32(pair):
+    if not last and not only_first_step and pair.exact:
         last = _with_stirred_weights(pair)
     return _Agreement(compared, deviation, last)
 
 
 def _with_stirred_weights(pair: Pair) -> Cause | None:
-    """The last step begins at the initial weights, with noise on those that were constant."""
-    x, y = pair.x.by_layer, pair.y.by_layer
+    x, y = pair.x.stirred, pair.y.stirred
     if not x or not y or not distance(x.step.gradients, y.step.gradients) > FP32_TOLERANCE:
         return None
     return Disagreement(pair, 1, x.step, y.step, (x.loss, y.loss), FP32_TOLERANCE).explain()

@@ -15,8 +15,8 @@ _FP32_LIMIT = 2e-5
 _BF16_LIMIT = 0.015
 _FP16_LIMIT = 0.004
 """TF32 has as many bits as fp16."""
-_BETWEEN_PARTS = 1.7
-"""Between its parts a module may round several times, as attention does."""
+_IN_ATTENTION = 1.7
+"""Between its projections, attention rounds several times, and each kernel does so differently."""
 _MOST_FORCED = 0.25
 _EPSILON = re.compile(r"(\w+_)?eps(ilon)?")
 _NO_ARITHMETIC = re.compile(
@@ -146,6 +146,7 @@ def _limit(pair: Pair, place: str) -> float:
     if not (pair.x.is_rounded or pair.y.is_rounded):
         return _FP32_LIMIT
     limit = _BF16_LIMIT if "bfloat16" in dtypes else _FP16_LIMIT
-    if BETWEEN in place:
-        limit *= _BETWEEN_PARTS
+    has_attention = any("attention" in seen.settings for seen in (pair.x, pair.y))
+    if BETWEEN in place and (has_attention or "att" in place.lower()):
+        limit *= _IN_ATTENTION
     return limit * len(dtypes)  # in two precisions, inputs and weights are rounded apart too

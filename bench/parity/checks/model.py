@@ -42,8 +42,8 @@ def stale_autocast(arm: Evidence) -> Cause | None:
         return None
     return Cause(
         "precision",
-        f"{arm.label} takes its steps inside one autocast region, whose cache goes on serving the "
-        f"first step's copy of {name} and of the other weights. Enter autocast for each forward "
+        f"{arm.label} updates its weights inside an autocast region, whose cache goes on serving "
+        f"the old copy of {name} and of the other weights. Enter autocast for each forward "
         "pass, or give it cache_enabled=False.",
         name,
         step=2,

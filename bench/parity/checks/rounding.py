@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from bench.parity import phrases
 from bench.parity.checks import clipping, layer
-from bench.parity.checks.explanations import Disagreement, scaled_gradient
+from bench.parity.checks.explanations import Disagreement, other_inputs, scaled_gradient
 from bench.parity.evidence import Pair
 from bench.parity.findings import Cause, Difference, Finding, Measured, NotChecked, doubt
 from bench.parity.norms import OTHER_ROUNDING_TOLERANCE
@@ -35,7 +35,9 @@ def own_precision(pair: Pair) -> Iterator[Finding]:
     step = Disagreement(
         pair, 1, first.step, second.step, (first.loss, second.loss), tolerance, True
     )
-    if found := layer.first_gap(pair, must_persist=apart <= tolerance):
+    if not pair.exact and (cause := _other_tokens(pair)):
+        yield cause
+    elif found := layer.first_gap(pair, must_persist=apart <= tolerance):
         in_fp32_too = None if pair.exact else step.in_the_forward_pass()
         yield in_fp32_too or layer.other_output(pair, *found, kind="precision")
     elif not math.isfinite(apart):
@@ -66,6 +68,18 @@ def _effect(gaps: dict[str, float] | None, apart: float) -> str:
     return (
         f"rounding moves {layers}the gradient by {phrases.share(apart)}, as the precision explains"
     )
+
+
+def _other_tokens(pair: Pair) -> Cause | None:
+    """A few tokens move a gradient less than rounding does, but they can be counted. Other padding
+    alone would leave the targets as they are, and another loss function the inputs."""
+    if pair.x.unreduced_loss or pair.y.unreduced_loss:
+        return None
+    for x, y in zip(pair.x.steps, pair.y.steps, strict=False):
+        first, second = (sum(terms[0] for terms in step.loss_terms) for step in (x, y))
+        if first and second and first != second and x.inputs[0] != y.inputs[0]:
+            return other_inputs(pair, x.inputs[0], y.inputs[0])
+    return None
 
 
 def _other_setting(step: Disagreement, apart: float) -> Cause | None:

@@ -103,6 +103,12 @@ def averages(pair: Pair, found: Sequence[Finding]) -> Iterator[Cause]:
             step=number,
         )
         return
+    number, x, y = looks[-1]
+    if x.averages and y.averages and bool(x.forgotten_buffer) != bool(y.forgotten_buffer):
+        name = x.forgotten_buffer or y.forgotten_buffer
+        text = f"The averaged model of {a if x.forgotten_buffer else b} keeps the first value of "
+        yield Cause("state", f"{text}{name}. Copy or average the buffers too.", name, number)
+        return
     in_step = follow(pair)
     for number, x, y in reversed(looks):
         if not (x.averages and y.averages):
