@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 from bench.analysis.summary import Result, work
@@ -11,9 +12,18 @@ from bench.parity.judge import judge, judge_alone
 
 
 def parity_of_pairs(pairs: Iterable[tuple[Result, Result]]) -> Parity:
-    """Gives the worst parity over several pairs of runs."""
+    """Gives the worst parity over several pairs of runs, with the reach of the longest pair."""
     each = [parity(baseline, candidate) for baseline, candidate in pairs]
-    return worst_of(each or [Parity.of([doubt("run", "there is no pair of runs to compare")])])
+    if not each:
+        return Parity.of([doubt("run", "there is no pair of runs to compare")])
+    worst, longest = worst_of(each), max(each, key=lambda one: one.compared_steps)
+    gaps = (
+        gap
+        for gap in worst.not_checked
+        if gap.kind != "later_steps" or gap.is_a_doubt or gap in longest.not_checked
+    )
+    measured = replace(worst.measured, as_written_steps=longest.measured.as_written_steps)
+    return replace(worst, not_checked=tuple(gaps), measured=measured)
 
 
 def parity(a: Result, b: Result) -> Parity:

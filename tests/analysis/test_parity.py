@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from bench.parity.drift import find_drift
 from bench.parity.evidence import TIMED_STEP
 from tests.commands import compare, invoke
-from tests.made_up import probe, write_experiment
+from tests.made_up import probe, write_experiment, write_run
 
 
 def judged(results):
@@ -64,6 +64,15 @@ def test_a_verdict_says_how_many_steps_it_rests_on(tmp_path):
     assert found["compared"].startswith(
         f"bench compared the samples, learning rates and losses of {found['compared_steps']} steps"
     )
+    assert [each["kind"] for each in found["not_checked"]] == ["clipping"]
+
+
+def test_shorter_repeats_do_not_shorten_the_reach_of_a_whole_one(tmp_path):
+    for label in ("old", "new"):
+        write_run(tmp_path, label, repeat=1, arms=["old", "new"])
+        write_run(tmp_path, label, repeat=2, arms=["old", "new"], steps=8, job_steps=14)
+    found = judged(tmp_path)
+    assert found["compared_steps"] == 14
     assert [each["kind"] for each in found["not_checked"]] == ["clipping"]
 
 
