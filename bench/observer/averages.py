@@ -83,7 +83,7 @@ class Averages:
                 first = first_values.get(name)
                 is_a_statistic = first is not None and buffer.is_floating_point()
                 if is_a_statistic and thinned(buffer).tolist() == first_values[name].tolist():
-                    return name
+                    return str(name)
         return None
 
     @staticmethod

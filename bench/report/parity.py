@@ -55,7 +55,9 @@ def compared(parity: Parity) -> str:
         return "bench compared their settings, but the gradients of no step."
     if parity.level == "different":
         missing = ["what the difference may hide"]
-    but = f", but not {_series(missing, 'or')}" if missing else ", which is the whole job"
+    but = f", but not {_series(missing, 'or')}" if missing else ""
+    if not parity.not_checked:
+        but = ", and left out no step of the job"
     return f"bench compared {_series(parts, 'and')}{but}."
 
 

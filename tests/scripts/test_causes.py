@@ -12,8 +12,8 @@ from tests.scripts.variants import FLAWS, HONEST, written
 
 THOROUGH = bool(os.environ.get("BENCH_TEST_THOROUGH"))
 EVERY_DAY = {
-    "text": ["samples", "randomness-steps", "seed", "checkpointed-reentrant"],
-    "vision": ["precision", "layer-later", "gradient_sync", "loader-workers"],
+    "text": ["samples", "randomness-steps", "checkpointed-reentrant"],
+    "vision": ["precision", "layer-later", "loader-workers"],
 }
 EXAMPLES = {
     "plain.py": "torchrun --nproc-per-node 2",

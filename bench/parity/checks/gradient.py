@@ -9,7 +9,15 @@ from bench.parity import phrases
 from bench.parity.checks import clipping, data, randomness, rounding, update
 from bench.parity.checks.explanations import Disagreement, inputs_differ, other_inputs
 from bench.parity.evidence import Evidence, Pair
-from bench.parity.findings import Cause, Finding, Measured, NotChecked, doubt, real_causes
+from bench.parity.findings import (
+    Cause,
+    Difference,
+    Finding,
+    Measured,
+    NotChecked,
+    doubt,
+    real_causes,
+)
 from bench.parity.in_step import follow, is_all_fp32
 from bench.parity.norms import FP32_TOLERANCE, OTHER_ROUNDING_TOLERANCE
 from bench.parity.obstacles import Obstacle, obstacles
@@ -113,8 +121,8 @@ def aligned_steps(pair: Pair, found: Sequence[Finding]) -> Iterator[Finding]:
         return
     if agreement.cause and not _may_follow(agreement.cause, known):
         yield agreement.cause
-    if not agreement.cause:
-        yield from rounded
+    if not agreement.cause:  # beside a real cause, a gap may be more than rounding
+        yield from (each for each in rounded if not (known and isinstance(each, Difference)))
     if pair.exact:
         yield Measured(agreement.steps, agreement.deviation)
     else:
