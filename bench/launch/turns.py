@@ -23,6 +23,11 @@ def balanced(items: Sequence[T], number: int) -> list[T]:
     return order[::-1] if number % 2 else order
 
 
+def _steps_until_timed(runs: Sequence[LiveRun]) -> int:
+    """Returns the steps after which each run has a timed one, without which it has no speed."""
+    return max([0, *(run.untimed_steps + 1 - run.steps_done for run in runs)])
+
+
 def drive(
     runs: Sequence[LiveRun],
     turn_steps: int,
@@ -65,10 +70,11 @@ def drive(
                     run.between_turns(tick, time_to_save)
                 heed_interrupt()
                 unfinished = [run for run in runs if run.has_steps_left]
-                timed = all(run.steps_done > run.untimed_steps for run in unfinished)
-                if not unfinished or (deadline and timed and time.monotonic() > deadline):
+                steps = min((run.steps_until_due(turn_steps) for run in unfinished), default=0)
+                if deadline and time.monotonic() > deadline:
+                    steps = min(steps, _steps_until_timed(unfinished))
+                if steps == 0:
                     break
-                steps = min(run.steps_until_due(turn_steps) for run in unfinished)
                 for run in balanced(runs, number):
                     run.train(steps, tick)
             for run in unfinished:
