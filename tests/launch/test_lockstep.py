@@ -181,7 +181,11 @@ def test_calibrate_finds_a_known_delay(tmp_path):
         "twin",
         "baseline",
     ]
-    for step in events(runs[2]["path"], "rank-0", "step"):
-        assert step["other_seconds"] > 2 * (
-            step["forward_backward_seconds"] + step["optimizer_seconds"]
-        )
+    first, *later = (
+        step["other_seconds"] / (step["forward_backward_seconds"] + step["optimizer_seconds"])
+        for step in events(runs[2]["path"], "rank-0", "step")
+    )
+    # The first step waits 3 times its work. After that the delay before limits the wait, to no
+    # less than 3/4 of the work however suddenly the machine slows down.
+    assert first > 2.9
+    assert min(later) > 0.7
