@@ -2,6 +2,7 @@
 
 import ipaddress
 import json
+import math
 import os
 import time
 from pathlib import Path
@@ -181,11 +182,9 @@ def test_calibrate_finds_a_known_delay(tmp_path):
         "twin",
         "baseline",
     ]
-    first, *later = (
-        step["other_seconds"] / (step["forward_backward_seconds"] + step["optimizer_seconds"])
-        for step in events(runs[2]["path"], "rank-0", "step")
-    )
-    # The first step waits 3 times its work. After that the delay before limits the wait, to no
-    # less than 3/4 of the work however suddenly the machine slows down.
-    assert first > 2.9
-    assert min(later) > 0.7
+    # A step waits 3 times its work, or less if the wait before shows that it was suddenly slow.
+    due = math.inf
+    for step in events(runs[2]["path"], "rank-0", "step"):
+        work = step["forward_backward_seconds"] + step["optimizer_seconds"]
+        due = 3 * min(work, (work + due) / 4)
+        assert step["other_seconds"] > 0.99 * due
