@@ -61,6 +61,8 @@ _ENDS_OF_NAMES = {
     "key": "",
     "auth": "",
     "sig": "(?:nature)?",
+    "wandb": "",
+    "comet": "(?:[_-]?ml)?",
 }
 _AFTER_A_MARK = {
     "://": r"(?:[^\s/:@]*:(?!\d+/)|(?=[\w-]{20,}@))"
@@ -162,6 +164,8 @@ def is_secret(name: str, value: str, may_be_prose: bool = False) -> bool:
         return False
     if _ONE_OF_SEVERAL.search(name):
         return True
+    if re.fullmatch(r"wandb|comet(_?ml)?", name):  # more often it takes a mode or a run's name
+        return len(value) >= 25 and value.isalnum() and looks_random(value)
     if re.search(r"token$|(^|_)pwd$|^(pass|auth|sig|(x_\w+_)?signature)$", name):
         return not may_be_prose or looks_random(value)
     may_be_secret = re.search(r"(^|_)(key|pass|auth)$", name) or _QUALIFIED.search(name)

@@ -33,6 +33,9 @@ def nothing_known(monkeypatch):
     "form",
     [
         "--comet_key {}",
+        "--wandb {} --lr 1",
+        "--comet-ml={}",
+        "Namespace(lr=0.1, wandb='{}')",
         "--neptune-key={} --lr 1",
         "--some_vendor_key {}",
         "+logger.comet.key={}",
@@ -64,6 +67,13 @@ def nothing_known(monkeypatch):
 def test_a_named_secret_is_hidden_though_bench_was_never_given_it(form):
     hidden = form.format(REDACTED)
     assert hide(form.format(RANDOM)) == hide(hidden) == hidden
+
+
+def test_a_trackers_own_option_may_hold_its_key_or_a_name():
+    key, names = "0123456789abcdef" * 2 + "01234567", "--wandb run-3fk2ab9x0q7z --comet online"
+    redaction.remember(f"python train.py --wandb {key} {names}", {})
+    assert hide(f"Logging in with {key}") == f"Logging in with {REDACTED}"
+    assert hide(names) == names
 
 
 @pytest.mark.parametrize("secret", [RANDOM, "hunter2", RANDOM * 20])
