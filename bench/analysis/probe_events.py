@@ -3,18 +3,19 @@
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
 import numpy as np
 from pydantic import TypeAdapter
 
 from bench.analysis.steps import has_all_samples, join_ranks, replicas_agree
-from bench.parity.joining import join_observations
+from bench.parity import own_samples
+from bench.parity.joining import join_observations, leaders
 from bench.parity.summing_up import sum_up
 from bench.store.events import Events, RankEvents
 from bench.store.replay import read_events
 from bench.store.schema import Probe, ProbeStep
-from bench.wire.as_written import AsWritten, Draw, StepDetail
+from bench.wire.as_written import AsWritten, Draw, OwnBatch, Place, StepDetail
 from bench.wire.observed import LOSS_FACTORS, Observation, ObservedStep
 from bench.wire.rank_config import RankConfig
 
@@ -89,12 +90,17 @@ def read_script_probe(folder: Path, workers: int) -> Probe:
     )
 
 
-def read_as_written(folder: Path, workers: int, first_script: Path) -> AsWritten:
+def read_as_written(folder: Path, data_ranks: Sequence[int], first_script: Path) -> AsWritten:
     """`first_script` is the file of rank 0 of the experiment's first script, if there is one."""
+    workers = len(data_ranks)
     ranks = [_lines(folder / f"steps-{rank}.jsonl", StepDetail) for rank in range(workers)]
     draws = [each for file in folder.glob("draws-*.jsonl") for each in _lines(file, Draw)]
     table = join_ranks(read_events(folder, workers).ranks).table
-    return sum_up(ranks, table, draws, _lines(first_script, StepDetail))
+    found = sum_up(ranks, data_ranks, table, draws, _lines(first_script, StepDetail))
+    batches = [_lines(folder / f"batches-{rank}.jsonl", OwnBatch) for rank in leaders(data_ranks)]
+    found.samples = {p: own for p in get_args(Place) if (own := own_samples.joined(batches, p))}
+    found.stream_draws = (folder / "stream-draws").exists()
+    return found
 
 
 def _lines(file: Path, kind: type[T]) -> list[T]:
@@ -126,8 +132,10 @@ def _rows_are_batches(seen: Observation, drawn: int) -> bool:
 
 def _samples_per_pass(seen: Observation, drawn: int) -> int | None:
     """Counts at the model if each rank takes a slice of the same batch."""
-    given = (seen.micro_batch or 0) * sum(step.passes for step in seen.steps[:1]) * seen.workers
-    if seen.repeated_share and drawn == given * seen.workers:
+    given = (
+        (seen.micro_batch or 0) * sum(step.passes for step in seen.steps[:1]) * seen.data_workers
+    )
+    if seen.repeated_share and drawn == given * seen.data_workers:
         seen.obstacles.append("sliced_batch")
         seen.repeated_share = 0.0
         return seen.micro_batch
@@ -136,7 +144,7 @@ def _samples_per_pass(seen: Observation, drawn: int) -> int | None:
 
 def _script_step(row: Any, step: ObservedStep, factor: float, seen: Observation) -> ProbeStep:
     per_pass = seen.samples_per_pass
-    samples = per_pass * (step.passes or 1) * seen.workers if per_pass else row["samples"]
+    samples = per_pass * (step.passes or 1) * seen.data_workers if per_pass else row["samples"]
     return ProbeStep(
         digest=0,
         samples=samples if seen.counts_samples else 0,

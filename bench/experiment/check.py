@@ -1,12 +1,15 @@
 """`bench check`: only the parity probes, which take seconds instead of minutes."""
 
+import os
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from bench.analysis.comparison import Comparison
 from bench.analysis.pairing import compare_probed
 from bench.analysis.results import load_results
+from bench.cache import cache_dir
 from bench.cluster.coordinator import Coordinator
 from bench.collect.progress import Display
 from bench.errors import BenchError
@@ -31,10 +34,10 @@ def check(options: RunOptions) -> list[Comparison]:
     reach = _REACH
     if request.budget_seconds:
         reach = Reach(request.budget_seconds / len(plan.arms), _MOST_STEPS)
-    plan = replace(plan, reach=reach)
+    plan = replace(plan, reach=replace(reach, is_alone=len(plan.arms) == 1))
     for arm in (arm for arm in plan.arms if not arm.is_paced):
         raise BenchError(f"bench cannot see inside a {arm.noun}. Give {arm.label} with --script.")
-    scratch = ScratchFolder("bench-check-")
+    scratch = ScratchFolder("bench-check-", _room_for_weights())
     with scratch as folder, Display() as display, interrupts.handled():
         for line in plan.notes:
             display.say(line)
@@ -42,6 +45,16 @@ def check(options: RunOptions) -> list[Comparison]:
         if any(run and run.error for each in found for run in each.examples):
             scratch.keep()  # the error names a log in this folder
     return found
+
+
+def _room_for_weights() -> Path | None:
+    """A check has no results to put them beside, and /tmp is often small or in memory."""
+    folder = cache_dir() / "checks"
+    with suppress(OSError):
+        if not os.environ.get("TMPDIR"):
+            folder.mkdir(parents=True, exist_ok=True)
+            return folder if os.access(folder, os.W_OK) else None
+    return None
 
 
 def probe_arms(

@@ -36,6 +36,8 @@ class Reach:
 
     seconds: float = 4.0
     steps: int = 400
+    is_alone: bool = False
+    """Whether the only script is checked for its own faults, and its evidence is not stored."""
 
 
 @dataclass(frozen=True)

@@ -4,15 +4,17 @@ import re
 import shutil
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
-from bench.analysis.probe_events import read_script_probe, unobserved_probe
+from bench.analysis.probe_events import unobserved_probe
 from bench.analysis.steps import waiting_share
 from bench.errors import BenchError
 from bench.jobs.arms import Arm
 from bench.launch.arm import BASELINE_FOLDER, ExperimentState, Plan, PlannedArm
 from bench.launch.program import Program
+from bench.launch.script_alignment import Alignment
 from bench.launch.script_probes import AlignedRun, AsWrittenRun, ProbeRun
 from bench.launch.script_run import ScriptLaunch, ScriptRun
 from bench.launch.spec import Controls, most_untimed
@@ -97,26 +99,20 @@ class ScriptArm(PlannedArm):
         if (saved := folder / "probe.json").exists():
             return [Probe.model_validate_json(saved.read_text())]
         (baseline := probes / BASELINE_FOLDER).mkdir(parents=True, exist_ok=True)
-        config = ObserverConfig(str(folder), baseline=str(baseline))
-        run = self._run_aligned(experiment, config)
-        if run.status == "failed" and run.used_autocast and not (run.fault or run.compared_layers):
-            # Some kernels have no fp32 version, and fp32 activations may not fit.
-            config = replace(config, keeps_autocast=True)
-            run = self._run_aligned(experiment, config)
-        if run.status == "failed" and run.compared_layers:
-            # A model may rely on getting back the very tensor that it passed to a module.
-            run = self._run_aligned(experiment, replace(config, compares_layers=False))
-        if run.status != "completed":
+        is_alone = experiment.plan.reach.is_alone
+        config = ObserverConfig(
+            str(folder), baseline=str(baseline), is_alone=is_alone, compares_layers=not is_alone
+        )
+        alignment = Alignment(baseline, partial(self._run_aligned, experiment))
+        run, probe = alignment.run(config)
+        if not probe:
             return self._without_a_probe(experiment, run)
-        probe = read_script_probe(folder, run.script.workers)
-        probe = probe.model_copy(update={"has_helpers": run.had_helpers})
         if probe.observed and not BLIND_SPOTS & {*probe.observed.obstacles}:
             watched = self._run_as_written(experiment, folder / "as-written")
             if watched.status != "completed" and not watched.is_out_of_time:
                 return self._without_a_probe(experiment, watched)
-            probe.observed.as_written = watched.read(baseline / "steps.jsonl")
-        for draft in baseline.glob("*.draft"):  # the first script to get this far is the baseline
-            draft.rename(draft.with_suffix(""))
+            probe.observed.as_written = watched.read(baseline / "steps.jsonl", probe.observed)
+        alignment.keep()
         write.write_record(saved, probe)
         return [probe]
 
@@ -215,9 +211,6 @@ class ScriptArm(PlannedArm):
         )
 
     def _run_aligned(self, experiment: ExperimentState, config: ObserverConfig) -> AlignedRun:
-        shutil.rmtree(config.folder, ignore_errors=True)
-        for draft in Path(config.baseline or "").glob("*.draft"):  # a failed launch has left it
-            draft.unlink()
         experiment.before_launch()
         launch = self._launch(experiment, "probe", config, _PROBE_VARIABLES, ALIGNED_STEPS, 1)
         run = AlignedRun(launch, Path(config.folder), experiment.nvml, lockstep=False)

@@ -12,7 +12,7 @@ from bench.launch.rank_group import Tick
 from bench.launch.script_run import ScriptLaunch, ScriptRun
 from bench.wire.as_written import AsWritten
 from bench.wire.messages import Train
-from bench.wire.observed import ALIGNED_STEPS
+from bench.wire.observed import ALIGNED_STEPS, Observation
 
 _NEXT_EPOCH_SECONDS = 10.0
 _LAST_STEP_SECONDS = 3.0
@@ -81,9 +81,9 @@ class AsWrittenRun(ProbeRun):
         self.save(tick)
         self.end("completed")
 
-    def read(self, first_script: Path) -> AsWritten:
+    def read(self, first_script: Path, aligned: Observation) -> AsWritten:
         """The first script's details become `first_script`. The others' are too large to keep."""
-        found = read_as_written(self.folder, self.script.workers, first_script)
+        found = read_as_written(self.folder, aligned.data_ranks, first_script)
         found.ended_by_itself = self._has_ended
         if not first_script.exists():
             (self.folder / "steps-0.jsonl").rename(first_script)

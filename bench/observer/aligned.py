@@ -7,12 +7,13 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import math
 import platform
 import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -20,15 +21,17 @@ import torch
 
 from bench.observer import draws, weights
 from bench.observer.batches import Epoch
+from bench.observer.feed import Feed
 from bench.observer.forward import Forward
+from bench.observer.frameworks import data_parallel
 from bench.observer.instrument import Instrument
 from bench.observer.layers import Layers
 from bench.observer.link import rank_and_workers
 from bench.observer.model import Model
-from bench.observer.patching import guarded
+from bench.observer.patching import AfterImport, guarded
 from bench.observer.rows import Rows
 from bench.observer.schedule import Schedule
-from bench.observer.sketch import sketch, thinned
+from bench.observer.sketch import rounded, sketch, thinned
 from bench.observer.updates import Update
 from bench.wire.observed import (
     ALIGNED_STEPS,
@@ -40,27 +43,30 @@ from bench.wire.observed import (
     ObservedStep,
     ObserverConfig,
 )
-from bench.worker.tensors import dtype_name, dtype_names, local
+from bench.worker.tensors import dtype_name, dtype_names
 
 _LIBRARIES = ["torch", "transformers", "accelerate", "lightning", "deepspeed", "horovod", "peft"]
 _REACHING_OUT = ("socket.connect", "subprocess.Popen", "os.system", "os.exec", "os.posix_spawn")
 
 
 class Aligned(Instrument):
-    def __init__(self, config: ObserverConfig, scratch: Path) -> None:
+    def __init__(self, config: ObserverConfig, scratch: Path, after_import: AfterImport) -> None:
         assert config.baseline
         super().__init__()
         self._config, self._scratch, self._baseline = config, scratch, Path(config.baseline)
-        self._weights_file = self._baseline / "weights.pt"
+        self._weights: weights.Weights | None = None
         self._seen = Observation(python=sys.executable)
         self._step, self._steps_done = ObservedStep(), 0
-        self._rows = Rows(self._baseline, scratch / "random")
-        self._forward = Forward(self._seen, config.keeps_autocast, (scratch / "autocast").touch)
+        self._rows = Rows(self._baseline, scratch / "random", self._data_place)
+        self._forward = Forward(
+            self._seen, config.keeps_autocast, (scratch / "autocast").touch, after_import
+        )
         self._layers: Layers | None = None
         self._named: dict[str, weights.Counterpart] = {}
         self._groups: dict[tuple[int, int], int] = {}
         self._uncleared: set[str] = set()
         self._before: dict[str, torch.Tensor] = {}
+        """Some values of each parameter that is being updated."""
         self._thinned: dict[str, torch.Tensor] = {}
         self._own_rates: list[tuple[dict[str, Any], Any]] = []
         self._random_state: Any = None
@@ -68,6 +74,8 @@ class Aligned(Instrument):
         self._updated: set[Any] = set()
         self._prepared = self._drawing = self._had_gradient = self._starts_afresh = False
         torch.nn.modules.module.register_module_forward_pre_hook(self._enter_module)
+        self._feed = Feed(config, self._seen)
+        self._feed.given.around_call = self._around_call
 
     @property
     def _finished(self) -> bool:
@@ -82,16 +90,19 @@ class Aligned(Instrument):
         seen.tf32 = _set_tf32(False)
         self._model = Model(self.optimizers, model)
         seen.broadcasts_weights = model is not None
-        if not self._model.is_data_parallel:
+        if self._model.has_unmarked_shards:
             seen.obstacles.append("model_parallel")
             return
+        self._feed.given.model = self._model
+        self._data_place()
         seen.settings |= self._model.settings()
         self._buffers = {name: thinned(each) for name, each in self._model.buffers().items()}
         seen.buffers = {name: weights.described(v) for name, v in self._model.buffers().items()}
-        if not replaces_weights:
-            self._weights_file = self._baseline / "none.pt"
-        is_writer = rank_and_workers()[0] == 0
-        self._named = weights.share(self._model.parameters, self._weights_file, is_writer, seen)
+        is_shared = replaces_weights and not self._config.is_alone
+        folder = self._baseline / "weights" if is_shared else None
+        self._weights = weights.Weights(self._model.parameters, folder, seen)
+        self._weights.share(is_first_rank=rank_and_workers()[0] == 0)
+        self._named = self._weights.named
 
     @guarded
     def _enter_module(self, module: Any, arguments: tuple[Any, ...]) -> None:
@@ -99,7 +110,11 @@ class Aligned(Instrument):
             return
         if not self._prepared and self.can_find_model(module):
             self.prepare()
-        if self._named and module not in self._model.names and any(module._parameters):
+        if (
+            self._named
+            and data_parallel.original(module) not in self._model.names
+            and any(module._parameters)
+        ):
             self._seen.calls_other_models = True
         if self._starts_afresh and torch.is_grad_enabled():
             self._start_afresh()
@@ -112,8 +127,11 @@ class Aligned(Instrument):
     def before_draw(self) -> None:
         self._drawing = True
 
-    def after_draw(self, epoch: Epoch) -> None:
+    def after_draw(self, epoch: Epoch, batch: Any) -> None:
         self._drawing = False
+        if not self._finished:
+            self._data_place()
+            self._feed.note_draw(epoch, batch)
         if self._rows.dataset_of(epoch) is not None and not self._finished:
             self._seed()
 
@@ -134,7 +152,8 @@ class Aligned(Instrument):
             elif not step.passes and self._steps_done < len(LOSS_FACTORS):
                 self._note_shrinkage()
             self._forward.end_pass(step, epoch.latest_samples if epoch else None)
-            self._forward.paused = True
+            self._feed.end_pass(step)
+            self._forward.paused = self._feed.given.paused = True
             self._seen.random |= self._random_state not in (None, draws.states())
             self._uncleared = {name for name in self._uncleared if _has_gradient(self._named[name])}
             if step.passes and self._had_gradient and not self._any_gradient():
@@ -150,6 +169,7 @@ class Aligned(Instrument):
 
     def after_backward(self) -> None:
         self._forward.paused, self._had_gradient = False, self._any_gradient()
+        self._feed.given.paused = self._finished
         if self._layers and not self._finished:
             self._layers.paused = False
         if self._random_state and not self._finished:
@@ -169,15 +189,16 @@ class Aligned(Instrument):
             gradients = {}
             for name in self._note_groups(update):
                 counterpart, parameter = self._named[name], self._seen.parameters[name]
-                if (gradient := counterpart.read(update.gradient)) is not None:
+                if gradient := counterpart.shards(update.gradient):
                     gradients[name] = sketch(gradient)
                     parameter.has_gradient |= gradients[name][0] != 0
-                    self._seen.device = gradient.device.type
-                    self._before[name] = self._weight(name, update).clone()
+                    self._seen.device = gradient[0].values.device.type
+                    self._before[name] = counterpart.thinned(update.weight)
                     if not self._steps_done:
-                        parameter.start = sketch(self._before[name])
-                        self._note_gradient_dtype(gradient)
-            self._step.gradients |= update.clipped(gradients)
+                        parameter.start = sketch(weight := counterpart.shards(update.weight))
+                        parameter.dtype = dtype_name(weight[0].values.dtype)
+                        self._note_gradient_dtype(gradient[0].values)
+            self._step.gradients |= update.applied(gradients)
 
     def after_update(self, update: Update) -> None:
         if self._finished:
@@ -186,9 +207,10 @@ class Aligned(Instrument):
             self._restore_rates()
             self._step.stale += sorted(self._uncleared & self._before.keys())
             for name, before in self._before.items():
-                after = self._weight(name, update)
-                self._step.updates[name] = sketch(after.float() - before.float())[0]
-                self._seen.parameters[name].dtype = dtype_name(after.dtype)
+                counterpart = self._named[name]
+                change = sketch(counterpart.thinned(update.weight) - before)[0]
+                thinning = counterpart.count / max(1, len(before))
+                self._step.updates[name] = rounded(change * math.sqrt(thinning))
             if not update.manages_gradients:
                 self._uncleared |= self._before.keys()
             self._before = {}
@@ -200,6 +222,8 @@ class Aligned(Instrument):
         seen, (self._rank, workers) = self._seen, rank_and_workers()
         with self._own_time():
             self._steps_done += 1
+            self._feed.end_step(self._finished, self._rank)
+            self._feed.given.paused = self._finished
             if self._steps_done <= len(LOSS_FACTORS):
                 seen.steps.append(self._step)
             elif not self._finished and not self._starts_afresh:
@@ -222,21 +246,26 @@ class Aligned(Instrument):
         self._write()
 
     def _watch_layers(self) -> None:
-        own = {id(p): name for name, p in self._model.parameters.items()}
+        own = {parameter: name for name, parameter in self._model.parameters.items()}
         renamed = {
-            own[id(each.parameters[0])].rpartition(".")[0]: name.rpartition(".")[0]
+            own[each.parameters[0]].rpartition(".")[0]: name.rpartition(".")[0]
             for name, each in self._named.items()
             if each.is_one_parameter
         }
-        file, is_first = self._baseline / f"layers-{self._rank}.pt", not self._weights_file.exists()
+        assert self._weights
+        file, is_first = (
+            self._baseline / f"layers-{self._seen.data_rank}.pt",
+            self._weights.is_baseline,
+        )
         self._by_layer = ByLayer(self._step)
         self._layers = Layers(self._model, renamed, file, is_first, self._by_layer)
         self._layers.is_rounded = self._seen.is_rounded
 
     def _start_afresh(self) -> None:
-        file, self._starts_afresh = self._weights_file, False
+        self._starts_afresh = False
         with self._own_time():
-            weights.load(self._named, file if file.exists() else weights.draft_of(file), stirs=True)
+            if self._weights:
+                self._weights.restore(stirs=True)
         if self._layers:
             self._forward.in_own_precision = True
             _set_tf32(self._seen.tf32)
@@ -244,7 +273,7 @@ class Aligned(Instrument):
     def _conclude(self, epoch: Epoch | None) -> None:
         seen = self._seen
         if self._layers and self._forward.in_own_precision:
-            self._layers.end_step()
+            self._layers.end_step(saves=self._rank == self._feed.rank)
             seen.by_layer = self._by_layer
         seen.job_steps = self._schedule.job_steps(self._steps_done)
         seen.adaptive_rate = self._schedule.is_adaptive
@@ -252,33 +281,25 @@ class Aligned(Instrument):
         seen.planned_rates = self._schedule.rates_by_step(self._steps_done, *lengths)
         self._watch_next_epoch(epoch)
 
-    def _weight(self, name: str, update: Update) -> torch.Tensor:
-        found = self._named[name].read(update.weight)
-        assert found is not None
-        return found.cpu()
-
     def _note_shrinkage(self) -> None:
         """Weight decay shows here whether an optimizer applies it or the script itself does."""
-        trained = (name for name in self._named if not self._seen.parameters[name].frozen)
-        earlier, self._thinned = (
-            self._thinned,
-            {k: thinned(self._named[k].weight()) for k in trained},
-        )
-        for name, before in earlier.items():
-            before, now = before.double(), self._thinned[name].double()
-            if squares := float(before @ before):
-                self._seen.steps[-1].shrinkage[name] = float((before - now) @ before) / squares
+        for name in (name for name in self._named if not self._seen.parameters[name].frozen):
+            earlier, self._thinned[name] = self._thinned.get(name), self._named[name].thinned()
+            if earlier is not None and earlier.any():
+                before, now = earlier.double(), self._thinned[name].double()
+                share = (before - now) @ before / (before @ before)
+                self._seen.steps[-1].shrinkage[name] = float(share)
 
     def _note_buffer_changes(self) -> None:
         for name, buffer in self._model.buffers().items() if self._named else ():
-            first, now = self._buffers.get(name), thinned(buffer).cpu()
+            first, now = self._buffers.get(name), thinned(buffer)
             if first is not None and first.shape == now.shape:
-                self._seen.buffer_changes[name] = sketch((now - first.cpu()).nan_to_num(0, 0, 0))
+                self._seen.buffer_changes[name] = sketch((now - first).nan_to_num(0, 0, 0))
 
     def _note_gradient_dtype(self, gradient: torch.Tensor) -> None:
         """A value that was sent in 16 bits has lost the end of its mantissa."""
         workers = rank_and_workers()[1]
-        if workers == 1 or gradient.dtype != torch.float32 or gradient.is_sparse:
+        if workers == 1 or gradient.dtype != torch.float32:
             return
         sample = thinned(gradient).nan_to_num(0, 0, 0)
         for values in (sample, sample * workers) if sample.count_nonzero() >= 64 else ():
@@ -292,11 +313,12 @@ class Aligned(Instrument):
         indices: dict[int, int] = {}
         for number, (group, members) in enumerate(update.groups()):
             indices |= dict.fromkeys(map(id, members), self._note_group(update, number, group))
-        if indices.keys() - {id(p) for each in self._named.values() for p in each.parameters}:
+        if indices.keys() - {id(p.tensor) for c in self._named.values() for p in c.parameters}:
             self._add_obstacle("model_parallel")
-        names = [name for name, each in self._named.items() if id(each.parameters[0]) in indices]
+        owners = {name: id(each.parameters[0].tensor) for name, each in self._named.items()}
+        names = [name for name, owner in owners.items() if owner in indices]
         for name in names:
-            self._seen.parameters[name].group = indices[id(self._named[name].parameters[0])]
+            self._seen.parameters[name].group = indices[owners[name]]
         return names
 
     def _describe_data(self, epoch: Epoch | None, is_writer: bool) -> None:
@@ -335,12 +357,25 @@ class Aligned(Instrument):
             if isinstance(state, dict) and state.get("step"):
                 self._seen.blank_steps, state["step"] = int(state["step"]), state["step"] * 0
 
+    def _data_place(self) -> tuple[int, int]:
+        """Returns this rank's number among those that have rows of their own, and their count."""
+        (rank, workers), peers = rank_and_workers(), self.peers
+        self._seen.tensor_parallel, self._seen.data_rank = peers.size, peers.data_rank(rank)
+        self._feed.rank = peers.first(rank)
+        return self._seen.data_rank, workers // peers.size
+
+    def _around_call(self) -> AbstractContextManager[None]:
+        return nullcontext() if self._random_state else self._feed.seeded_call(self._seed_value)
+
+    @property
+    def _seed_value(self) -> int:
+        return 1000 * self._steps_done + self._step.passes
+
     def _seed(self) -> None:
         """Gives any other randomness, such as mixup or noise, the same draws in every script."""
-        value = 1000 * self._steps_done + self._step.passes
-        draws.seed(value)
+        draws.seed(self._seed_value)
         if torch.cuda.is_initialized():
-            torch.cuda.manual_seed(value)
+            torch.cuda.manual_seed(self._seed_value)
         self._random_state = draws.states()
 
     def _watch_next_epoch(self, epoch: Epoch | None) -> None:
@@ -413,17 +448,16 @@ def _is_local(event: str, arguments: Any) -> bool:
 
 
 def _has_gradient(counterpart: weights.Counterpart) -> bool:
-    gradients = (each.grad for each in counterpart.parameters if each.grad is not None)
-    return any(each.is_sparse or bool(local(each).any()) for each in gradients)
+    return any(each.has_gradient() for each in counterpart.parameters)
 
 
 def _set_tf32(allowed: bool) -> bool:
     """Returns whether the script had allowed it for matrix products."""
     products = torch.backends.cuda.matmul
     # Since torch 2.9 there is a second switch, after whose use `allow_tf32` cannot be read.
-    if hasattr(torch.backends, "fp32_precision"):
-        own = products.fp32_precision == "tf32"
-    else:
-        own = products.allow_tf32
+    has_two_switches = hasattr(torch.backends, "fp32_precision")
+    own = products.fp32_precision == "tf32" if has_two_switches else products.allow_tf32
+    if has_two_switches and not allowed:  # convolutions inherit it, whatever `allow_tf32` says
+        torch.backends.fp32_precision = "ieee"  # type: ignore[attr-defined, unused-ignore]
     products.allow_tf32 = torch.backends.cudnn.allow_tf32 = allowed
     return bool(own)

@@ -6,27 +6,30 @@ import math
 import os
 import sys
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch.nn.modules import module as modules
+from torch.utils.data import IterableDataset
 from torch.utils.data._utils import fetch
 
 from bench.observer import draws
 from bench.observer.averages import Averages
 from bench.observer.batches import Epoch
 from bench.observer.forward import FirstInput, weights_by_place
+from bench.observer.given import Given
 from bench.observer.instrument import Instrument
 from bench.observer.link import rank_and_workers
 from bench.observer.model import Model, is_training
-from bench.observer.patching import AfterImport, Original, around, guarded
-from bench.observer.sketch import rounded, sketch, tensors_in, thinned
+from bench.observer.own_samples import OwnSamples
+from bench.observer.patching import AfterImport, Original, around, guarded, is_compiling
+from bench.observer.samples import INPUT
+from bench.observer.sketch import norm, rounded, sketch, tensors_in, thinned
 from bench.observer.updates import Update
-from bench.wire.as_written import BETWEEN, Draw, Source, StepDetail
-from bench.worker.tensors import gathered
-
-_is_compiling = getattr(getattr(torch, "compiler", None), "is_compiling", lambda: False)
+from bench.wire.as_written import BETWEEN, Draw, OwnBatch, Source, StepDetail
 
 
 class Recorder(Instrument):
@@ -46,39 +49,44 @@ class Recorder(Instrument):
         self._latest_weight: torch.Tensor | None = None
         self._drawing = False
         self._draws_of_passes = 0
+        self._generators_used = draws.GeneratorsUsed(after_import)
+        around(fetch._IterableDatasetFetcher, "__init__", self._begin_stream)
         around(fetch._MapDatasetFetcher, "fetch", self._fetch)
         around(fetch._IterableDatasetFetcher, "fetch", self._fetch)
         after_import("torch._inductor.config", _draw_as_eager_code_does)
 
-        # A compiled graph must not change, so the hooks do nothing while one is being traced.
         def enter(module: Any, arguments: Any) -> None:
-            if not _is_compiling():
+            if not is_compiling():
                 self._enter_module(module, arguments)
 
         def leave(module: Any, arguments: Any, output: Any) -> None:
-            if not _is_compiling():
+            if not is_compiling():
                 self._leave_module(module, output)
 
         modules.register_module_forward_pre_hook(enter)
         modules.register_module_forward_hook(leave)
+        self._given, self._samples = Given(), OwnSamples(self._write_batch)
 
     @guarded
     def prepare(self, model: Any = None) -> None:
         if not self._model:
-            self._model = Model(self.optimizers, model)
-            self._averages = Averages(self._model.parameters.values())
+            self._given.model = self._model = Model(self.optimizers, model)
+            self._averages = Averages(each.tensor for each in self._model.parameters.values())
             self._first_buffers = {k: thinned(v) for k, v in self._model.buffers().items()}
 
     def before_draw(self) -> None:
         self._drawing |= threading.current_thread() is threading.main_thread()
 
-    def after_draw(self, epoch: Epoch) -> None:
+    def after_draw(self, epoch: Epoch, batch: Any) -> None:
+        if torch.is_grad_enabled():
+            self._samples.note_draw(epoch, batch)
         if threading.current_thread() is threading.main_thread():
             self._drawing = False
             # Any forward pass since the last backward pass was an evaluation's.
             self._source, self._states = "loop", draws.states()
             self._input, self._activations = FirstInput(), {}
             self._step.draws = self._step.draws[: self._draws_of_passes]
+            self._given.forget()
 
     @torch.no_grad()
     def before_backward(self, tensors: Any, epoch: Epoch | None) -> Any:
@@ -87,14 +95,19 @@ class Recorder(Instrument):
         step = self._step
         self._source = "model"  # compiled code does not say where it begins
         self._note_draws(then="backward")
+        batch, self._given.paused = self._given.take(), True
+        self._samples.note_pass(batch, self._number, epoch)
         if self._input.tensor is not None:
             step.rows += _fingerprints(self._input.tensor)
+        elif batch:  # DataParallel's replicas are not followed
+            step.rows += _fingerprints(batch.fields[INPUT])
         if self._number > 1 or step.gradients:  # some optimizer has stepped
             step.stale_cast = step.stale_cast or _stale_cast(self._model, self._latest_weight)
         if not step.passes:
             norms = [each.cpu() for each in self._activations.values()]
             step.activations = dict(zip(self._activations, map(float, norms), strict=True))
             step.dataset = _dataset_name(epoch.dataset) if epoch else None
+            step.is_a_stream = bool(epoch) and isinstance(epoch and epoch.dataset, IterableDataset)
             step.in_eval_mode = _first_in_eval_mode(self._model)
             step.change = self._weight_change(self._model)
             self._averages.note_weights()
@@ -107,6 +120,7 @@ class Recorder(Instrument):
         return tensors
 
     def after_backward(self) -> None:
+        self._given.paused = False
         self._note_draws(then="loop")
         self._draws_of_passes = len(self._step.draws)
 
@@ -114,14 +128,14 @@ class Recorder(Instrument):
     def before_update(self, update: Update) -> None:
         if not self._model:
             return
-        step, names = self._step, {id(p): name for name, p in self._model.parameters.items()}
-        rates, gradients = set(step.learning_rates), {}
-        for group, members in update.groups():
-            for parameter in (each for each in members if id(each) in names):
-                if (gradient := update.gradient(parameter)) is not None:
-                    gradients[names[id(parameter)]] = sketch(gradient)
-                    rates.add(float(group.get("lr") or 0))
-        step.gradients |= update.clipped(gradients)
+        step, rates, gradients = self._step, set(self._step.learning_rates), {}
+        groups = [(float(group.get("lr") or 0), members) for group, members in update.groups()]
+        rate_of = {id(tensor): rate for rate, members in groups for tensor in members}
+        for name, parameter in self._model.parameters.items():
+            if id(parameter.tensor) in rate_of and (gradient := update.gradient(parameter)):
+                gradients[name] = sketch([gradient])
+                rates.add(rate_of[id(parameter.tensor)])
+        step.gradients |= update.applied(gradients)
         step.learning_rates, step.counter = sorted(rates), update.counter()
 
     def after_update(self, update: Update) -> None:
@@ -132,7 +146,7 @@ class Recorder(Instrument):
     def end_step(self, epoch: Epoch | None) -> None:
         step, buffers = self._step, self._model.buffers() if self._model else {}
         for name, first in self._first_buffers.items():
-            now = thinned(buffers[name]).to(first.device) if name in buffers else first
+            now = thinned(buffers[name]) if name in buffers else first
             if now.shape == first.shape and not torch.equal(now, first):
                 step.buffers[name] = sketch((now - first).nan_to_num(0, 0, 0))
                 self._changed_buffers[name] = first
@@ -172,10 +186,12 @@ class Recorder(Instrument):
             result = next((tensor for _, tensor in tensors_in(output)), None)
             self._note_activation(self._callers.pop(), result)
 
+    def _write_batch(self, batch: OwnBatch) -> None:
+        _append(self._folder / f"batches-{rank_and_workers()[0]}.jsonl", batch)
+
     def _note_activation(self, place: str, tensor: torch.Tensor | None) -> None:
         if tensor is not None and tensor.is_floating_point() and not self._step.passes:
-            norm = torch.linalg.vector_norm(tensor.detach(), dtype=torch.float64)
-            self._activations[place] = self._activations.get(place, 0) + norm
+            self._activations[place] = self._activations.get(place, 0) + norm(tensor)
 
     def _note_draws(self, then: Source) -> None:
         """Notes what was drawn since the last call. `then` is the source of what follows."""
@@ -184,22 +200,39 @@ class Recorder(Instrument):
         self._source = then
 
     def _weight_change(self, model: Model) -> list[float]:
-        trained = ((name, p) for name, p in model.parameters.items() if p.requires_grad)
-        before, self._weights = self._weights, {k: thinned(gathered(p)) for k, p in trained}
-        changes = [
-            sketch(now - before[name])
-            for name, now in self._weights.items()
-            if name in before and now.shape == before[name].shape
-        ]
+        changes = []
+        for name, parameter in model.parameters.items():
+            before = self._weights.pop(name, None)
+            if parameter.tensor.requires_grad:
+                now = thinned([parameter.weight()], math.prod(parameter.shape))
+                self._weights[name] = now
+                if before is not None and now.shape == before.shape:
+                    changes.append(sketch(now - before))
         norms, *projections = zip(*changes or [[0.0, 0.0, 0.0]], strict=True)
         return [rounded(each) for each in (math.hypot(*norms), *map(sum, projections))]
+
+    def _begin_stream(self, original: Original, fetcher: Any, *more: Any, **named: Any) -> None:
+        with self._watching_stream(fetcher):
+            original(fetcher, *more, **named)
+        fetcher._bench_is_new = True
+
+    @contextmanager
+    def _watching_stream(self, fetcher: Any) -> Iterator[None]:
+        """A stream that shuffles has drawn from some generator by the time of its first batch."""
+        before = self._generators_used.count, draws.states()
+        yield
+        has_drawn = before != (self._generators_used.count, draws.states())
+        if has_drawn or draws.holds_generator(fetcher.dataset_iter):
+            (self._folder / "stream-draws").touch()
 
     def _fetch(self, original: Original, fetcher: Any, indices: Any) -> Any:
         """This runs in a loader's workers too, so each process has a file of its own."""
         if "_bench_generators" not in vars(fetcher):
             fetcher._bench_generators = draws.generators_in([fetcher.dataset, fetcher.collate_fn])
         before = draws.states(fetcher._bench_generators)
-        batch = original(fetcher, indices)
+        is_start = vars(fetcher).pop("_bench_is_new", False)
+        with self._watching_stream(fetcher) if is_start else nullcontext():
+            batch = original(fetcher, indices)
         worker = getattr(torch.utils.data.get_worker_info(), "id", None)
         for state in draws.drawn_from(before, draws.states(fetcher._bench_generators)):
             rank, dataset = rank_and_workers()[0], _dataset_name(fetcher.dataset)
@@ -220,7 +253,7 @@ def _append(file: Path, record: Any) -> None:
 
 def _dataset_name(dataset: Any) -> str:
     """Tells the training data from the validation data, in every process alike."""
-    is_stream = isinstance(dataset, torch.utils.data.IterableDataset)
+    is_stream = isinstance(dataset, IterableDataset)
     length = len(dataset) if hasattr(dataset, "__len__") and not is_stream else None
     return f"{type(dataset).__name__} of {length}"
 
@@ -251,8 +284,8 @@ def _stale_cast(model: Model, latest_weight: torch.Tensor | None) -> str | None:
     torch.autocast_decrement_nesting()
     matrices = [
         (name, p)
-        for name, p in model.parameters.items()
-        if p.requires_grad and p.ndim == 2 and type(p.data) is torch.Tensor
+        for name, held in model.parameters.items()
+        if (p := held.tensor).requires_grad and p.ndim == 2 and type(p.data) is torch.Tensor
     ]
     if not is_in_a_region or not matrices or not torch.is_autocast_cache_enabled():
         return None

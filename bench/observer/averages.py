@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from bench.observer.parameters import any_nonzero
 from bench.observer.patching import instances
 from bench.observer.sketch import rounded, thinned
 from bench.worker.tensors import is_sharded
@@ -22,7 +23,7 @@ class Averages:
 
     def __init__(self, parameters: Iterable[Any]) -> None:
         plain = [p for p in parameters if p.requires_grad and p.ndim > 1 and not is_sharded(p)]
-        not_zero = (each for each in reversed(plain) if each.any())
+        not_zero = (each for each in reversed(plain) if any_nonzero(each))
         self._parameter = next(not_zero, None)
         self._history: list[torch.Tensor] = []
         self._updated: torch.Tensor | None = None
@@ -88,4 +89,4 @@ class Averages:
 
     @staticmethod
     def _sample(tensor: torch.Tensor) -> torch.Tensor:
-        return thinned(tensor)[:1024].cpu()
+        return thinned(tensor)[:1024]

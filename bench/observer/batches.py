@@ -29,6 +29,8 @@ class Epoch:
     """Set if the loader itself puts rows together. An epoch's last batch may be smaller."""
     stacks_rows: bool = False
     """Whether the rows are known to lie along the first axis."""
+    workers: int = 0
+    draws: int = 0
     latest_samples: int | None = None
     trains: bool = False
 
@@ -38,7 +40,7 @@ class Epoch:
         epoch: Epoch | None = vars(iterator).get("_bench_epoch")
         if epoch is None or epoch.sampler is not iterator._sampler_iter:
             epoch = cls(iterator._sampler_iter, iterator._index_sampler, iterator._dataset)
-            iterator._bench_epoch = epoch
+            iterator._bench_epoch, epoch.workers = epoch, iterator._num_workers
             if iterator._auto_collation:
                 epoch.batch_size = getattr(iterator._index_sampler, "batch_size", None)
                 epoch.stacks_rows = iterator._collate_fn is default_collate
@@ -61,6 +63,8 @@ class Draw:
         default_factory=lambda: threading.current_thread() is not threading.main_thread()
     )
     """A thread draws at its own pace, so its batches need not be those of the present step."""
+    is_a_copy: bool = False
+    """Whether another rank counts this batch, because the two share each layer of the model."""
 
     @classmethod
     def of(cls, epoch: Epoch, seconds: float, batch: Any) -> Draw:

@@ -1,5 +1,6 @@
 """Seeds random generators, and notes which of them a piece of a script draws from."""
 
+import gc
 import hashlib
 import pickle
 import random
@@ -12,7 +13,10 @@ from typing import Any
 
 import torch
 
+from bench.observer.patching import AfterImport, Original, around
+
 _MOST_PARTS = 16
+_MOST_OBJECTS = 20_000
 _NUMPY_GENERATORS = ("Generator", "RandomState")
 _LOADING_METHODS = ("__getitem__", "__iter__", "__call__")
 
@@ -59,11 +63,38 @@ def drawn_from(before: dict[str, str], after: dict[str, str]) -> list[str]:
     return [state for name, state in before.items() if after.get(name) != state]
 
 
+class GeneratorsUsed:
+    """Counts the calls by which a short-lived generator is usually made or used."""
+
+    def __init__(self, after_import: AfterImport) -> None:
+        self.count = 0
+        around(random.Random, "shuffle", self._note)
+        around(random.Random, "sample", self._note)
+        after_import("numpy.random", lambda module: around(module, "default_rng", self._note))
+
+    def _note(self, original: Original, *arguments: Any, **named: Any) -> Any:
+        self.count += 1
+        return original(*arguments, **named)
+
+
+def holds_generator(iterator: Any) -> bool:
+    """Looks through a running iterator, its local variables and whatever it reads from."""
+    objects, known = [iterator], {id(iterator)}
+    for each in islice(objects, _MOST_OBJECTS):
+        if _is_generator(each):
+            return True
+        is_shared = issubclass(type(each), type | ModuleType | FunctionType | torch.Tensor)
+        if not is_shared and not (type(each) is dict and "__builtins__" in each):
+            parts = [part for part in gc.get_referents(each)[:64] if id(part) not in known]
+            known.update(map(id, parts))
+            objects += parts
+    return False
+
+
 def generators_in(owner: Any, depth: int = 5) -> list[Any]:
     """Finds the generators that a data set uses. Each loader worker gets a copy of those."""
     kind = type(owner)
-    is_numpys = kind.__module__.startswith("numpy") and kind.__name__ in _NUMPY_GENERATORS
-    if is_numpys or kind in (random.Random, torch.Generator):
+    if _is_generator(owner):
         return [owner]
     if not depth or isinstance(owner, torch.Tensor | type | ModuleType):
         return []
@@ -74,6 +105,12 @@ def generators_in(owner: Any, depth: int = 5) -> list[Any]:
     parts = [*islice(own, _MOST_PARTS), *(vars(kind).get(name) for name in _LOADING_METHODS)]
     found = (each for part in parts if part is not None for each in generators_in(part, depth - 1))
     return list({id(each): each for each in found}.values())
+
+
+def _is_generator(value: Any) -> bool:
+    kind = type(value)
+    is_numpys = kind.__name__ in _NUMPY_GENERATORS and kind.__module__.startswith("numpy")
+    return is_numpys or kind in (random.Random, torch.Generator)
 
 
 def _state(generator: Any) -> Any:

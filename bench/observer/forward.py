@@ -12,15 +12,17 @@ from typing import Any
 import torch
 from torch.nn import functional
 
+from bench.observer.frameworks import attention, data_parallel
+from bench.observer.given import LOSSES
 from bench.observer.model import is_in_autograd_function, is_training
-from bench.observer.patching import Original, around, guarded
-from bench.observer.sketch import rounded
+from bench.observer.patching import AfterImport, Original, around, guarded
+from bench.observer.sketch import norm, rounded
 from bench.wire.observed import Observation, ObservedStep, Settings
-from bench.worker.tensors import dtype_name, local
+from bench.worker.tensors import dtype_name, is_sharded, local
 
 _DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout")
-_LOSSES = ["cross_entropy", "nll_loss", "mse_loss", "l1_loss", "smooth_l1_loss"]
-_LOSSES += ["binary_cross_entropy", "binary_cross_entropy_with_logits"]
+_BLOCK = 2**22
+"""A loss's outputs are often the largest tensor of a step, so they are read in blocks."""
 
 
 class FirstInput:
@@ -30,20 +32,31 @@ class FirstInput:
         self.tensor: torch.Tensor | None = None
         self.padding: int | None = None
         self._in_embeddings = True
+        self._module: Any = None
 
-    def note(self, module: Any, inputs: torch.Tensor) -> None:
+    def note(self, module: Any, inputs: torch.Tensor, is_replica: bool = False) -> None:
         if inputs.layout != torch.strided or inputs.is_nested:
+            return
+        if is_replica and module is self._module and self.tensor is not None:
+            if inputs.shape[1:] == self.tensor.shape[1:]:  # each replica has some of the rows
+                self.tensor = torch.cat([self.tensor, inputs.detach().cpu()])
             return
         self._in_embeddings &= isinstance(module, torch.nn.Embedding)
         if self.tensor is None or (self._in_embeddings and inputs.numel() > self.tensor.numel()):
-            self.tensor = local(inputs.detach()).clone()
+            self.tensor, self._module = local(inputs.detach()).to("cpu", copy=True), module
             self.padding = getattr(module, "padding_idx", None)
 
 
 class Forward:
     """What is noted during a forward pass only counts if a backward pass follows."""
 
-    def __init__(self, seen: Observation, keeps_autocast: bool, on_autocast: Callable[[], None]):
+    def __init__(
+        self,
+        seen: Observation,
+        keeps_autocast: bool,
+        on_autocast: Callable[[], None],
+        after_import: AfterImport,
+    ) -> None:
         self.paused = False
         """Set during a backward pass, which may compute parts of the forward pass again."""
         self._seen, self._keeps_autocast, self._on_autocast = seen, keeps_autocast, on_autocast
@@ -60,9 +73,11 @@ class Forward:
         self._terms: list[list[float]] = []
         for name in _DROPOUTS:
             around(functional, name, self._dropout)
-        for name in _LOSSES:
+        for name in LOSSES:
             around(functional, name, self._loss)
         around(functional, "scaled_dot_product_attention", self._attention)
+        attention.replace_dropout(after_import, self._in_kernel)
+        data_parallel.follow_replicas()
         around(torch, "compile", _compile)
         around(torch.autocast, "__enter__", self._enter_autocast)
         around(torch.autocast, "__exit__", self._leave_autocast)
@@ -74,13 +89,14 @@ class Forward:
     def enter_module(self, module: Any, arguments: tuple[Any, ...]) -> None:
         if self.paused or not is_training(module):
             return
+        called, module = module, data_parallel.original(module)
         seen, self._module = self._seen, id(module)
         autocast = self._autocast[-1] if self._autocast and self._autocast[-1]._enabled else None
         if autocast and self.in_own_precision:  # it may have been entered before the first step
             torch.set_autocast_enabled(autocast.device, True)
         if isinstance(module, torch.nn.RNNBase) and module.dropout:
             self._without(module.dropout if module.training else 0.0)
-            module.dropout = 0.0
+            called.dropout = module.dropout = 0.0
         if isinstance(module, torch.nn.modules.batchnorm._BatchNorm):
             seen.batch_norm = "training" if module.training else seen.batch_norm or "evaluation"
         if not module._modules and (name := type(module).__name__) not in seen.layers:
@@ -92,7 +108,7 @@ class Forward:
         if dtype in (torch.bfloat16, torch.float16):
             seen.compute_dtype = dtype_name(dtype)
             seen.exact &= weight.dtype != dtype and not self._keeps_autocast
-        self.input.note(module, arguments[0])
+        self.input.note(module, arguments[0], is_replica=called is not module)
 
     def end_pass(self, step: ObservedStep, drawn: int | None) -> None:
         """`drawn` is the size of the loader's batch, which need not lie along the first axis."""
@@ -121,8 +137,12 @@ class Forward:
         call = _bound(original, arguments, named)
         rate = call["p"] if call["training"] else 0.0
         if rate and self._counts and type(call["input"]) is torch.Tensor:
-            self._dropout_inputs.append(rounded(float(call["input"].detach().float().norm())))
+            self._dropout_inputs.append(rounded(float(norm(call["input"]))))
         return original(**call | {"p": self._without(rate)})
+
+    def _in_kernel(self, rate: float) -> float:
+        self._seen.settings.setdefault("attention", {"dropout_p": float(rate)})
+        return self._without(rate)
 
     def _attention(self, original: Original, *arguments: Any, **named: Any) -> Any:
         if self._counts and "attention" not in self._seen.settings:
@@ -136,7 +156,7 @@ class Forward:
 
     def _loss(self, original: Original, *arguments: Any, **named: Any) -> Any:
         loss = original(*arguments, **named)
-        if self._counts and loss.requires_grad:
+        if self._counts and loss.requires_grad and not is_sharded(loss):
             self._note_loss(original, _bound(original, arguments, named))
         return loss
 
@@ -146,18 +166,17 @@ class Forward:
         self._seen.settings.setdefault("loss", _loss_settings(function, call))
         self.targets = call["target"]
         self._seen.unreduced_loss |= call["reduction"] == "none"
-        total = function(**call | {"reduction": "sum", "reduce": None, "size_average": None})
-        outputs, targets = call["input"].float(), call["target"]
-        if targets.is_floating_point() or targets.shape == outputs.shape:
-            count, squares, product = targets.numel(), outputs.square(), outputs * targets
-        else:
-            counted = targets != call.get("ignore_index", -100)
-            axis = int(outputs.ndim > 1)
-            chosen = outputs.gather(axis, (targets * counted).long().unsqueeze(axis)).squeeze(axis)
-            squares = outputs.nan_to_num(neginf=0).square().sum(axis)[counted]
-            count, product = int(counted.sum()), chosen[counted]
-        sums = (float(each.double().sum()) for each in (total, squares, product))
-        self._terms.append([count, *sums])
+        outputs, targets = call["input"], call["target"]
+        # Weights for single values would have to be cut as well.
+        has_rows = outputs.ndim > 1 and all(
+            getattr(x, "ndim", 0) < 2 for x in (call.get("weight"), call.get("pos_weight"))
+        )
+        blocks = [(outputs, targets)]
+        if has_rows and targets.shape[:1] == outputs.shape[:1]:
+            rows = max(1, _BLOCK // max(1, outputs.shape[1:].numel()))
+            blocks = list(zip(outputs.split(rows), targets.split(rows), strict=True))
+        terms = (_terms(function, call | {"input": x, "target": y}) for x, y in blocks)
+        self._terms.append([sum(each) for each in zip(*terms, strict=True)])
 
     def _enter_autocast(self, original: Original, context: Any) -> Any:
         result = original(context)
@@ -184,6 +203,21 @@ def _bound(function: Original, arguments: Any, named: Any) -> dict[str, Any]:
     call = _signature(function).bind(*arguments, **named)
     call.apply_defaults()
     return dict(call.arguments)
+
+
+def _terms(function: Original, call: dict[str, Any]) -> list[float]:
+    """See `ObservedStep.loss_terms`."""
+    total = function(**call | {"reduction": "sum", "reduce": None, "size_average": None})
+    outputs, targets = call["input"].float(), call["target"]
+    if targets.is_floating_point() or targets.shape == outputs.shape:
+        count, squares, product = targets.numel(), outputs.square(), outputs * targets
+    else:
+        counted = targets != call.get("ignore_index", -100)
+        axis = int(outputs.ndim > 1)
+        chosen = outputs.gather(axis, (targets * counted).long().unsqueeze(axis)).squeeze(axis)
+        squares = outputs.nan_to_num(neginf=0).square().sum(axis)[counted]
+        count, product = int(counted.sum()), chosen[counted]
+    return [count, *(float(each.double().sum()) for each in (total, squares, product))]
 
 
 def _loss_settings(function: Original, call: dict[str, Any]) -> Settings:

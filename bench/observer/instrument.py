@@ -7,6 +7,7 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from bench.observer.batches import Epoch
+from bench.observer.frameworks import dtensor
 from bench.observer.updates import Update
 
 
@@ -17,6 +18,15 @@ class Instrument:
         self.optimizers: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()
         """In the order in which they were made."""
         self._has_lazy_parameters = False
+        self._peers: dtensor.Peers | None = None
+
+    @property
+    def peers(self) -> dtensor.Peers:
+        """The ranks that need this one's rows. They are known once there is an optimizer."""
+        if self._peers is None and self.optimizers:
+            groups = (group for each in self.optimizers for group in each.param_groups)
+            self._peers = dtensor.peers(p for group in groups for p in group["params"])
+        return self._peers or dtensor.Peers()
 
     def can_find_model(self, called: torch.nn.Module) -> bool:
         """A lazy layer has no shape before its first call, so it is left to the backward pass."""
@@ -33,7 +43,8 @@ class Instrument:
 
     def before_draw(self) -> None: ...
 
-    def after_draw(self, epoch: Epoch) -> None: ...
+    def after_draw(self, epoch: Epoch, batch: Any) -> None:
+        """`batch` is None at the end of an epoch."""
 
     def before_backward(self, tensors: Any, epoch: Epoch | None) -> Any:
         """Returns what is to be differentiated in place of `tensors`."""

@@ -13,10 +13,11 @@ from typing import Any
 import torch
 
 from bench.observer import texts
+from bench.observer.frameworks.data_parallel import original
 from bench.observer.model import Model, is_training
 from bench.observer.patching import guarded
 from bench.observer.sketch import rounded, sketch, tensors_in
-from bench.observer.weights import draft_of
+from bench.observer.weight_files import draft_of
 from bench.wire.as_written import BETWEEN
 from bench.wire.observed import ByLayer, Text
 
@@ -67,13 +68,14 @@ class Layers:
         self._pass += 1
         self._begin_pass()
 
-    def end_step(self) -> None:
+    def end_step(self, saves: bool = True) -> None:
         self.paused = True
         if self._is_first:
             tensors = [each for each in self._theirs.values() if isinstance(each, torch.Tensor)]
             self._found.reference = sketch(tensors[-1]) if tensors else []
             self._theirs |= {"reference": self._found.reference, "is_rounded": self.is_rounded}
-            torch.save(self._theirs, draft_of(self._file))
+            if saves:
+                torch.save(self._theirs, draft_of(self._file))
 
     def _begin_pass(self) -> None:
         self._callers: list[torch.nn.Module] = []
@@ -86,7 +88,7 @@ class Layers:
 
     def _name(self, module: torch.nn.Module) -> str | None:
         """Returns None for a wrapper, which computes nothing."""
-        name = self._model.names[module]
+        name = self._model.names[module := original(module)]
         return self._names.get(name, name) if self._model.modules[name] is module else None
 
     @guarded
@@ -102,7 +104,7 @@ class Layers:
         name, given = self._name(module), next(tensors_in((arguments, named)), None)
         if name is None or given is None:
             return None
-        if self._has_same_input is None and module._parameters:
+        if self._has_same_input is None and original(module)._parameters:
             self._check_input(module, given[1])
         if len(self._callers) == 1:
             return None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 import weakref
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,8 +14,10 @@ from torch.utils.data import IterableDataset
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from bench.observer.batches import Draw, Epoch
+from bench.observer.by_hand import UpdatesByHand
 from bench.observer.frameworks import deepspeed
 from bench.observer.instrument import Instrument
+from bench.observer.link import rank_and_workers
 from bench.observer.patching import AfterImport, Original, around, guarded
 from bench.observer.timer import Timer
 from bench.observer.updates import Update
@@ -34,7 +37,7 @@ class Loop:
         self._whole_step: set[int] | None = None
         self._update: Update | None = None
         self._step_depth = self._backward_depth = self._updates = 0
-        self._has_gradient = False
+        self._has_gradient, self._by_hand = False, UpdatesByHand()
         self._scaled: tuple[int, Any] | None = None
 
         around(_BaseDataLoaderIter, "__next__", self._draw)
@@ -71,8 +74,14 @@ class Loop:
     def _after_draw(self, epoch: Epoch, began: float, batch: Any) -> None:
         epoch.last_used = time.perf_counter()
         seconds = epoch.last_used - began
-        self._timer.drew(Draw(epoch, seconds) if batch is _END else Draw.of(epoch, seconds, batch))
-        self._instrument.after_draw(epoch)
+        draw = Draw(epoch, seconds) if batch is _END else Draw.of(epoch, seconds, batch)
+        if (peers := self._instrument.peers).size > 1:
+            rank = rank_and_workers()[0]
+            draw = replace(draw, is_a_copy=peers.first(rank) != rank)
+        self._timer.drew(draw)
+        epoch.draws += 1
+        if torch.utils.data.get_worker_info() is None:  # a stream may read a loader of its own
+            self._instrument.after_draw(epoch, None if batch is _END else batch)
 
     def _next_index(self, original: Original, iterator: Any) -> Any:
         epoch = Epoch.of(iterator)
@@ -101,6 +110,8 @@ class Loop:
         if self._scaled and self._scaled[0] == id(loss):
             loss = self._scaled[1]
         self._has_gradient, self._scaled = True, None
+        if not self._members:
+            self._by_hand.note_backward(loss)
         self._timer.before_backward(loss)
         return self._instrument.before_backward(tensors, self._timer.batches.latest)
 
@@ -116,6 +127,8 @@ class Loop:
         if is_loss and self._members and not self._backward_depth:
             self._has_gradient = True
             self._timer.differentiated(outputs)
+        if is_loss and not self._members and not self._backward_depth:
+            self._by_hand.note_backward(outputs)
         return original(outputs, *arguments, **named)
 
     def _scale(self, original: Original, scaler: Any, *arguments: Any, **named: Any) -> Any:

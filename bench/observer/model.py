@@ -6,13 +6,15 @@ from typing import Any
 
 import torch
 
-from bench.observer.frameworks import deepspeed, fsdp
+from bench.observer.frameworks import fsdp
+from bench.observer.parameters import Held
 from bench.observer.patching import instances
 from bench.wire.observed import Settings
-from bench.worker.tensors import local
+from bench.worker.tensors import is_sharded, local
 
 _WRAPPERS = re.compile(
-    r"(?<![^.])(module|_orig_mod|_forward_module|_checkpoint_wrapped_module|base_model\.model)\."
+    r"(?<![^.])(module|_orig_mod|_forward_module|_(checkpoint|fsdp)_wrapped_module"
+    r"|base_model\.model)\."
 )
 _LONGEST_SETTING = 40
 _MAY_BE_NONE = re.compile(r"^eps$|clamp|clip|cap")
@@ -23,30 +25,37 @@ class Model:
 
     def __init__(self, optimizers: Iterable[Any], given: torch.nn.Module | None = None) -> None:
         groups = (group for each in optimizers for group in each.param_groups)
-        trained = {id(p): p for group in groups for p in group["params"] if given is None}
-        self.roots = [given] if given is not None else _outermost_holders(trained)
-        self.parameters: dict[str, Any] = {}
+        trained = {id(p): p for group in groups for p in group["params"]}
+        if given is not None and trained.keys() <= {*map(id, given.parameters())}:
+            self.roots = [given]
+        else:
+            trained |= {id(p): p for p in given.parameters()} if given is not None else {}
+            self.roots = _outermost_holders(trained)
+        self.parameters: dict[str, Held] = {}
         self.names: dict[torch.nn.Module, str] = {}
         """A wrapper has the name of what it wraps, and an only root has the empty name."""
         for number, root in enumerate(self.roots, 1):
             prefix = ""
             if len(self.roots) > 1:
                 prefix = f"{type(getattr(root, 'module', root)).__name__}{number}."
-            plain = _unwrapper(root)
-            self.parameters |= {prefix + plain(name): p for name, p in root.named_parameters()}
+            own = dict(fsdp.named_parameters(root))
+            plain = _unwrapper(own)
+            self.parameters |= {prefix + plain(name): held for name, held in own.items()}
             for name, module in root.named_modules():
                 self.names[module] = (prefix + plain(f"{name}.")).rstrip(".")
         self.modules = {name: module for module, name in self.names.items()}
         """The innermost module of each name."""
-        known = {id(p) for p in self.parameters.values()}
-        loose = (p for p in trained.values() if id(p) not in known)
+        known = {id(each.tensor) for each in self.parameters.values()}
+        loose = (Held(p) for p in trained.values() if id(p) not in known)
         self.parameters |= {f"parameter {number}": p for number, p in enumerate(loose, 1)}
 
     @property
-    def is_data_parallel(self) -> bool:
-        """Whether each rank trains the whole model on rows of its own, and can show its weights."""
-        parameters = self.parameters.values()
-        return not (deepspeed.hides(parameters) or fsdp.hides(self.names, parameters))
+    def has_unmarked_shards(self) -> bool:
+        """Megatron and transformers give each rank a plain tensor with its part of a layer."""
+        tensors = [each.tensor for each in self.parameters.values()]
+        is_split = any((vars(module).get("_tp_size") or 1) > 1 for module in self.names)
+        is_split &= not any(map(is_sharded, tensors))
+        return is_split or any(getattr(each, "tensor_model_parallel", False) for each in tensors)
 
     def buffers(self) -> dict[str, torch.Tensor]:
         return {
@@ -100,9 +109,9 @@ def _outermost_holders(trained: Collection[int]) -> list[torch.nn.Module]:
     return sorted(models, key=order)
 
 
-def _unwrapper(root: torch.nn.Module) -> Callable[[str], str]:
+def _unwrapper(parameters: Iterable[str]) -> Callable[[str], str]:
     """A script's own wrapper usually keeps the real model in an attribute called `model`."""
-    names, depth = [_WRAPPERS.sub("", name) for name, _ in root.named_parameters()], 0
+    names, depth = [_WRAPPERS.sub("", name) for name in parameters], 0
     while names and all(name.count(".") > 1 and name.startswith("model.") for name in names):
         names, depth = [name.removeprefix("model.") for name in names], depth + 1
     return lambda name: re.sub(rf"^(model\.){{0,{depth}}}", "", _WRAPPERS.sub("", name))

@@ -6,7 +6,7 @@ import os
 import traceback
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, NoReturn, TypeVar, cast
 
 import torch
 
@@ -17,6 +17,8 @@ Original = Callable[..., Any]
 """The function that a wrapper replaces."""
 AfterImport = Callable[[str, Callable[[Any], None]], None]
 """Takes a module's name, and a function to call with that module if the script imports it."""
+is_compiling = getattr(getattr(torch, "compiler", None), "is_compiling", lambda: False)
+"""A compiled graph must not change, so hooks do nothing while one is being traced."""
 _SCRATCH = Path(os.environ.get(SCRATCH_VARIABLE, ""))
 
 
@@ -49,6 +51,12 @@ def guarded(function: F) -> F:
             os._exit(70)
 
     return cast(F, torch._compile._disable_dynamo(functools.wraps(function)(call)))
+
+
+def refuse(reason: str) -> NoReturn:
+    """Ends the launch. The launcher shows the reason after "bench stopped the script: "."""
+    (_SCRATCH / "refusal").write_text(reason)
+    os._exit(70)
 
 
 def instances(kind: type) -> list[Any]:

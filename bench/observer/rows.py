@@ -17,10 +17,9 @@ from torch.utils.data._utils.fetch import _MapDatasetFetcher
 
 from bench.observer.batches import Epoch
 from bench.observer.draws import generators_in, seeded, states
-from bench.observer.link import rank_and_workers
 from bench.observer.patching import around
 from bench.observer.sketch import sketch, statistics, tensors_in
-from bench.observer.weights import draft_of
+from bench.observer.weight_files import draft_of
 from bench.wire.observed import ALIGNED_STEPS, OwnRows
 
 _RECORDED_ROWS = 2048
@@ -52,7 +51,11 @@ class Rows:
     """Batch m of rank r among W gets the b rows from (m * W + r) * b on. A step then has the same
     rows over all ranks, however a script divides it into ranks and micro-batches."""
 
-    def __init__(self, baseline: Path, random_marker: Path) -> None:
+    def __init__(
+        self, baseline: Path, random_marker: Path, place: Callable[[], tuple[int, int]]
+    ) -> None:
+        """`place` gives r and W."""
+        self._place = place
         self.winding_up = False
         """Once set, each epoch ends after one batch."""
         self._file, self._random_marker = baseline / "rows.json", random_marker
@@ -72,7 +75,7 @@ class Rows:
             return next(iterator._sampler_iter)
         if self.winding_up and state.position:
             raise StopIteration
-        size, (rank, workers) = len(next(state.batches)), rank_and_workers()
+        size, (rank, workers) = len(next(state.batches)), self._place()
         first, order = state.position + rank * size, state.order
         state.position += workers * size
         return [slice(order[row % len(order)], row) for row in range(first, first + size)]
@@ -110,7 +113,7 @@ class Rows:
         rows.lowest = [state.lowest] if state.lowest else []
         weights = getattr(getattr(epoch.loader, "sampler", None), "weights", None)
         if isinstance(weights, torch.Tensor):
-            rows.weights = statistics(weights / weights.sum())
+            rows.weights = statistics(weights / weights.sum(), len(weights))
         rows.variants, rows.draws = _variants(state.dataset, state.order)
         return rows
 
@@ -133,7 +136,7 @@ class Rows:
         lowest = heapq.nsmallest(_LOWEST_INDICES, set(own)) if is_read_whole else []
         # A sampler over a part of the data set may be keeping the validation rows out.
         is_part = is_read_whole and len(set(own)) == len(own) <= len(dataset) - len(first[0])
-        own_order = sorted(own) if is_part and rank_and_workers()[1] == 1 else range(len(dataset))
+        own_order = sorted(own) if is_part and self._place()[1] == 1 else range(len(dataset))
         if id(dataset) not in self._orders and not self.winding_up:
             self._orders[id(dataset)] = self._search(dataset, own_order)
         order = self._orders.get(id(dataset)) or own_order

@@ -31,7 +31,7 @@ def start(scratch: Path, after_import: AfterImport) -> None:
         _move_ports(config.moved_ports)
     instrument = Instrument()
     if config.baseline:
-        instrument = Aligned(config, scratch)
+        instrument = Aligned(config, scratch, after_import)
     elif config.as_written:
         instrument = Recorder(Path(config.folder), after_import)
     Loop(Timer(config, scratch, after_import), instrument, after_import)

@@ -216,7 +216,7 @@ class Timer:
     def _write(self, step: _Step) -> None:
         assert self._link
         draws, per_pass = self.batches.consumed(step.draws), self._config.samples_per_pass
-        if per_pass or any(each.in_background for each in draws):
+        if per_pass or any(each.in_background or each.is_a_copy for each in draws):
             draws = []  # they are not what this step trained on
         most_batches = step.passes or len(step.losses) or 1
         if self._link.rank == 0:  # it may draw for all ranks, as Accelerate's dispatcher does
@@ -226,7 +226,7 @@ class Timer:
         whole = self._clock.seconds(step.began, step.ended) + step.earlier_seconds
         whole = max(0.0, whole - sum(step.off_clock))
         awaited = [each for each in step.draws if each.epoch.trains and not each.in_background]
-        data = min(whole, sum(each.seconds for each in awaited))
+        data = min(whole, sum(each.seconds for each in awaited if not each.is_a_copy))
         after = self._clock.seconds(step.backward_ended or step.ended, step.ended)
         optimizer = min(after, whole - data)
         if any(step.off_clock):

@@ -6,11 +6,15 @@ from typing import Any
 
 import torch
 
+from bench.observer.parameters import Held
+from bench.observer.shards import Shard
 from bench.observer.sketch import rounded
-from bench.worker.tensors import gathered, local
+from bench.worker.tensors import local
 
 _SETTINGS = ["weight_decay", "betas", "eps", "amsgrad", "momentum", "dampening", "nesterov"]
 _SETTINGS += ["maximize", "alpha", "centered", "rho"]
+_MOMENTS = ("exp_avg", "exp_avg_sq", "momentum_buffer", "square_avg", "state1", "state2")
+"""The last two are bitsandbytes' names."""
 
 
 class Update:
@@ -25,24 +29,26 @@ class Update:
     def groups(self) -> list[tuple[dict[str, Any], list[Any]]]:
         return [(group, group["params"]) for group in self.optimizer.param_groups]
 
-    def gradient(self, parameter: Any) -> torch.Tensor | None:
-        if parameter.grad is None:
-            return None
-        # A fused optimizer is given the scaled gradient, and divides it by the loss scale itself.
-        scale = getattr(self.optimizer, "grad_scale", None)
-        return gathered(parameter.grad) * (1.0 if scale is None else 1 / float(scale))
+    def gradient(self, parameter: Held) -> Shard | None:
+        return parameter.gradient()
 
-    def weight(self, parameter: Any) -> torch.Tensor:
-        return gathered(parameter.detach())
+    def weight(self, parameter: Held) -> Shard:
+        return parameter.weight()
+
+    def loss_scale(self) -> float:
+        """A fused optimizer is given the scaled gradient, and divides it by this itself."""
+        scale = getattr(self.optimizer, "grad_scale", None)
+        return 1.0 if scale is None else float(scale)
 
     def clipping_limit(self) -> float:
         """The limit that is still to be applied to the gradient."""
         return math.inf
 
-    def clipped(self, sketches: dict[str, list[float]]) -> dict[str, list[float]]:
+    def applied(self, sketches: dict[str, list[float]]) -> dict[str, list[float]]:
         """Scales the sketches of a gradient as the stack is still going to scale the gradient."""
-        norm = math.hypot(*(each[0] for each in sketches.values()))
-        scale = min(1.0, self.clipping_limit() / (norm + 1e-6))
+        unscale = 1 / self.loss_scale()
+        norm = unscale * math.hypot(*(each[0] for each in sketches.values()))
+        scale = unscale * min(1.0, self.clipping_limit() / (norm + 1e-6))
         return {name: [rounded(scale * each) for each in own] for name, own in sketches.items()}
 
     @property
@@ -66,7 +72,7 @@ class Update:
     def moments(self) -> Iterator[torch.Tensor]:
         """Yields this rank's part of the optimizer's running averages."""
         for state in self.optimizer.state.values():
-            for key in ("exp_avg", "exp_avg_sq", "momentum_buffer", "square_avg"):
+            for key in _MOMENTS:
                 if isinstance(state, dict) and isinstance(value := state.get(key), torch.Tensor):
                     yield local(value)
 

@@ -1,17 +1,21 @@
 """Gives a script's model the baseline's weights, however the two name and store them."""
 
 import itertools
+import math
 import zlib
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from bench.observer.sketch import statistics
+from bench.observer.parameters import Held
+from bench.observer.shards import Shard
+from bench.observer.sketch import statistics, thinned
+from bench.observer.weight_files import Stored, WeightFiles, draft_of
 from bench.wire.observed import Observation, Parameter
-from bench.worker.tensors import dtype_name, gathered, sharded_like
+from bench.worker.tensors import dtype_name
 
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -20,102 +24,133 @@ Shapes = Mapping[str, tuple[int, ...]]
 class Counterpart:
     """A parameter of the baseline: one of the script's own, some rows of one, or several joined."""
 
-    parameters: list[Any]
-    rows: slice | None = None
+    parameters: list[Held]
+    rows: range | None = None
 
     @property
     def is_one_parameter(self) -> bool:
         return len(self.parameters) == 1 and self.rows is None
 
-    def read(self, tensor_of: Callable[[Any], torch.Tensor | None]) -> torch.Tensor | None:
-        parts = [tensor_of(each) for each in self.parameters]
-        present = [each for each in parts if each is not None]
-        if len(present) < len(parts):
-            return None
-        whole = torch.cat(present) if len(present) > 1 else present[0]
-        return whole if self.rows is None else whole[self.rows]
+    @property
+    def is_trained(self) -> bool:
+        return bool(self.parameters[0].tensor.requires_grad)
 
-    def weight(self) -> torch.Tensor:
-        found = self.read(lambda parameter: gathered(parameter.detach()))
-        assert found is not None
-        return found
+    @property
+    def shape(self) -> tuple[int, ...]:
+        if self.is_one_parameter:
+            return self.parameters[0].shape
+        rows = len(self.rows) if self.rows else sum(each.shape[0] for each in self.parameters)
+        return (rows, *self.parameters[0].shape[1:])
 
-    @torch.no_grad()
-    def write(self, value: torch.Tensor) -> None:
-        parts = [value]
-        if len(self.parameters) > 1:
-            parts = list(value.split([len(each) for each in self.parameters]))
-        for parameter, part in zip(self.parameters, parts, strict=True):
-            whole = part.to(parameter.device, parameter.dtype)
-            if self.rows is not None:
-                whole = gathered(parameter.detach()).clone()
-                whole[self.rows] = part.to(whole)
-            parameter.copy_(sharded_like(parameter, whole))
+    @property
+    def count(self) -> int:
+        return math.prod(self.shape)
+
+    def shards(
+        self, shard_of: Callable[[Held], Shard | None] = lambda p: p.weight()
+    ) -> list[Shard]:
+        """Returns this rank's shards of its weight or its gradient, or none if one is missing."""
+        found, offset = [], 0
+        for parameter in self.parameters:
+            if shard := shard_of(parameter):
+                found.append(shard.moved(offset))
+            offset += math.prod(parameter.shape)
+        if self.rows:
+            width = math.prod(self.shape[1:])
+            found = [each.within(self.rows.start * width, self.rows.stop * width) for each in found]
+        return found if len(found) == len(self.parameters) else []
+
+    def thinned(self, shard_of: Callable[[Held], Shard] = lambda p: p.weight()) -> torch.Tensor:
+        return thinned(self.shards(shard_of), self.count)
+
+    @contextmanager
+    def writable(self) -> Iterator[list[Shard]]:
+        with torch.no_grad(), ExitStack() as opened:
+            yield self.shards(lambda parameter: opened.enter_context(parameter.writable()))
 
 
-def share(
-    own: dict[str, Any], file: Path, is_writer: bool, seen: Observation
-) -> dict[str, Counterpart]:
-    """Records the script's own weights, and replaces them with those in `file`, if it exists.
+class Weights:
+    """A script's parameters by the baseline's names. The first script is the baseline."""
 
-    Otherwise this script is the baseline, and its weights are saved. Returns the parameters by the
-    baseline's names.
-    """
-    theirs = _load(file)
-    shapes = [{name: tuple(p.shape) for name, p in each.items()} for each in (own, theirs)]
-    pairs, seen.matched_by_order = match(*shapes)
+    def __init__(self, own: dict[str, Held], folder: Path | None, seen: Observation) -> None:
+        """Records the script's own weights. Without a `folder`, no other script will get them."""
+        self.is_baseline = not (folder and folder.exists())
+        self._files = folder and WeightFiles(draft_of(folder) if self.is_baseline else folder)
+        theirs = self._files.index() if self._files and not self.is_baseline else {}
+        self.named, seen.matched_by_order = _counterparts(own, theirs)
+        for name, each in self.named.items():
+            shards = each.shards()
+            dtype, initial = dtype_name(shards[0].values.dtype), statistics(shards, each.count)
+            seen.parameters[name] = Parameter(list(each.shape), dtype, initial, not each.is_trained)
+        self._own = seen.parameters
+
+    def share(self, is_first_rank: bool) -> None:
+        """Saves the weights if they are the baseline's, and otherwise replaces them with those."""
+        if not self._files or not self.is_baseline:
+            return self.restore()
+        if is_first_rank:
+            index = {name: Stored(tuple(p.shape), p.dtype) for name, p in self._own.items()}
+            self._files.write_index(index)
+        for name, counterpart in self.named.items():
+            for shard in counterpart.shards():
+                if shard.groups or is_first_rank:
+                    self._files.write(name, shard)
+
+    def restore(self, stirs: bool = False) -> None:
+        """`stirs` adds noise to trained parameters whose values are all equal. A gain of 1 or a
+        bias of 0 hides whatever is wrong with its use until training has moved it."""
+        for name, stored in self._files.index().items() if self._files else ():
+            counterpart = self.named.get(name)
+            if not (self._files and counterpart and counterpart.shape == stored.shape):
+                continue
+            if not getattr(torch, self._own[name].dtype).is_floating_point:
+                continue
+            with counterpart.writable() as shards:
+                for shard in shards:
+                    self._files.read(name, stored, shard)
+                if stirs and counterpart.is_trained and counterpart.count:
+                    _stir(name, shards, counterpart.count)
+
+
+def described(buffer: torch.Tensor) -> Parameter:
+    initial = statistics(buffer, buffer.numel())
+    return Parameter(list(buffer.shape), dtype_name(buffer.dtype), initial, frozen=True)
+
+
+def _stir(name: str, shards: list[Shard], count: int) -> None:
+    some = thinned(shards, count)
+    if some.min() != some.max() or statistics(shards, count)[1]:
+        return
+    generator = torch.Generator("cpu").manual_seed(zlib.crc32(name.encode()))
+    noise = torch.randn(count, generator=generator, dtype=torch.float32, device="cpu")
+    stirred = some[0] + noise * max(0.02, 0.2 * abs(float(some[0])))
+    for shard in shards:
+        own = stirred[shard.offset : shard.offset + shard.values.numel()]
+        shard.values.copy_(own.view(shard.values.shape))
+
+
+def _counterparts(
+    own: dict[str, Held], stored: Mapping[str, Stored]
+) -> tuple[dict[str, Counterpart], bool]:
+    """Also returns whether any of them is a guess."""
+    shapes = {name: each.shape for name, each in own.items()}
+    theirs = {name: each.shape for name, each in stored.items()}
+    pairs, is_a_guess = match(shapes, theirs)
     named = {pairs[name]: Counterpart([p]) for name, p in own.items() if name in pairs}
-    left = {name: shape for name, shape in shapes[0].items() if name not in pairs}
-    free = {name: shape for name, shape in shapes[1].items() if name not in named}
+    left = {name: shape for name, shape in shapes.items() if name not in pairs}
+    free = {name: shape for name, shape in theirs.items() if name not in named}
     for fused, parts in fusions(free, left):
         named[fused] = Counterpart([own[name] for name in parts])
-        seen.matched_by_order = True
     for fused, parts in fusions(left, free):
         edges = [0, *itertools.accumulate(free[name][0] for name in parts)]
         for name, (first, end) in zip(parts, itertools.pairwise(edges), strict=True):
-            named[name] = Counterpart([own[fused]], slice(first, end))
-        seen.matched_by_order = True
-    matched = {id(p) for each in named.values() for p in each.parameters}
+            named[name] = Counterpart([own[fused]], range(first, end))
+    is_a_guess |= len(named) > len(pairs)
+    matched = {p for each in named.values() for p in each.parameters}
     for name, parameter in own.items():
-        if id(parameter) not in matched:
+        if parameter not in matched:
             named[f"{name}'" if name in named else name] = Counterpart([parameter])
-    saved = {}
-    for name, counterpart in named.items():
-        whole, frozen = counterpart.weight(), not counterpart.parameters[0].requires_grad
-        seen.parameters[name] = described(whole, frozen)
-        if is_writer and not theirs:
-            saved[name] = whole.cpu()
-    if saved:
-        torch.save(saved, draft_of(file))
-    load(named, file)
-    return named
-
-
-def load(named: Mapping[str, Counterpart], file: Path, stirs: bool = False) -> None:
-    """`stirs` adds noise to trained parameters whose values are all equal. A gain of 1 or a bias
-    of 0 hides whatever is wrong with its use until training has moved it."""
-    for name, value in _load(file).items():
-        own = named[name].weight() if name in named else None
-        if own is not None and own.shape == value.shape and own.is_floating_point():
-            is_trained = named[name].parameters[0].requires_grad
-            named[name].write(_stirred(name, value) if stirs and is_trained else value)
-
-
-def _stirred(name: str, value: torch.Tensor) -> torch.Tensor:
-    if not value.numel() or value.min() != value.max():
-        return value
-    generator = torch.Generator("cpu").manual_seed(zlib.crc32(name.encode()))
-    noise = torch.randn(value.shape, generator=generator, device="cpu")
-    return value + noise * max(0.02, 0.2 * abs(float(value.max())))
-
-
-def described(tensor: torch.Tensor, frozen: bool = True) -> Parameter:
-    return Parameter(list(tensor.shape), dtype_name(tensor.dtype), statistics(tensor), frozen)
-
-
-def draft_of(file: Path) -> Path:
-    """The launcher gives a draft its real name once the baseline's launch has succeeded."""
-    return file.with_name(f"{file.name}.draft")
+    return named, is_a_guess
 
 
 def match(own: Shapes, theirs: Shapes) -> tuple[dict[str, str], bool]:
@@ -159,7 +194,3 @@ def _queries_first(parts: list[str], owner: str) -> list[str]:
     by_initial = {name.removeprefix(owner).lstrip(".")[0]: name for name in parts}
     is_attention = len(parts) == 3 and by_initial.keys() == set("qkv")
     return [by_initial[initial] for initial in "qkv"] if is_attention else parts
-
-
-def _load(file: Path) -> dict[str, torch.Tensor]:
-    return torch.load(str(file), mmap=True, weights_only=True) if file.exists() else {}

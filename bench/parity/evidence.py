@@ -18,6 +18,9 @@ TIMED_STEP = np.dtype([*_COUNTS, ("learning_rate", "f8"), ("loss", "f8"), ("grad
 BLIND_SPOTS = {"observer_fault", "model_parallel", "no_backward"}
 """With these obstacles, the observer saw too little to compare parameters."""
 
+UNCHOSEN_ROWS = {"no_loader", "iterable", "sharded_rows", "sliced_batch", "unrepeatable"}
+"""With these, it could not choose a script's rows, and replays the baseline's instead."""
+
 
 @dataclass(frozen=True)
 class Evidence:
@@ -115,8 +118,24 @@ class Pair:
     @property
     def has_one_layout(self) -> bool:
         """Whether both divide a step into ranks and micro-batches in the same way."""
-        layouts = {(s.workers, s.steps[0].passes, s.micro_batch) for s in (self.x, self.y)}
+        layouts = {(s.data_workers, s.steps[0].passes, s.micro_batch) for s in (self.x, self.y)}
         return len(layouts) == 1
+
+    @property
+    def is_replayed(self) -> bool:
+        """Whether the aligned steps had the same samples because of a replay."""
+        first, second = (sorted(seen.steps[0].samples) for seen in (self.x, self.y))
+        return bool(self.x.replayed or self.y.replayed) and first == second
+
+    @property
+    def has_packed_rows(self) -> bool:
+        return self.x.has_packed_rows or self.y.has_packed_rows
+
+    @property
+    def chose_own_samples(self) -> bool:
+        """Whether bench could not give both scripts the same rows of their data sets."""
+        is_free = UNCHOSEN_ROWS & {*self.x.obstacles, *self.y.obstacles}
+        return bool(is_free or self.x.replayed or self.y.replayed)
 
     @cached_property
     def steps(self) -> list[Step]:

@@ -18,7 +18,7 @@ CauseKind = Literal[
 """An earlier kind can bring about a later one, so causes are listed in this order."""
 UncheckedKind = Literal[
     "run", "gradients", "as_written", "layers", "compile", "settings", "clipping", "later_steps",
-    "evaluation",
+    "evaluation", "samples",
 ]
 # fmt: on
 T = TypeVar("T")

@@ -3,18 +3,43 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from bench.parity.sketches import distance
+from bench.parity.sketches import Sketches, distance, gaps, length
 from bench.wire.observed import FreshStep, Observation, ObservedStep, OwnRows
 
-SAME_REPLICAS = 1e-3
+_SAME_REPLICAS = 1e-3
 _REPEATED = 0.25
 """Samplers pad the last batch with a few rows that another rank has too."""
 _KEPT_INDICES = 64
 
 
-def join_observations(ranks: Sequence[Observation]) -> Observation:
-    first, others = ranks[0], ranks[1:]
-    obstacles = [name for rank in ranks for name in rank.obstacles]
+def leaders(data_ranks: Sequence[int]) -> list[int]:
+    """Returns the first of each group of ranks that need the same rows."""
+    return [data_ranks.index(each) for each in dict.fromkeys(data_ranks)]
+
+
+def first_apart(steps: Sequence[Sequence[Sketches]]) -> tuple[int | None, str | None]:
+    """Finds the first step in which the ranks' gradients differ, and the parameter where they
+    differ most for its size. One small parameter that is not reduced is enough."""
+    for number, (own, *others) in enumerate(steps, 1):
+        for other in others:
+            noise = 1e-4 * length(own)  # some gradients are nothing but rounding errors
+            apart = {
+                name: gap / max(own.get(name, [0])[0], other.get(name, [0])[0])
+                for name, gap in gaps(own, other).items()
+                if gap > noise
+            }
+            if distance(own, other) > _SAME_REPLICAS or max(apart.values(), default=0) > 0.1:
+                gross = [name for name, gap in apart.items() if gap > max(apart.values()) / 10]
+                return number, gross[-1] if gross else None  # the backward pass reaches it first
+    return None, None
+
+
+def join_observations(every: Sequence[Observation]) -> Observation:
+    first, others, data_ranks = every[0], every[1:], [each.data_rank for each in every]
+    if first.tensor_parallel == 1:
+        data_ranks = list(range(len(every)))
+    ranks = [every[rank] for rank in leaders(data_ranks)]
+    obstacles = [name for rank in every for name in rank.obstacles]
     if any(rank.parameters.keys() != first.parameters.keys() for rank in others):
         obstacles.append("model_parallel")
     rows = [rank.rows for rank in ranks if rank.rows]
@@ -22,7 +47,10 @@ def join_observations(ranks: Sequence[Observation]) -> Observation:
         obstacles.append("sharded_rows")
     steps = [*zip(*(rank.steps for rank in ranks), strict=False)]
     joined = replace(first, steps=[_joined_step(each) for each in steps])
-    joined.obstacles = list(dict.fromkeys(obstacles))
+    joined.obstacles, joined.data_ranks = list(dict.fromkeys(obstacles)), data_ranks
+    if first.replayed:
+        changed = any(rank.replayed and rank.replayed.changed_counts for rank in ranks)
+        joined.replayed = replace(first.replayed, changed_counts=changed)
     if first.stirred:
         joined.stirred = FreshStep(_joined_step([r.stirred.step for r in ranks if r.stirred]))
     by_layer = [rank.by_layer for rank in ranks if rank.by_layer]
@@ -44,7 +72,7 @@ def join_observations(ranks: Sequence[Observation]) -> Observation:
         )
     if "model_parallel" in obstacles or not others:
         return joined
-    if "sharded_rows" not in obstacles:
+    if "sharded_rows" not in obstacles and len(ranks) > 1:
         same_inputs = all(a.inputs == b.inputs and a.inputs[0] for a, b, *_ in steps)
         joined.repeated_share = _repeated_share(rows) if len(rows) > 1 else float(same_inputs)
     joined.starts_apart = any(
@@ -53,9 +81,8 @@ def join_observations(ranks: Sequence[Observation]) -> Observation:
         for name, parameter in first.parameters.items()
         if not first.broadcasts_weights
     )
-    for number, (own, *theirs) in enumerate(steps, 1):
-        if any(distance(own.gradients, each.gradients) > SAME_REPLICAS for each in theirs):
-            return replace(joined, gradients_apart_at=number)
+    gradients = zip(*([step.gradients for step in rank.steps] for rank in every), strict=False)
+    joined.gradients_apart_at, joined.apart_in = first_apart(list(gradients))
     return joined
 
 
@@ -64,8 +91,23 @@ def _joined_step(ranks: Sequence[ObservedStep]) -> ObservedStep:
         ranks[0],
         inputs=[sum(each) for each in zip(*(rank.inputs for rank in ranks), strict=True)],
         input_shapes=[shape for rank in ranks for shape in rank.input_shapes],
+        samples=_in_turn(ranks),
+        labels=sum(rank.labels for rank in ranks),
         loss_terms=[terms for rank in ranks for terms in rank.loss_terms],
     )
+
+
+def _in_turn(ranks: Sequence[ObservedStep]) -> list[int]:
+    """Takes a micro-batch from each rank in turn, which is the order in which rows were chosen."""
+    passes = max(1, ranks[0].passes)
+    return [
+        digest
+        for number in range(passes)
+        for rank in ranks
+        for digest in rank.samples[
+            len(rank.samples) * number // passes : len(rank.samples) * (number + 1) // passes
+        ]
+    ]
 
 
 def _repeated_share(rows: Sequence[OwnRows]) -> float:

@@ -14,6 +14,7 @@ from bench.parity.checks import (
     randomness,
     reported,
     state,
+    streams,
     update,
 )
 from bench.parity.evidence import Evidence, Pair
@@ -29,6 +30,8 @@ _FAULTS: Sequence[Fault] = (
     model.left_in_eval,
     model.stale_autocast,
     data.repeated_rows,
+    streams.shared_by_workers,
+    streams.one_batch,
     gradient.replicas_apart,
     gradient.never_cleared,
     update.left_out_of_the_optimizer,
@@ -66,6 +69,7 @@ _CHECKS: Sequence[tuple[Callable[[Pair], bool], Check]] = (
     (_always, model.precision),
     (_nothing_in_common, job.batch_and_rate),
     (_parameters, model.structure),
+    (_as_written, streams.step_size),
     (_parameters, data.batch),
     (_parameters, data.sampling),
     (_parameters, update.optimizer_settings),
@@ -83,6 +87,7 @@ _CHECKS: Sequence[tuple[Callable[[Pair], bool], Check]] = (
     (_as_written, state.replaced_weights),
     (_as_written, state.buffers),
     (_as_written, state.averages),
+    (_as_written, streams.own_data),
     (_as_written, data.variety),
     (_as_written, later.step_by_step),
     (_as_written, later.losses),
@@ -126,4 +131,4 @@ def _faults_of_either(pair: Pair) -> Iterator[Cause]:
     for own, other in ((second, first), (first, second)):
         for check, cause in own.items():
             is_excused = check in other and not (cause.is_fatal or cause.only_explains)
-            yield replace(cause, harmless=is_excused and pair.shows_parameters)
+            yield replace(cause, harmless=cause.harmless or (is_excused and pair.shows_parameters))

@@ -5,10 +5,12 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from bench.parity import phrases
-from bench.parity.evidence import BLIND_SPOTS, Evidence, Pair
+from bench.parity.evidence import BLIND_SPOTS, UNCHOSEN_ROWS, Evidence, Pair
 from bench.parity.findings import NotChecked, doubt
 from bench.parity.in_step import have_one_start
 from bench.parity.sketches import same_values
+from bench.wire.as_written import Place
+from bench.wire.observed import Observation
 
 _REASONS = {
     "no_loader": "{} takes its batches from no DataLoader, so bench could not choose its rows",
@@ -19,8 +21,8 @@ _REASONS = {
     "its rows",
     "unrepeatable": "a row of {} is another each time that it is loaded, by a generator that bench "
     "could not find and seed",
-    "model_parallel": "{} splits its model in a way that the probe cannot follow (FSDP1, "
-    "zero.Init, tensor or pipeline parallelism)",
+    "model_parallel": "{} splits its model in a way that the probe cannot follow (pipeline "
+    "parallelism, or tensor parallelism without DTensor)",
     "no_backward": "{} computes its gradients without backward(), which the probe needs",
     "refused_step": "{} skips steps whose gradient is large, so its clipping was not tested",
     "resumed": "{} resumed from a checkpoint, so it did not start from its first step",
@@ -40,8 +42,17 @@ def blind_spots(arm: Evidence) -> list[NotChecked]:
 
 def obstacles(pair: Pair) -> Iterator[Obstacle]:
     x, y = pair.x, pair.y
-    for arm in pair.arms:
-        yield from _of(arm)
+    for each in (each for arm in pair.arms for each in _of(arm)):
+        if each.name not in UNCHOSEN_ROWS:
+            yield each
+        elif not pair.is_replayed:
+            yield Obstacle(each.name, f"{each.text}, nor replay the same ones into both scripts")
+    for arm in (arm for arm in pair.arms if arm.as_written.peers_get_other_rows):
+        yield Obstacle(
+            "peers",
+            f"ranks of {arm.label} that share each layer are given different rows; unless its "
+            "tensor parallelism gathers them, give them all the same batch",
+        )
     if odd := [*pair.unshared(x), *pair.unshared(y)]:
         yield Obstacle("unmatched", f"no counterpart was found for {phrases.parameters(odd)}")
     if names := pair.rearranged:
@@ -66,6 +77,43 @@ def obstacles(pair: Pair) -> Iterator[Obstacle]:
             f"batch norm sees micro-batches of {x.micro_batch} in {pair.a.label} and of "
             f"{y.micro_batch} in {pair.b.label}, so their gradients cannot agree",
         )
+
+
+def places_to_replay(first: Observation, own: Observation) -> list[Place]:
+    """Says where to try giving a script the samples of the experiment's first, if anywhere.
+
+    Rows that are chosen by their index go through all of a script's own preparation, and so test
+    more than a replay can. So do the same samples that two scripts happen to choose.
+    """
+    obstacles = {*first.obstacles, *own.obstacles}
+    is_packed = first.has_packed_rows or own.has_packed_rows
+    lengths = {seen.rows.dataset_rows if seen.rows else None for seen in (first, own)}
+    if BLIND_SPOTS & obstacles or not (
+        UNCHOSEN_ROWS & obstacles or (is_packed and len(lengths) > 1)
+    ):
+        return []
+    steps = list(zip(first.steps, own.steps, strict=False))
+    if have_same_samples(first, own) or all(x.inputs == y.inputs for x, y in steps):
+        return []
+    fewer, more = sorted(
+        sum(len(step.samples) for step in side) for side in zip(*steps, strict=True)
+    )
+    is_one_size = (
+        more < 1.5 * fewer if is_packed else len(steps[0][0].samples) == len(steps[0][1].samples)
+    )
+    if not fewer or not is_one_size:
+        return []
+    return ["model"] if "no_loader" in obstacles else ["loader", "model"]
+
+
+def have_same_samples(first: Observation, own: Observation, and_labels: bool = False) -> bool:
+    steps = list(zip(first.steps, own.steps, strict=False))
+    return bool(steps) and all(
+        x.samples
+        and sorted(x.samples) == sorted(y.samples)
+        and (x.labels == y.labels or not and_labels)
+        for x, y in steps
+    )
 
 
 def _of(arm: Evidence) -> list[Obstacle]:

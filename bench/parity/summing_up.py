@@ -7,8 +7,8 @@ from typing import Any, Literal, get_args
 
 from numpy.typing import NDArray
 
-from bench.parity.joining import SAME_REPLICAS
-from bench.parity.sketches import distance, joined, relative_gap
+from bench.parity.joining import first_apart, leaders
+from bench.parity.sketches import joined, relative_gap
 from bench.wire.as_written import (
     AsWritten,
     AsWrittenStep,
@@ -28,25 +28,27 @@ _MOST_DEPARTURES = 30
 
 def sum_up(
     ranks: Sequence[Sequence[StepDetail]],
+    data_ranks: Sequence[int],
     table: NDArray[Any],
     loader_draws: Sequence[Draw],
     first_script: Sequence[StepDetail],
 ) -> AsWritten:
     """`table` has the steps' events. `first_script` is rank 0 of the experiment's first script."""
     steps, known_rows = [], set[int]()
-    details = list(zip(*ranks, strict=False))[: len(table)]
+    of_all = list(zip(*ranks, strict=False))[: len(table)]
+    first = leaders(data_ranks)
+    details = [[step[rank] for rank in first] for step in of_all]
     for event, each in zip(table, details, strict=False):
         steps.append(_step(event, each, known_rows))
     own = [each[0] for each in details]
     datasets = {step.dataset for step in own}
-    loader_draws = [each for each in loader_draws if each.dataset in datasets]
+    loader_draws = [
+        each for each in loader_draws if each.dataset in datasets and each.rank in first
+    ]
     counts = Counter(source for step in own for source in {each.source for each in step.draws})
     counts["loader"] = len(loader_draws)
-    apart = (
-        number
-        for number, (first, *others) in enumerate(details, 1)
-        if any(distance(first.gradients, each.gradients) > SAME_REPLICAS for each in others)
-    )
+    apart_at, apart_in = first_apart([[each.gradients for each in step] for step in of_all])
+    is_a_stream, has_loader = any(step.is_a_stream for step in own), datasets != {None}
     return AsWritten(
         steps,
         compiled=any(step.compiled for step in own),
@@ -54,7 +56,14 @@ def sum_up(
         shared_draws=[*_shared_in_loaders(loader_draws), *_shared_in_steps(details)],
         recomputed=next((step.recomputed for step in own if step.recomputed is not None), None),
         stale_cast=next((step.stale_cast for step in own if step.stale_cast), None),
-        gradients_apart_at=next(apart, None),
+        gradients_apart_at=apart_at,
+        apart_in=apart_in,
+        reads="stream" if is_a_stream else "rows" if has_loader else "no_loader",
+        peers_get_other_rows=any(
+            each.rows != step[data_ranks.index(data_rank)].rows
+            for step in of_all
+            for each, data_rank in zip(step, data_ranks, strict=True)
+        ),
         departures=sorted(_departures(first_script, own), key=lambda d: d.step)[:_MOST_DEPARTURES],
     )
 

@@ -8,6 +8,9 @@ from typing import Literal
 
 Source = Literal["loader", "loop", "model", "backward"]
 """Where random numbers were drawn: for a batch, between that and the model, or in either pass."""
+Place = Literal["loader", "model"]
+"""Where a batch is looked at or replaced: as a loader hands it out, or as the model is called."""
+KEPT_SAMPLES = 1024
 BETWEEN = " before "
 """Joins a module to the next part that it calls, to name what it computes between its parts."""
 
@@ -23,6 +26,39 @@ class Draw:
 
 
 @dataclass
+class SampleSummary:
+    inputs: int
+    """A digest that neither padding nor packing changes, like that of the `labels`."""
+    labels: int
+    figures: dict[str, float]
+
+
+@dataclass
+class OwnBatch:
+    """One line of a rank's file. `OwnSamples` sums these up."""
+
+    place: Place
+    form: str
+    """Equal samples only have equal digests in batches of one form."""
+    samples: list[SampleSummary]
+    step: int = 0
+    worker: int | None = None
+
+
+@dataclass
+class OwnSamples:
+    """The first samples that a script chose, over all of its ranks and in order."""
+
+    form: str
+    inputs: list[int]
+    labels: list[int]
+    figures: dict[str, list[float]]
+    """These are kept of fewer samples."""
+    per_step: list[int]
+    repeated_by: Literal["ranks", "workers"] | None = None
+
+
+@dataclass
 class StepDetail:
     """One line of a rank's file. It is too large to store, so `AsWrittenStep` sums it up."""
 
@@ -30,6 +66,7 @@ class StepDetail:
     rows: list[int] = field(default_factory=list)
     """A fingerprint of each row that the model was given."""
     dataset: str | None = None
+    is_a_stream: bool = False
     draws: list[Draw] = field(default_factory=list)
     in_eval_mode: str | None = None
     """The first module that has a training mode of its own, and is not in it."""
@@ -112,3 +149,12 @@ class AsWritten:
     gradients_apart_at: int | None = None
     """The first step in which the ranks' optimizers received different gradients."""
     departures: list[Departure] = field(default_factory=list)
+    apart_in: str | None = None
+    """The parameter whose gradients were furthest apart in that step."""
+    samples: dict[Place, OwnSamples] = field(default_factory=dict)
+    reads: Literal["rows", "stream", "no_loader"] | None = None
+    """A loader over rows that have an index, a loader over a stream, or neither."""
+    stream_draws: bool = False
+    """Whether its stream has or makes a random generator, as one must that shuffles."""
+    peers_get_other_rows: bool = False
+    """Whether ranks that share each layer, by tensor parallelism, were given different rows."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any, Literal
 
-from bench.wire.as_written import AsWritten
+from bench.wire.as_written import AsWritten, Place
 
 SCRATCH_VARIABLE = "BENCH_OBSERVER"
 """Names the launch's private folder, and so also marks every process of that launch."""
@@ -38,6 +38,10 @@ class ObserverConfig:
     """A file that was modified between these times was written by an earlier launch."""
     baseline: str | None = None
     """Set in a probe: the folder in which the first script leaves its weights and rows."""
+    is_alone: bool = False
+    """Whether no other script will be held against this one, so that nothing is left there."""
+    replays_at: Place | None = None
+    """Set if the script is to be given the baseline's samples."""
     keeps_autocast: bool = False
     compares_layers: bool = True
     as_written: bool = False
@@ -87,6 +91,10 @@ class ObservedStep:
     """Whether a pass that no backward pass follows, such as a teacher's, had dropout on."""
     dropout_inputs: list[float] = field(default_factory=list)
     """The norm of each tensor to which the first pass applied dropout."""
+    samples: list[int] = field(default_factory=list)
+    """A digest of each sample that the model was given, which no padding or packing changes."""
+    labels: int = 0
+    """The sum of the digests of their labels."""
 
 
 @dataclass
@@ -158,6 +166,17 @@ class OwnRows:
 
 
 @dataclass
+class Replayed:
+    """How a script was given the baseline's samples."""
+
+    place: Place
+    changed_counts: bool = False
+    """Whether some batch got other numbers of tokens or targets than its own."""
+    own_samples: list[int] = field(default_factory=list)
+    """The digests of the samples that the aligned steps have without that."""
+
+
+@dataclass
 class Observation:
     """One rank's probe. Once the ranks are joined, it describes the whole script."""
 
@@ -210,7 +229,17 @@ class Observation:
     """The 16-bit type through which gradients of fp32 weights went on their way to other ranks."""
     stirred: FreshStep | None = None
     by_layer: ByLayer | None = None
+    replayed: Replayed | None = None
+    is_packed: bool = False
+    """Whether some row that the model was given held several samples."""
+    has_more_inputs: bool = False
+    """Whether a pass was given anything that a replay at the model leaves as it is."""
+    tensor_parallel: int = 1
+    """The number of ranks among which each layer is split."""
+    data_rank: int = 0
+    """Ranks that need the same rows have the same."""
     # The fields below are set when the ranks are joined.
+    data_ranks: list[int] = field(default_factory=list)
     samples_per_pass: int | None = None
     """See ObserverConfig."""
     counts_samples: bool | None = None
@@ -219,8 +248,20 @@ class Observation:
     """The share of rank 0's rows that rank 1 also trains on."""
     starts_apart: bool = False
     gradients_apart_at: int | None = None
+    apart_in: str | None = None
+    """The parameter whose gradients were furthest apart in that step."""
     as_written: AsWritten | None = None
     """The record of a second launch. Probes that earlier releases stored have none."""
+
+    @property
+    def data_workers(self) -> int:
+        """The number of ranks that train on rows of their own."""
+        return self.workers // self.tensor_parallel
+
+    @property
+    def has_packed_rows(self) -> bool:
+        """Whether the samples were packed before the loader, which then cannot count them."""
+        return self.is_packed and self.counts_samples is False
 
     @property
     def is_rounded(self) -> bool:

@@ -2,12 +2,13 @@
 
 import math
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
-import torch
-
+from bench.observer.frameworks import zero
+from bench.observer.parameters import Held, shard_of
 from bench.observer.patching import Original, around, guarded
+from bench.observer.shards import Shard
 from bench.observer.updates import Update
 
 
@@ -24,23 +25,25 @@ class ZeroUpdate(Update):
     def groups(self) -> list[tuple[dict[str, Any], list[Any]]]:
         return list(zip(self.optimizer.param_groups, self._members, strict=False))
 
-    def gradient(self, parameter: Any) -> torch.Tensor | None:
-        found = self._access.safe_get_full_grad(parameter) if parameter.requires_grad else None
-        scale = float(getattr(self._engine.optimizer, "loss_scale", 1.0))
-        return None if found is None else found.float() / scale
+    def gradient(self, parameter: Held) -> Shard | None:
+        if not (tensor := parameter.tensor).requires_grad:
+            return None
+        if zero.is_partitioned(tensor):
+            return zero.shard(tensor, self._access.safe_get_local_grad(tensor))
+        whole = self._access.safe_get_full_grad(tensor)
+        return None if whole is None else shard_of(whole)
 
-    def weight(self, parameter: Any) -> torch.Tensor:
-        master = self._access.safe_get_full_fp32_param(parameter)
-        whole: torch.Tensor = (parameter if master is None else master).detach()
-        return whole
+    def weight(self, parameter: Held) -> Shard:
+        if zero.is_partitioned(tensor := parameter.tensor):
+            return zero.shard(tensor, self._access.safe_get_local_fp32_param(tensor))
+        master = self._access.safe_get_full_fp32_param(tensor)
+        return shard_of(tensor if master is None else master)
+
+    def loss_scale(self) -> float:
+        return float(getattr(self._engine.optimizer, "loss_scale", 1.0))
 
     def clipping_limit(self) -> float:
         return float(self._engine.gradient_clipping()) or math.inf
-
-
-def hides(parameters: Iterable[Any]) -> bool:
-    """Whether `zero.Init` has split the parameters before the observer could see them."""
-    return any(hasattr(each, "ds_id") for each in parameters)
 
 
 @guarded
@@ -66,5 +69,5 @@ def watch(
 
     around(deepspeed.DeepSpeedEngine, "_take_model_step", step)
     around(deepspeed.DeepSpeedEngine, "__init__", initialize)
-    if hasattr(zero := deepspeed.runtime.base_optimizer.ZeROOptimizer, "scale_if_loss"):
-        around(zero, "scale_if_loss", on_scale)
+    if hasattr(base := deepspeed.runtime.base_optimizer.ZeROOptimizer, "scale_if_loss"):
+        around(base, "scale_if_loss", on_scale)

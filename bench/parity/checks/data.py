@@ -16,21 +16,26 @@ from bench.wire.observed import Observation, OwnRows
 _FEWEST_ROWS = 16
 _LESS_VARIETY = 0.65
 """Drawing with replacement finds 63% of the rows in an epoch, and has a check of its own."""
+_HOW_TO_SHARD = {
+    "rows": "Give the loader a DistributedSampler, with the same seed on every rank.",
+    "stream": "A stream takes no sampler, so have each rank keep only its own part of it.",
+    "no_loader": "Have each rank read a part of its own, or add the rank to the seed of its draws.",
+}
 
 
 def repeated_rows(arm: Evidence) -> Cause | None:
     rows, share = arm.seen.rows, arm.seen.repeated_share
     is_reported = any(step.ranks_share_samples for probe in arm.probes for step in probe.steps)
-    if share or is_reported:
+    own, reads = arm.as_written.samples.get("model"), arm.as_written.reads or "rows"
+    if share or is_reported or (not rows and own and own.repeated_by == "ranks"):
         which = f"{share:.0%} of the same rows" if 0 < share < 1 else "the same rows"
         return Cause(
             "repeated_samples",
-            f"The ranks of {arm.label} train on {which}. Give the loader a DistributedSampler, "
-            "with the same seed on every rank.",
+            f"The ranks of {arm.label} train on {which}. {_HOW_TO_SHARD[reads]}",
             only_explains=is_reported,
             changes_the_epoch=True,
         )
-    if rows and _is_shuffled(rows) and rows.second_epoch == rows.indices:
+    if rows and is_shuffled(rows) and rows.second_epoch == rows.indices:
         return Cause(
             "repeated_samples",
             f"{arm.label} sees its rows in the same order in every epoch. Call "
@@ -42,10 +47,14 @@ def repeated_rows(arm: Evidence) -> Cause | None:
 def batch(pair: Pair, found: Sequence[Finding]) -> Iterator[Cause]:
     """If one script's samples were counted at its model, so are the other's."""
     both = pair.x, pair.y
+    if pair.is_replayed and any(seen.counts_samples is False for seen in both):
+        return  # a replay needs steps of one size, and `streams.step_size` counts packed ones
+    if pair.has_packed_rows and any(cause.kind == "global_batch" for cause in real_causes(found)):
+        return
     if any(seen.counts_samples is False for seen in both):
         yield from _other_step_size(pair)
         return
-    at_model = {seen.workers * seen.steps[0].passes * (seen.micro_batch or 0) for seen in both}
+    at_model = {seen.data_workers * seen.steps[0].passes * (seen.micro_batch or 0) for seen in both}
     alike = any(seen.samples_per_pass for seen in both) and len(at_model) == 1
     if not alike and pair.a.global_batch != pair.b.global_batch:
         yield other_aligned_batch(pair, 0)
@@ -61,7 +70,7 @@ def other_batch(pair: Pair, x: int, y: int, step: int = 1, passes: Sequence[int]
     def layout(arm: Evidence, samples: int, count: int) -> str:
         if not count:
             return ""
-        workers, batches = arm.seen.workers, "micro-batches" if count > 1 else "micro-batch"
+        workers, batches = arm.seen.data_workers, "micro-batches" if count > 1 else "micro-batch"
         size = samples / workers / count
         return f" ({units.count(workers, 'rank')} x {count} {batches} of {size:g})"
 
@@ -80,7 +89,7 @@ def later_batches(pair: Pair, found: Sequence[Finding]) -> Iterator[Cause]:
     if real_causes(found) or not all(seen.counts_samples for seen in (pair.x, pair.y)):
         return
     # A sampler may fill an epoch's last batch with a few rows again, so that no rank lacks one.
-    filling, totals = max(pair.x.workers, pair.y.workers), [0, 0]
+    filling, totals = max(pair.x.data_workers, pair.y.data_workers), [0, 0]
     dataset_rows = pair.x.rows.dataset_rows if pair.x.rows else math.inf
     for number, x, y in pair.steps:
         totals = [totals[0] + x.samples, totals[1] + y.samples]
@@ -102,8 +111,10 @@ def sampling(pair: Pair, found: Sequence[Finding]) -> Iterator[Cause]:
     a, b, x, y = pair.a.label, pair.b.label, pair.x.rows, pair.y.rows
     if not x or not y or pair.x.repeated_share or pair.y.repeated_share:
         return
+    if pair.has_packed_rows and x.dataset_rows != y.dataset_rows:
+        return
     stored_apart = x.stored_order_differs or y.stored_order_differs
-    counts = [_rows_in_use(rows, seen) for rows, seen in ((x, pair.x), (y, pair.y))]
+    counts = [rows_in_use(rows, seen) for rows, seen in ((x, pair.x), (y, pair.y))]
     exact = counts == [x.dataset_rows, y.dataset_rows]
     is_sharded = "sharded_rows" in (*pair.x.obstacles, *pair.y.obstacles)
     if abs(counts[0] - counts[1]) > (0 if exact else len(x.first_round) + len(y.first_round)):
@@ -126,8 +137,8 @@ def sampling(pair: Pair, found: Sequence[Finding]) -> Iterator[Cause]:
             f"{f'{common:.0%} of their rows' if common else 'no row'} in common. Check the split, "
             "and the indices that the sampler is given.",
         )
-    elif _is_shuffled(x) != _is_shuffled(y) and not stored_apart:
-        shuffles, does_not = (a, b) if _is_shuffled(x) else (b, a)
+    elif is_shuffled(x) != is_shuffled(y) and not stored_apart:
+        shuffles, does_not = (a, b) if is_shuffled(x) else (b, a)
         yield Cause(
             "sample_order",
             f"{does_not} reads its rows in their stored order, while {shuffles} shuffles them. "
@@ -238,7 +249,7 @@ def _fixed_size(seen: Observation) -> _Size | None:
 
 
 def _have_equal_epochs(pair: Pair) -> bool:
-    rows = [(s.rows.epoch_rows or 0) * s.workers if s.rows else 0 for s in (pair.x, pair.y)]
+    rows = [(s.rows.epoch_rows or 0) * s.data_workers if s.rows else 0 for s in (pair.x, pair.y)]
     return rows[0] == rows[1] and not rows[0] % (pair.a.global_batch or 1)
 
 
@@ -263,12 +274,12 @@ def _share_in_common(x: OwnRows, y: OwnRows) -> float | None:
     return common if not common and by_chance >= _FEWEST_ROWS else None
 
 
-def _rows_in_use(rows: OwnRows, seen: Observation) -> int:
+def rows_in_use(rows: OwnRows, seen: Observation) -> int:
     """A sampler may cover only a part of its data set."""
-    return min(rows.dataset_rows, (rows.epoch_rows or rows.dataset_rows) * seen.workers)
+    return min(rows.dataset_rows, (rows.epoch_rows or rows.dataset_rows) * seen.data_workers)
 
 
-def _is_shuffled(rows: OwnRows) -> bool:
+def is_shuffled(rows: OwnRows) -> bool:
     """A sampler may start again from the first row, to fill its last batch."""
     return sum(later < earlier for earlier, later in pairwise(rows.indices)) > 1
 

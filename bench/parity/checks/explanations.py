@@ -246,6 +246,8 @@ def scaled_gradient(
 
 def inputs_differ(x: ObservedStep, y: ObservedStep, leeway: float = 1.0) -> bool:
     """`leeway` widens the limits for inputs that were rounded to 16 bits."""
+    if x.samples and sorted(x.samples) == sorted(y.samples) and x.input_shapes != y.input_shapes:
+        return False  # the figures below would differ for the same samples, packed or time-first
     (count, squares, projection), (other_count, other_squares, other_projection) = (
         x.inputs,
         y.inputs,

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from bench import units
 from bench.parity import phrases
-from bench.parity.checks import clipping, data, randomness, rounding, update
+from bench.parity.checks import clipping, data, layer, randomness, rounding, update
 from bench.parity.checks.explanations import Disagreement, inputs_differ, other_inputs
 from bench.parity.evidence import Evidence, Pair
 from bench.parity.findings import (
@@ -68,13 +68,16 @@ def none_received(arm: Evidence) -> Cause | None:
 
 def replicas_apart(arm: Evidence) -> Cause | None:
     step = arm.seen.gradients_apart_at or arm.as_written.gradients_apart_at
+    name = arm.seen.apart_in or arm.as_written.apart_in
     if step or False in (arm.replicas_agree, *(probe.replicas_agree for probe in arm.probes)):
         return Cause(
             "gradient_sync",
             f"The ranks of {arm.label} step on different gradients"
-            f"{f' from step {step} on' if step else ''}, so their weights drift apart. Check that "
-            "the wrapped model is the one that is called, and that the last micro-batch of a step "
-            "is not under no_sync().",
+            f"{f' from step {step} on' if step else ''}{f', as for {name}' if name else ''}, so "
+            "their weights drift apart. Check that the wrapped model is the one that is called, "
+            "that the wrapper leaves out no parameter, and that the last micro-batch of a step is "
+            "not under no_sync().",
+            name,
             step=step,
             is_fatal=True,
             only_explains=not step,
@@ -197,13 +200,20 @@ def _doubts(pair: Pair, agreement: _Agreement, differ_anyway: bool) -> list[NotC
             "the gradients differ, but perhaps only because the scripts draw random numbers, store "
             f"their rows or name their parameters differently. {cause.text}"
         )
+        if not _survives_the_replay(cause, pair):
+            unaligned = (
+                "the gradients differ, but perhaps only because a script uses more of its batch "
+                f"than the model's call and the loss's targets, which bench replayed. {cause.text}"
+            )
         reasons = [] if _is_safe_to_name(cause, pair, found) else reasons or [unaligned]
     elif agreement.steps < 2 and not differ_anyway:
         reasons = reasons or [
             f"the probe could compare only {units.count(agreement.steps, 'step')}"
         ]
     else:
-        hide_a_fault = ("sharded_rows", "resumed", "rearranged")
+        hide_a_fault = ["resumed", "rearranged", "peers"]
+        if not all(arm.as_written.samples for arm in pair.arms):
+            hide_a_fault.append("sharded_rows")
         reasons = [each.text for each in found if each.name in hide_a_fault]
     return [doubt("gradients", each) for each in reasons]
 
@@ -215,6 +225,8 @@ def _is_safe_to_name(cause: Cause, pair: Pair, found: list[Obstacle]) -> bool:
     if cause.kind == "global_batch" and by_loader:
         return True
     if cause.kind == "samples" and any(each.rows and each.rows.search_gave_up for each in both):
+        return False
+    if not _survives_the_replay(cause, pair):
         return False
     rows_only = all(each.name in ("no_loader", "iterable", "unrepeatable") for each in found)
     same_inputs = all(
@@ -231,3 +243,17 @@ def _is_safe_to_name(cause: Cause, pair: Pair, found: list[Obstacle]) -> bool:
         return False
     guessed = x.matched_by_order or y.matched_by_order
     return not (guessed and cause.kind in ("unexplained", "model", "layer", "backward"))
+
+
+def _survives_the_replay(cause: Cause, pair: Pair) -> bool:
+    """A replay at the model misses masks, weights and counts that the script applies around it."""
+    replays = [s.replayed for s in (pair.x, pair.y) if s.replayed and s.replayed.place == "model"]
+    if not replays or cause.kind in ("backward", "clipping", "optimizer", "learning_rate"):
+        return True
+    if pair.x.has_more_inputs or pair.y.has_more_inputs:
+        return False
+    if cause.kind in ("loss_scale", "loss_weighting"):
+        is_weighed_by_hand = pair.x.unreduced_loss or pair.y.unreduced_loss
+        return not is_weighed_by_hand and not any(each.changed_counts for each in replays)
+    is_in_the_model = cause.kind in ("layer", "model", "precision") and cause.where != "loss"
+    return is_in_the_model or cause == layer.other_loss_setting(pair)

@@ -82,6 +82,7 @@ def dropout_places(pair: Pair, found: Sequence[Finding]) -> Iterator[Cause]:
     """Dropout is off in the aligned steps, but what it would have been applied to is known."""
     x, y = pair.x.steps[0], pair.y.steps[0]
     is_comparable = x.input_shapes == y.input_shapes and x.inputs == y.inputs
+    is_comparable &= pair.x.tensor_parallel == pair.y.tensor_parallel
     if real_causes(found) or not is_comparable or len(x.dropout_inputs) != len(y.dropout_inputs):
         return
     for first, second in zip(x.dropout_inputs, y.dropout_inputs, strict=True):

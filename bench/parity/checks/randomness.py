@@ -66,7 +66,7 @@ def shared_by_ranks(arm: Evidence) -> Iterator[Cause]:
 def shared_by_ranks_of_one(pair: Pair, found: Sequence[Finding]) -> Iterator[Cause]:
     for arm, other in (pair.arms, pair.arms[::-1]):
         separate = set(other.as_written.draws_in) - {s.source for s in _shared(other, "ranks")}
-        for each in _shared(arm, "ranks") if other.seen.workers > 1 else ():
+        for each in _shared(arm, "ranks") if other.seen.data_workers > 1 else ():
             if each.source in separate and not real_causes(found):
                 yield _ranks_share(arm, each.source, harmless=False)
                 return
@@ -78,11 +78,13 @@ def may_explain(pair: Pair) -> bool:
     if pair.x.random and pair.y.random:
         # Scripts that draw alike as they are written have been given the same numbers.
         return not (pair.steps and pair.steps[0].x.draws == pair.steps[0].y.draws != "")
-    if not x or not y:
+    if not x or not y or pair.is_replayed:
         return False
     if bool(pair.x.as_written) != bool(pair.y.as_written):
         # An earlier release gave every row one seed, and took rows that a sampler leaves out.
-        return bool(x.draws or y.draws) or (x.epoch_rows or 0) * pair.x.workers < x.dataset_rows
+        return (
+            bool(x.draws or y.draws) or (x.epoch_rows or 0) * pair.x.data_workers < x.dataset_rows
+        )
     if not (x.draws and y.draws) or x.draws == y.draws:
         return False
     columns = zip(zip(*x.variants, strict=True), zip(*y.variants, strict=True), strict=False)

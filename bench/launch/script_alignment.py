@@ -1,0 +1,86 @@
+"""The launches in which a script gets the baseline's weights and samples."""
+
+import dataclasses
+import json
+import shutil
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from pydantic import TypeAdapter
+
+from bench.analysis.probe_events import read_script_probe
+from bench.launch.script_probes import AlignedRun
+from bench.parity.obstacles import have_same_samples, places_to_replay
+from bench.store.schema import Probe
+from bench.wire.observed import Observation, ObserverConfig
+from bench.worker.reaper import delete
+
+Launch = Callable[[ObserverConfig], AlignedRun]
+
+
+class Alignment:
+    """What the baseline leaves for the others is a draft, until all of its launches are done."""
+
+    def __init__(self, baseline: Path, launch: Launch) -> None:
+        self._baseline, self._launch = baseline, launch
+        self._first = baseline / "observed.json"
+
+    def run(self, config: ObserverConfig) -> tuple[AlignedRun, Probe | None]:
+        run, config = self._until_it_fits(config)
+        if run.status != "completed":
+            return run, None
+        probe = self._read(run)
+        assert probe.observed
+        tapes = self._baseline / ("own-tapes" if self._first.exists() else "tapes.draft")
+        delete(tapes)
+        tapes.mkdir()
+        for file in run.folder.glob("tape-*.pt"):
+            shutil.move(file, tapes)
+        if self._first.exists():
+            return run, self._replayed(config, probe.observed) or probe
+        draft = self._first.with_name(f"{self._first.name}.draft")
+        draft.write_text(json.dumps(dataclasses.asdict(probe.observed)))
+        return run, probe
+
+    def keep(self) -> None:
+        """The first script to get this far is the baseline."""
+        for draft in self._baseline.glob("*.draft"):
+            draft.rename(draft.with_suffix(""))
+
+    def _until_it_fits(self, config: ObserverConfig) -> tuple[AlignedRun, ObserverConfig]:
+        run = self._afresh(config)
+        is_a_fault = run.fault and "out of memory" not in run.fault
+        if run.status == "failed" and run.used_autocast and not (is_a_fault or run.compared_layers):
+            # Some kernels have no fp32 version, and fp32 activations may not fit.
+            run = self._afresh(config := replace(config, keeps_autocast=True))
+        if run.status == "failed" and run.compared_layers:
+            # A model may rely on getting back the very tensor that it passed to a module.
+            run = self._afresh(config := replace(config, compares_layers=False))
+        return run, config
+
+    def _replayed(self, config: ObserverConfig, own: Observation) -> Probe | None:
+        """A script may not survive other samples than its own. Then its first launch stands."""
+        first = TypeAdapter(Observation).validate_json(self._first.read_text())
+        for place in places_to_replay(first, own):
+            folder = str(Path(config.folder, f"replayed-at-{place}"))
+            run = self._afresh(replace(config, folder=folder, replays_at=place))
+            probe = self._read(run) if run.status == "completed" else None
+            seen = probe.observed if probe else None
+            if seen and seen.replayed and have_same_samples(first, seen, place == "loader"):
+                seen.replayed.own_samples = [each for step in own.steps for each in step.samples]
+                seen.repeated_share, seen.obstacles = own.repeated_share, own.obstacles
+                seen.is_packed = own.is_packed
+                return probe
+        return None
+
+    def _afresh(self, config: ObserverConfig) -> AlignedRun:
+        delete(Path(config.folder))
+        for draft in self._baseline.glob("*.draft"):  # a failed launch has left it
+            delete(draft)
+        return self._launch(config)
+
+    @staticmethod
+    def _read(run: AlignedRun) -> Probe:
+        probe = read_script_probe(run.folder, run.script.workers)
+        return probe.model_copy(update={"has_helpers": run.had_helpers})

@@ -1,0 +1,284 @@
+"""The scripts' own samples, where bench could not choose their rows.
+
+A replay gives both the same samples, and so hides whatever is wrong with their own.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, pairwise
+from statistics import fmean, pvariance
+
+from scipy import stats
+
+from bench.parity import own_samples
+from bench.parity.checks import data
+from bench.parity.evidence import Evidence, Pair
+from bench.parity.findings import Cause, Finding, NotChecked, doubt, real_causes
+from bench.parity.own_samples import CHANCE, FEWEST
+from bench.wire.as_written import OwnSamples
+
+_SAME_STEP = 0.03
+_UNSURE_STEP = 0.15
+"""The shares by which the mean number of samples in a step may differ, if packing varies it."""
+_FEWEST_UNPAIRED = 48
+
+
+def shared_by_workers(arm: Evidence) -> Cause | None:
+    own = arm.as_written.samples.get("loader")
+    if arm.as_written.reads != "stream" or not own or own.repeated_by != "workers":
+        return None
+    return Cause(
+        "repeated_samples",
+        f"The loader workers of {arm.label} yield the same rows, since each has a copy of the "
+        "whole stream. In __iter__, keep only the part for torch.utils.data.get_worker_info().id.",
+        changes_the_epoch=True,
+    )
+
+
+def one_batch(arm: Evidence) -> Cause | None:
+    """Without a loader that may be meant, as when all of the data is one batch."""
+    steps, rows = arm.as_written.steps, arm.seen.rows
+    if len(steps) < 6 or not steps[0].inputs or any(step.new_rows for step in steps[1:]):
+        return None
+    if steps[0].new_rows < 2 or (rows and rows.dataset_rows <= steps[0].rows):
+        return None
+    has_loader = arm.as_written.reads in ("rows", "stream")
+    fix = "Check that the position in the data advances, unless that is all of it."
+    if has_loader:
+        fix = "Make the loader's iterator once, and take a new batch from it in each step."
+    return Cause(
+        "repeated_samples",
+        f"All {len(steps):,} steps of {arm.label} train on the same batch. {fix}",
+        step=2,
+        harmless=not has_loader,
+        changes_the_epoch=has_loader,
+    )
+
+
+def step_size(pair: Pair, found: Sequence[Finding]) -> Iterator[Finding]:
+    """Counts at the model, since a loader's rows say nothing where they are packed."""
+    x, y = (arm.as_written.samples.get("model") for arm in pair.arms)
+    if not (x and y and pair.has_packed_rows):
+        return
+    steps = min(len(x.per_step), len(y.per_step))
+    first, second = x.per_step[:steps], y.per_step[:steps]
+    gap, mean = abs(fmean(first) - fmean(second)), fmean(first)
+    error = math.sqrt((pvariance(first) + pvariance(second)) / max(1, steps - 1))
+    text = (
+        f"a step of {pair.b.label} has {fmean(second):.3g} samples on average, and one of "
+        f"{pair.a.label} has {mean:.3g}"
+    )
+    if gap > max(_SAME_STEP * mean, 5 * error):
+        fix = "A packed row holds several, so packing needs a smaller batch size for the same step."
+        yield Cause("global_batch", f"With packing, {text}. {fix}", step=1, changes_the_epoch=True)
+    elif gap > _UNSURE_STEP * mean:
+        yield doubt("samples", f"{text}; `bench check --budget` can count more steps")
+
+
+def own_data(pair: Pair, found: Sequence[Finding]) -> Iterator[Finding]:
+    if not pair.chose_own_samples or real_causes(found):
+        return
+    is_in_doubt = any(isinstance(each, NotChecked) and each.is_a_doubt for each in found)
+    at_loader = any(seen.replayed and seen.replayed.place == "loader" for seen in (pair.x, pair.y))
+    first, second = (arm.as_written.samples for arm in pair.arms)
+    places = [p for p in sorted(first) if p in second and (p == "model" or at_loader)]
+    both = [(first[p], second[p]) for p in places if first[p].form == second[p].form]
+    if not both or (at_loader and "loader" not in places):
+        if pair.is_replayed:
+            yield doubt("samples", "bench could not compare the samples that the scripts choose")
+        return
+    for x, y in both:
+        if cause := _other_labels(pair, x, y) or _other_figures(pair, x, y):
+            yield _stored_order(pair, *both[-1]) or cause
+            return
+    x, y = both[-1]
+    if _shares_by_step(x, y) == 1:
+        return
+    # Where the gradients are in doubt, the scripts may make their samples as they go.
+    causes = () if is_in_doubt else (_other_pool(pair, x, y), _left_out(pair, x, y))
+    if cause := next(filter(None, causes), None):
+        yield cause
+        return
+    yield from _order(pair, x, y)
+    count, common = min(len(x.inputs), len(y.inputs)), len({*x.inputs} & {*y.inputs})
+    if count < _FEWEST_UNPAIRED and common < count / 4:
+        yield doubt(
+            "samples",
+            f"each script chooses its own samples, and {count} of them are too few to compare; "
+            "`bench check --budget` can look at more",
+        )
+    elif common < count / 2:
+        yield NotChecked(
+            "samples", f"their own samples beyond the statistics of the first {count:,}"
+        )
+
+
+def _other_labels(pair: Pair, x: OwnSamples, y: OwnSamples) -> Cause | None:
+    """This only holds where an input always has the same labels."""
+    first, second = (defaultdict[int, set[int]](set) for _ in range(2))
+    for labels, own in ((first, x), (second, y)):
+        for inputs, digest in zip(own.inputs, own.labels, strict=True):
+            labels[inputs].add(digest)
+    common = first.keys() & second.keys()
+    other = sum(first[each] != second[each] for each in common)
+    is_ambiguous = any(len(each) > 1 for each in (*first.values(), *second.values()))
+    if is_ambiguous or other < max(FEWEST / 2, len(common) / 20):
+        return None
+    return Cause(
+        "samples",
+        f"Of {len(common):,} samples that both scripts train on, {other:,} have other labels in "
+        f"{pair.b.label} than in {pair.a.label}. Check how they are made, shifted and masked.",
+        "labels",
+    )
+
+
+def _other_figures(pair: Pair, x: OwnSamples, y: OwnSamples) -> Cause | None:
+    step = max([*x.per_step[:1], *y.per_step[:1], 1])
+    for name in (name for name in x.figures if name in y.figures):
+        count = min(len(x.figures[name]), len(y.figures[name]))
+        first, second = x.figures[name][:count], y.figures[name][:count]
+        if own_samples.differ(first, second, step):
+            how = f"is {_range(second)} in {pair.b.label}, and {_range(first)} in {pair.a.label}"
+            if name in ("first token", "last token", "pattern"):
+                how = f"is of another kind in {pair.b.label} than in {pair.a.label}"
+            hint = "the source, any filter or sorting, and how it is tokenized, cut or normalised"
+            if "label" in name:
+                hint = "how the labels are made, shifted and masked, and whether the data is sorted"
+            text = f"Over their own first {count} samples, the {name} {how}. Check {hint}."
+            return Cause("samples", text, "labels" if "label" in name else None)
+    return None
+
+
+def _other_pool(pair: Pair, x: OwnSamples, y: OwnSamples) -> Cause | None:
+    """A script that reads the same data meets the other's samples as often as that one does."""
+    for arm, own, other in ((pair.a, x, y), (pair.b, y, x)):
+        half = len(own.inputs) // 2
+        known, later = {*own.inputs[:half]}, {*own.inputs[half:]}
+        expected = len(known & later) / len(later) if len(known & later) >= FEWEST else 0.0
+        rows = arm.seen.rows
+        is_plain = not (
+            arm.seen.random or arm.seen.is_packed or "loader" in arm.as_written.draws_in
+        )
+        if (
+            rows
+            and is_plain
+            and data.is_shuffled(rows)
+            and "sharded_rows" not in arm.seen.obstacles
+        ):
+            expected = max(expected, min(1, len(known) / data.rows_in_use(rows, arm.seen)))
+        theirs = {*other.inputs[len(other.inputs) // 2 :]}
+        if stats.binom.cdf(met := len(known & theirs), len(theirs), 0.75 * expected) < CHANCE:
+            return Cause(
+                "samples",
+                f"{pair.b.label} and {pair.a.label} do not train on the same data: about "
+                f"{expected * len(theirs):.0f} of {len(theirs):,} samples should also be among the "
+                f"first of {arm.label}, and {met} are. Check the source, the split, the sharding, "
+                "and how each sample is prepared.",
+            )
+    return None
+
+
+def _left_out(pair: Pair, x: OwnSamples, y: OwnSamples) -> Cause | None:
+    """Scripts that keep to one order and draw nothing have every sample in common."""
+    draws = {source for arm in pair.arms for source in arm.as_written.draws_in} - {"model"}
+    if draws or _shares_by_step(x, y) < 0.5 or len({*x.inputs}) < 4 * max(x.per_step, default=1):
+        return None
+    half = min(len(x.inputs), len(y.inputs)) // 2
+    missing = max(len({*p.inputs[:half]} - {*q.inputs}) for p, q in ((x, y), (y, x)))
+    if missing <= (0 if x.form.startswith("tokens") else half / 10):  # a digest may round apart
+        return None
+    return Cause(
+        "samples",
+        f"{pair.b.label} and {pair.a.label} read their data in one order, but {missing} of the "
+        f"first {half} samples of one never reach the other's model. Check any filter, and the "
+        "truncation.",
+    )
+
+
+def _order(pair: Pair, x: OwnSamples, y: OwnSamples) -> Iterator[Finding]:
+    a, b = pair.arms
+    if len({*x.inputs}) <= 2 * max(x.per_step, default=1) or _shares_by_step(x, y) > 0.9:
+        return
+    if cause := _stored_order(pair, x, y):
+        yield cause
+        return
+    for arm, own, other, theirs in ((b, y, a, x), (a, x, b, y)):
+        shuffles, other_shuffles = _shuffles(arm, own), _shuffles(other, theirs)
+        repeats = [own_samples.repeats_its_order(each) for each in (own, theirs)]
+        # A data set's own order is known, and was not followed, so it was shuffled beforehand.
+        is_known = bool(other.seen.rows) and not other.seen.is_packed and not arm.seen.rows
+        if shuffles and repeats == [True, False]:
+            text = f"{arm.label} sees its rows in the same order in every epoch, and {other.label} "
+            text += "does not. Give the shuffle another seed in each, as set_epoch(epoch) does."
+            yield Cause("repeated_samples", text)
+        elif other_shuffles and shuffles is False and not is_known:
+            yield _not_shuffled(arm, other)
+        elif other_shuffles and shuffles is None and not is_known:
+            yield doubt(
+                "samples", f"{other.label} shuffles, and bench cannot see if {arm.label} does"
+            )
+        elif _repeats_sooner(own, theirs):
+            text = f"{arm.label} sees rows again while {other.label} still sees only new ones, as "
+            yield Cause("sample_order", f"{text}drawing with replacement does.")
+        else:
+            continue
+        return
+    text = f"{b.label} takes its samples in another order than {a.label}, as another seed would."
+    yield Cause("sample_order", text, harmless=True)
+
+
+def _stored_order(pair: Pair, x: OwnSamples, y: OwnSamples) -> Cause | None:
+    """The aligned steps of a data set with an index have its first rows, in their stored order."""
+    for indexed, other, own in ((pair.a, pair.b, y), (pair.b, pair.a, x)):
+        seen = indexed.seen
+        if seen.rows and data.is_shuffled(seen.rows) and not other.seen.rows:
+            stored = [digest for step in seen.steps for digest in step.samples]
+            closeness = own_samples.follows(
+                seen.replayed.own_samples if seen.replayed else stored, own.inputs
+            )
+            if closeness > (0.95 if _shuffles(other, own) else 0.5):
+                return _not_shuffled(other, indexed)
+    return None
+
+
+def _not_shuffled(arm: Evidence, other: Evidence) -> Cause:
+    fixes = {
+        "rows": "Check the sampler's shuffle setting.",
+        "stream": "A stream takes no sampler, so shuffle the stream itself, as with a buffer.",
+        "no_loader": "Shuffle the indices in each epoch.",
+    }
+    text = f"{arm.label} reads its rows in their stored order, while {other.label} shuffles them."
+    return Cause("sample_order", f"{text} {fixes[arm.as_written.reads or 'rows']}")
+
+
+def _shuffles(arm: Evidence, own: OwnSamples) -> bool | None:
+    """A loop without a loader may have a generator of its own, which bench does not see."""
+    if arm.seen.rows:
+        return data.is_shuffled(arm.seen.rows)
+    written, repeats = arm.as_written, own_samples.repeats_its_order(own)
+    if written.reads == "stream":
+        return repeats is False or written.stream_draws or "loader" in written.draws_in
+    if repeats is None:
+        return "loop" in written.draws_in or None
+    return not repeats
+
+
+def _repeats_sooner(own: OwnSamples, other: OwnSamples) -> bool:
+    new = next((n for n, each in enumerate(other.inputs) if each in other.inputs[:n]), None)
+    first = own.inputs[: len(other.inputs) if new is None else new]
+    return len(first) - len({*first}) > -math.log2(CHANCE) + 2 * max(own.per_step, default=0)
+
+
+def _shares_by_step(x: OwnSamples, y: OwnSamples) -> float:
+    """Returns the share of the samples that both scripts have in the same step."""
+    count = min(len(x.inputs), len(y.inputs))
+    edges = [edge for edge in accumulate(x.per_step or [count], initial=0) if edge <= count]
+    steps = [({*x.inputs[i:j]}, {*y.inputs[i:j]}) for i, j in pairwise(edges)]
+    return sum(len(p & q) for p, q in steps) / (sum(max(map(len, both)) for both in steps) or 1)
+
+
+def _range(values: Sequence[float]) -> str:
+    if min(values) == max(values):
+        return f"always {values[0]:.4g}"
+    return f"{fmean(values):.4g} on average ({min(values):.4g} to {max(values):.4g})"
