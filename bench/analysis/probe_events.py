@@ -131,7 +131,7 @@ def _rows_are_batches(seen: Observation, drawn: int) -> bool:
 
 
 def _samples_per_pass(seen: Observation, drawn: int) -> int | None:
-    """Counts at the model if each rank takes a slice of the same batch."""
+    """Counts at the model if each rank, or each pass of a step, takes a slice of the same batch."""
     given = (
         (seen.micro_batch or 0) * sum(step.passes for step in seen.steps[:1]) * seen.data_workers
     )
@@ -139,6 +139,10 @@ def _samples_per_pass(seen: Observation, drawn: int) -> int | None:
         seen.obstacles.append("sliced_batch")
         seen.repeated_share = 0.0
         return seen.micro_batch
+    passes = seen.steps[0].passes if seen.steps else 0
+    if seen.rows and passes > 1 and (size := seen.micro_batch or 0) > 1 and drawn == given * passes:
+        first, second = (seen.rows.indices[n * size * passes :][: size * passes] for n in (0, 1))
+        return size if first[: len(second)] == second else None
     return None
 
 

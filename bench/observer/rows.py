@@ -45,6 +45,8 @@ class _Replacement:
     """The indices at which this data set has the baseline's first rows."""
     lowest: list[int]
     position: int = 0
+    latest: tuple[list[int], list[slice]] | None = None
+    """The sampler's latest batch, and what took its place."""
 
 
 class Rows:
@@ -75,10 +77,14 @@ class Rows:
             return next(iterator._sampler_iter)
         if self.winding_up and state.position:
             raise StopIteration
-        size, (rank, workers) = len(next(state.batches)), self._place()
-        first, order = state.position + rank * size, state.order
-        state.position += workers * size
-        return [slice(order[row % len(order)], row) for row in range(first, first + size)]
+        own, (rank, workers) = [*map(int, next(state.batches))], self._place()
+        # A sampler may repeat a batch on purpose, as TRL's does for each micro-batch of a rollout.
+        if not state.latest or state.latest[0] != own or len(own) == 1:
+            first, order = state.position + rank * len(own), state.order
+            state.position += workers * len(own)
+            rows = range(first, first + len(own))
+            state.latest = own, [slice(order[row % len(order)], row) for row in rows]
+        return state.latest[1]
 
     def dataset_of(self, epoch: Epoch | None) -> Any:
         state = self._replacements.get(epoch) if epoch else None

@@ -1,6 +1,6 @@
 """Launches the test scripts for real, and records their evidence for test_recorded.py.
 
-python -m tests.parity.record [text | vision | cases | smollm | VARIANT | CASE] ...
+python -m tests.parity.record [TEMPLATE | cases | sharded | smollm | VARIANT | CASE] ...
 
 Run it after a change to what the observer notes. Everything together takes about half an hour.
 """
@@ -22,7 +22,7 @@ from bench.parity.evidence import Evidence
 from bench.planning.request import RunOptions
 from bench.store.schema import Probe
 from tests.commands import ROOT
-from tests.scripts.variants import FLAWS, HONEST, SECOND_CHANGES, written
+from tests.scripts.variants import FLAWS, HONEST, SECOND_CHANGES, SHARDINGS, sharded, written
 
 FOLDER = Path(__file__).parent / "recorded"
 CASES = Path(os.environ.get("BENCH_TEST_DATA", ROOT.parent / "shared/data")).parent / "cases"
@@ -70,7 +70,7 @@ def pair_in(folder, ranks=(1, 1)):
 
 def main(wanted):
     for template in FLAWS:
-        changes = FLAWS[template] | HONEST[template] | SECOND_CHANGES[template]
+        changes = FLAWS[template] | HONEST[template] | SECOND_CHANGES.get(template, {})
         names = [name for name in changes if not wanted or {template, name} & set(wanted)]
         with tempfile.TemporaryDirectory() as folder:
             commands = {
@@ -82,6 +82,9 @@ def main(wanted):
     for name, case in json.loads((FOLDER / "expected.json").read_text()).items():
         if not wanted or {name, "cases"} & set(wanted):
             record(name, pair_in(CASES / name, case.get("ranks", (1, 1))), steps=80)
+    if not wanted or "sharded" in wanted:
+        flawed = [f"{way}-unreduced" for way in SHARDINGS]
+        record("sharded", {way: sharded(way) for way in ("single", *SHARDINGS, *flawed)}, steps=12)
     if not wanted or "smollm" in wanted:
         script = [sys.executable, str(Path(__file__).with_name("smollm.py"))]
         record("smollm", {name: shlex.join([*script, name]) for name in SMOLLM}, steps=5)

@@ -157,6 +157,50 @@ HONEST = {
     },
 }
 
+# These two templates have no rows that bench could choose, so it replays the baseline's.
+_TWO_RANKS, _RESHUFFLED = ("= 1, 16, 1", "= 2, 4, 2"), ("SEED = 0", "SEED = 7")
+_PACKED, _STREAM = (
+    ("collate_fn=padded", "collate_fn=packed"),
+    "Stream(documents, rank), MICRO_BATCH",
+)
+_NO_BUFFER = ("generator, buffer = random.Random(self.seed), []", "yield from self.documents")
+FLAWS["stream"] = {
+    "sample_order": [_NO_BUFFER],
+    "repeated_samples-ranks": [_TWO_RANKS, ("documents[rank::RANKS]", "documents")],
+    "repeated_samples-workers": [(_STREAM, f"{_STREAM}, num_workers=2")],
+    "repeated_samples-one-batch": [
+        ("iter(DataLoader(", "(DataLoader("),
+        ("next(batches)", "next(iter(batches))"),
+    ],
+    "samples-truncated": [_RESHUFFLED, ("append(document)", "append(document[:20])")],
+    "samples-labels": [_RESHUFFLED, ("ids == 0, -100", "ids < 5, -100")],
+    "samples-across-borders": [_RESHUFFLED, _PACKED, ("places == 0, -100", "places < 0, -100")],
+    "global_batch": [_RESHUFFLED, ("= 1, 16, 1", "= 2, 16, 1")],
+    "layer": [_RESHUFFLED, ("mixed.tanh()", "mixed.sigmoid()")],
+    "loss_scale": [_TWO_RANKS, ("loss * RANKS", "loss")],
+}
+HONEST["stream"] = {
+    "twin": [],
+    "reshuffled": [_RESHUFFLED],
+    "two-ranks": [_TWO_RANKS],
+    "packed": [_TWO_RANKS, _PACKED],
+    "indexed": [(_STREAM, "documents, MICRO_BATCH, shuffle=True")],
+    "packed-beforehand": [
+        (_STREAM, "[packed(documents[n : n + 4]) for n in range(0, 4000, 4)], None, shuffle=True"),
+        (", collate_fn=padded", ""),
+        ("= 1, 16, 1", "= 1, 4, 4"),
+    ],
+}
+FLAWS["windows"] = {
+    "repeated_samples": [_TWO_RANKS, ("1 + rank", "1")],
+    "samples-half": [("len(text) - 20", "len(text) // 4")],
+    "samples-unshifted": [_TWO_RANKS, ("places + 1", "places")],
+    "global_batch": [("= 1, 16, 1", "= 2, 16, 1")],
+    "layer": [_TWO_RANKS, (".tanh()", ".relu()")],
+    "loss_scale": [_TWO_RANKS, ("loss / ACCUMULATION", "loss")],
+}
+HONEST["windows"] = {"twin": [], "two-ranks": [_TWO_RANKS], "seed": [("1 + rank", "5")]}
+
 _AVERAGE = [
     (WRAP, f"average = make_model(); average.load_state_dict(plain.state_dict()); {WRAP}"),
     (
@@ -192,3 +236,14 @@ def written(folder, template, name, changes=()):
     # Garbage collection is a fifth of the time that these short scripts take to import torch.
     (file := folder / f"{name}.py").write_text(f"import gc; gc.disable(); {text}")
     return shlex.join([sys.executable, str(file)])
+
+
+SHARDINGS = ["fsdp1", "fsdp1-views", "fsdp2", "zero3", "tensor"]
+
+
+def sharded(name):
+    """Returns the command for `single` or one of SHARDINGS, which may end in `-unreduced`."""
+    launcher = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+    script = str(Path(__file__).parent / "templates/sharded.py")
+    words = name.replace("-unreduced", " unreduced").split()
+    return shlex.join([sys.executable, *(launcher if name != "single" else ()), script, *words])

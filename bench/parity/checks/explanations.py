@@ -92,6 +92,10 @@ class Disagreement:
             return other_inputs(pair, x.inputs[0], y.inputs[0])
         if cause := text.packed_samples_meet(pair):
             return cause
+        # A fused kernel computes the loss out of sight, but its labels go through the model.
+        row = None if first or second or x.labels == y.labels else text.differing_row(pair)
+        if row and row.key == "labels":
+            return Cause("samples", row.text, row.key, self.number)
         same_loss = math.isclose(*self.losses, rel_tol=1e-6)
         if self.is_by_layer or not (same.outputs or same_loss):
             if found := layer.first_gap(pair):
