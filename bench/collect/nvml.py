@@ -34,6 +34,21 @@ class GpuReading:
 
 
 @dataclass(frozen=True)
+class Others:
+    """The processes that are bench's too, apart from a run's own ranks on a GPU."""
+
+    sibling_pids: Collection[int] = ()
+    """The other arms' ranks on this GPU. Each holds a CUDA context there."""
+    script_pids: Collection[int] = ()
+    """All processes of all scripts. Any of them may open a context on any GPU."""
+    script_ranks_elsewhere: int = 0
+    """How many of those are ranks on another GPU. Many leave a context on the first one too."""
+
+
+_NO_OTHERS = Others()
+
+
+@dataclass(frozen=True)
 class _Handles:
     device: object
     card: object
@@ -61,12 +76,8 @@ class Nvml:
         version: str | None = self._ask("nvmlSystemGetDriverVersion")
         return version or None
 
-    def read(
-        self, uuid: str, own_pids: Collection[int], sibling_pids: Collection[int] = ()
-    ) -> GpuReading:
-        """`own_pids` are the run's ranks on this GPU, and `sibling_pids` bench's other ranks on it.
-        Give only ranks that hold a CUDA context there: in a container they may have to be
-        counted."""
+    def read(self, uuid: str, own_pids: Collection[int], others: Others = _NO_OTHERS) -> GpuReading:
+        """`own_pids` are the run's ranks on this GPU."""
         handles = self._find(uuid)
         if handles is None:
             return GpuReading(uuid)
@@ -77,7 +88,7 @@ class Nvml:
         reasons = self._ask("nvmlDeviceGetCurrentClocksEventReasons", handles.card)
         if reasons is None:  # its name in older drivers
             reasons = self._ask("nvmlDeviceGetCurrentClocksThrottleReasons", handles.card)
-        own_bytes, foreign = self._processes(handles.device, set(own_pids), set(sibling_pids))
+        own_bytes, foreign = self._processes(handles.device, set(own_pids), others)
         return GpuReading(
             uuid=uuid,
             device_memory_bytes=None if memory is None else memory.used,
@@ -124,25 +135,30 @@ class Nvml:
         return self._handles.get(bare)
 
     def _processes(
-        self, device: object, own: set[int], siblings: set[int]
+        self, device: object, own: set[int], others: Others
     ) -> tuple[int | None, int | None]:
-        """Gives the memory of `own`, and the count of processes in neither `own` nor `siblings`."""
+        """Gives the memory of `own`, and the count of processes that are not bench's."""
         listed = self._listed(device)
         if listed is None:
             return None, None
-        ours = own | siblings
+        ours = own.union(others.sibling_pids)
         # Remember this, so that another process is not taken for a rank that has just exited.
         self._pids_are_ours |= any(process.pid in ours for process in listed)
         if self._pids_are_ours:
             mine = [process.usedGpuMemory for process in listed if process.pid in own]
-            return _total(mine), len({process.pid for process in listed} - ours)
+            strangers = {process.pid for process in listed}.difference(ours, others.script_pids)
+            return _total(mine), len(strangers)
         # In a container the driver may list the host's PIDs, which leaves only their number to
         # go by. Or it hides processes: a list too short to hold our ranks says nothing of others.
         surplus = len(listed) - len(ours)
         if surplus < 0:
             return None, None
-        alone = len(listed) == len(own) and surplus == 0
-        return _total([process.usedGpuMemory for process in listed]) if alone else None, surplus
+        if surplus > others.script_ranks_elsewhere:
+            return None, surplus - others.script_ranks_elsewhere
+        if surplus:  # they may be a script's own ranks, or not
+            return None, None
+        alone = len(listed) == len(own)
+        return _total([process.usedGpuMemory for process in listed]) if alone else None, 0
 
     def _listed(self, device: object) -> Any:
         listed = self._ask("nvmlDeviceGetComputeRunningProcesses_v3", device)

@@ -2,12 +2,12 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import psutil
 
-from bench.collect.nvml import Nvml
+from bench.collect.nvml import Nvml, Others
 from bench.wire.events import EventFile
 
 SAMPLE_SECONDS = 0.5
@@ -15,8 +15,15 @@ SAMPLE_SECONDS = 0.5
 
 class Sampler:
     def __init__(
-        self, events: EventFile, pids: Sequence[int], nvml: Nvml | None, shares_devices: bool
+        self,
+        events: EventFile,
+        pids: Sequence[int],
+        nvml: Nvml | None,
+        shares_devices: bool,
+        script_pids: Callable[[], Collection[int]] | None = None,
     ) -> None:
+        """`script_pids` lists all that a script has started, be it a rank or not."""
+        self._script_pids = script_pids
         self._events, self._nvml, self._shares_devices = events, nvml, shares_devices
         self._ranks = [psutil.Process(pid) for pid in pids]
         self._gpus: Mapping[str, Collection[int]] = {}
@@ -71,16 +78,28 @@ class Sampler:
             phase=phase,
             rank_memory_bytes=[rank and rank[0] for rank in usage],
             cpu_seconds=sum(seconds for _, seconds in known) if known == usage else None,
-            gpus=[self._gpu(uuid, siblings) for uuid in self._gpus],
+            gpus=self._read_gpus(siblings) if self._gpus else [],
         )
 
     def close(self) -> None:
         self._events.close()
 
-    def _gpu(self, uuid: str, siblings: Sequence["Sampler"]) -> dict[str, Any]:
+    def _read_gpus(self, siblings: Sequence["Sampler"]) -> list[dict[str, Any]]:
+        script_pids, script_ranks = set[int](), set[int]()
+        for run in (self, *siblings):
+            if run._script_pids:
+                script_pids.update(run._script_pids())
+                script_ranks.update(*run._gpus.values())
+        readings = []
+        for uuid, own in self._gpus.items():
+            beside = [pid for sibling in siblings for pid in sibling._gpus.get(uuid, ())]
+            elsewhere = len(script_ranks.difference(own, beside))
+            readings.append(self._read_gpu(uuid, Others(beside, script_pids, elsewhere)))
+        return readings
+
+    def _read_gpu(self, uuid: str, others: Others) -> dict[str, Any]:
         assert self._nvml
-        sibling_pids = [pid for sibling in siblings for pid in sibling._gpus.get(uuid, ())]
-        fields = dataclasses.asdict(self._nvml.read(uuid, self._gpus[uuid], sibling_pids))
+        fields = dataclasses.asdict(self._nvml.read(uuid, self._gpus[uuid], others))
         fields["energy_joules"] = self._energy_joules[uuid]
         if self._shares_devices:
             fields["device_memory_bytes"] = None  # it would hold the idle arms' memory too

@@ -75,7 +75,9 @@ class ScriptRun(PacedRun):
             script.await_first_step(tick, self._hang_seconds)
             self._had_bystanders = script.has_bystanders()
             samples = EventFile(self.folder / "events/host-0.jsonl")
-            self.sampler = Sampler(samples, script.pids, self._nvml, self._lockstep)
+            self.sampler = Sampler(
+                samples, script.pids, self._nvml, self._lockstep, script.tree.members
+            )
             self.sampler.watch_gpus(pids_by_gpu(self.folder, range(script.workers)))
             self.steps_done = 1
             self.follow(script.workers)

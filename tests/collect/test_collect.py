@@ -49,6 +49,40 @@ def test_the_sampler_counts_only_its_own_turns(tmp_path, monkeypatch, lockstep):
     assert sample["rank_memory_bytes"][0] > 2**20
 
 
+RANK_0, RANK_1, LAUNCHER, RIVAL_0, RIVAL_1, STRANGER = 101, 102, 100, 201, 202, 900
+
+
+@pytest.mark.parametrize(
+    ("listed", "is_script", "foreign"),
+    [
+        ([RANK_0, RIVAL_0, RANK_1, RIVAL_1, LAUNCHER], True, 0),
+        ([RANK_0, RIVAL_0, RANK_1, STRANGER], True, 1),
+        # In a container the driver lists the host's PIDs, and only their number tells.
+        (range(7000, 7002), True, 0),
+        (range(7000, 7004), True, None),
+        (range(7000, 7005), True, 1),
+        (range(7000, 7003), False, 1),
+    ],
+)
+def test_a_scripts_other_processes_are_no_strangers_on_the_first_gpu(
+    tmp_path, monkeypatch, listed, is_script, foreign
+):
+    def sampler(first, second, *more):
+        members = (lambda: [first, second, *more]) if is_script else None
+        made = Sampler(EventFile(tmp_path / str(first)), [], nvml, True, members)
+        made.watch_gpus({UUID: [first], "second": [second]})
+        return made
+
+    driver = build_standin(tmp_path)
+    driver.set_gpus(Gpu(f"GPU-{UUID}", processes=dict.fromkeys(listed, 2**29)))
+    driver.load(monkeypatch)
+    nvml = Nvml.open()
+    sampler(RANK_0, RANK_1, LAUNCHER).sample(1.0, "training", [sampler(RIVAL_0, RIVAL_1)])
+    nvml.close()
+    first_gpu = json.loads((tmp_path / str(RANK_0)).read_text())["gpus"][0]
+    assert first_gpu["foreign_processes"] == foreign
+
+
 @pytest.mark.parametrize("terminal", [False, True])
 def test_progress_follows_the_events(tmp_path, terminal):
     files = [tmp_path / "0", tmp_path / "1"]

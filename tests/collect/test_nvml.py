@@ -8,7 +8,7 @@ from dataclasses import replace
 import pynvml
 import pytest
 
-from bench.collect.nvml import GpuReading, Nvml
+from bench.collect.nvml import GpuReading, Nvml, Others
 from tests.nvml_standin import DRIVER_VERSION, Gpu, StandIn, build_standin
 
 GIB = 2**30
@@ -131,7 +131,7 @@ PROCESS_CASES = {
 def test_processes_are_told_apart(driver, nvml, case):
     listed, own, siblings, memory, foreign = PROCESS_CASES[case]
     driver.set_gpus(replace(BUSY, processes=listed))
-    reading = nvml.read(A, own, siblings)
+    reading = nvml.read(A, own, Others(siblings))
     assert (reading.process_memory_bytes, reading.foreign_processes) == (memory, foreign)
 
 
