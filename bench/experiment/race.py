@@ -11,7 +11,7 @@ from bench.analysis import intervals
 from bench.analysis.steps import Steps
 from bench.experiment.repeats import Experiment
 from bench.launch.live_run import LiveRun
-from bench.launch.turns import drive
+from bench.launch.turns import TimedTurns, drive
 
 LEAST_GAIN = 1.02
 """Two launches of the same settings differ by about this much."""
@@ -57,7 +57,7 @@ class Race:
         self._fewest = _FEWEST_STEPS if is_runner else _FEWEST_SCRIPT_STEPS
         self._fewest_if_hopeless = 2 if is_runner else _FEWEST_SCRIPT_STEPS // 2
 
-    def run(self, turn_steps: int, seconds: float) -> dict[str, Finish]:
+    def run(self, turns: int | TimedTurns, seconds: float) -> dict[str, Finish]:
         """Arms that are still close after `seconds` stop there."""
         experiment, arms = self._experiment, self._experiment.plan.arms
         together = [arms] if experiment.plan.mode == "lockstep" else [[arm] for arm in arms]
@@ -68,7 +68,7 @@ class Race:
                 self._runs |= runs
                 end = time.monotonic() + seconds / len(together)
                 end = min(end, (time.monotonic() + 3 * self._deadline) / 4)
-                drive(list(runs.values()), turn_steps, experiment.display, end, self._referee)
+                drive(list(runs.values()), turns, experiment.display, end, self._referee)
         return {arm.label: self._finish(arm.label) for arm in arms}
 
     def _finish(self, label: str) -> Finish:

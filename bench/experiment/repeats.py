@@ -16,7 +16,7 @@ from bench.launch import interrupts
 from bench.launch.arm import BASELINE_FOLDER, Plan, PlannedArm
 from bench.launch.live_run import LiveRun
 from bench.launch.script_arm import UNTIMED_STEPS
-from bench.launch.turns import balanced, drive
+from bench.launch.turns import TimedTurns, balanced, drive
 from bench.planning import budget, memory
 from bench.store import write
 from bench.store.read import Unfinished
@@ -218,21 +218,27 @@ class Experiment:
         for arm in arms:
             self.before_launch()
             runs.append(arm.open_run(self, repeat))
-        steps, paces, length = 1, self._step_seconds(arms), min(run.last_step for run in runs)
-        # A lone script has nobody to take turns with, and each pause would let its helpers gain.
-        is_lone_script = len(arms) == 1 and not arms[0].trains_the_job
-        if paces and (self.plan.mode == "sequential" or is_lone_script):
-            steps = round(_SEQUENTIAL_TURN_SECONDS / paces[0])
-            # With a deadline, the run gets ten or more chances to stop.
-            steps = min(steps, length // 10) if deadline else steps
-        elif paces and self.plan.host.gpus:
-            steps = min(round(_GPU_TURN_SECONDS / min(paces)), length // 4)
+        turns = self._turns(arms, min(run.last_step for run in runs), bool(deadline))
         for run in runs:
             run.last_step = min(run.last_step, last_step or run.last_step)
-        drive(runs, max(1, steps), self.display, deadline)
+        drive(runs, turns, self.display, deadline)
         for run in runs:
             self.display.say(run.outcome())
         return runs
+
+    def _turns(
+        self, arms: Sequence[PlannedArm], length: int, has_deadline: bool
+    ) -> int | TimedTurns:
+        paces = self._step_seconds(arms)
+        # A lone script has nobody to take turns with, and each pause would let its helpers gain.
+        is_lone_script = len(arms) == 1 and not arms[0].trains_the_job
+        if paces and (self.plan.mode == "sequential" or is_lone_script):
+            # With a deadline, the run gets ten or more chances to stop.
+            most = length // 10 if has_deadline else length
+            return TimedTurns(_SEQUENTIAL_TURN_SECONDS, paces[0], most)
+        if paces and self.plan.host.gpus:
+            return TimedTurns(_GPU_TURN_SECONDS, min(paces), length // 4)
+        return 1
 
     def _step_seconds(self, arms: Sequence[PlannedArm]) -> list[float]:
         return [arm.step_seconds(probe) for arm in arms for probe in self.probes[arm.label][-1:]]

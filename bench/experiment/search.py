@@ -15,6 +15,7 @@ from bench.experiment.check import probe_arms
 from bench.experiment.race import Finish, Race
 from bench.experiment.repeats import Experiment
 from bench.launch.arm import Plan, PlannedArm
+from bench.launch.turns import TimedTurns
 from bench.planning import memory
 from bench.planning.candidates import Candidates
 from bench.planning.moves import Move, next_heat
@@ -119,17 +120,19 @@ class Search:
         plan = self._with_arms([first, *arms])
         experiment = Experiment.create(plan, self._folder, "race", self._display, Coordinator())
         experiment.probes |= self._probes
-        long_turn = max(1, round(_TURN_SECONDS / self._probe.step_seconds))
-        turn = long_turn if plan.host.gpus else 1
+        long_turns = TimedTurns(_TURN_SECONDS, self._probe.step_seconds)
+        turns: int | TimedTurns = long_turns if plan.host.gpus else 1
         if start.trains_the_job:
-            experiment.update(shortened_steps=_TURNS * turn)
+            experiment.update(
+                shortened_steps=_TURNS * (long_turns.first() if plan.host.gpus else 1)
+            )
         else:
             experiment.keep_launches_brief()
             if experiment.fall_back_if_waiting(experiment.arms_with_helpers(), deadline):
                 self._plan = replace(self._plan, mode="sequential")
             if self._plan.mode == "sequential":
-                turn = long_turn
-        finishes = Race(experiment, deadline).run(turn, seconds)
+                turns = long_turns
+        finishes = Race(experiment, deadline).run(turns, seconds)
         del finishes[first.label]
         return finishes
 
