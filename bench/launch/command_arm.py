@@ -142,7 +142,7 @@ class _CommandRun(LiveRun):
         self.end("completed")
 
     def _execute(self, output: Path, tick: Tick) -> int:
-        tree, began = ProcessTree(self._arm.program, output), time.monotonic()
+        tree, began = ProcessTree(self._arm.program, output, may_call_srun=True), time.monotonic()
         samples = EventFile(self.folder / "events/host-0.jsonl")
         self.sampler = Sampler(samples, [], self._nvml, shares_devices=False)
         try:

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import json
 import os
+import re
 import select
 import signal
 import socket
@@ -22,6 +23,21 @@ _KEEPER = (
     "import sys; sys.path.append(sys.argv[1]); "
     "from bench.sandbox.keeper import main; main(int(sys.argv[2]))"
 )
+_PLACE_AMONG_TASKS = re.compile(
+    r"SLURM_(NTASKS|NPROCS|N?TASKS_PER_NODE|STEP_(NUM_TASKS|TASKS_PER_NODE)|PROCID|LOCALID|GTIDS)"
+    r"|PMI_(RANK|SIZE)|PMIX_RANK"
+)
+"""From these, Lightning and many scripts conclude that Slurm has already started their ranks."""
+
+
+def _inherited_variables(may_call_srun: bool) -> dict[str, str]:
+    """A user's command is not one of Slurm's tasks, even if bench is.
+
+    One that calls srun needs the allocation's task counts. Within a step, those are overwritten.
+    """
+    if may_call_srun and "SLURM_STEP_NUM_TASKS" not in os.environ:
+        return dict(os.environ)
+    return {name: v for name, v in os.environ.items() if not _PLACE_AMONG_TASKS.fullmatch(name)}
 
 
 class ProcessTree:
@@ -31,6 +47,7 @@ class ProcessTree:
         log: Path,
         variables: Mapping[str, str] | None = None,
         confinement: Confinement | None = None,
+        may_call_srun: bool = False,
     ) -> None:
         self.problem: str | None = None
         """Why the command did not start. It is known once `wait` has returned a code."""
@@ -49,7 +66,8 @@ class ProcessTree:
                 start_new_session=True,
             )
         self._answers = self._socket.makefile("rb", buffering=0)
-        env = {**os.environ, "PYTHONUNBUFFERED": "1", **program.env, **(variables or {})}
+        env = _inherited_variables(may_call_srun)
+        env |= {"PYTHONUNBUFFERED": "1", **program.env, **(variables or {})}
         order = Order(program.words, str(program.folder), env, confinement)
         self._socket.sendall(json.dumps(dataclasses.asdict(order)).encode() + b"\n")
 

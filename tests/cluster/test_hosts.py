@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from contextlib import ExitStack, contextmanager
 
 import psutil
@@ -12,6 +13,7 @@ from tests.cluster import machines
 from tests.commands import (
     BENCH,
     FORKING,
+    ROOT,
     SHORT,
     answers,
     bench,
@@ -219,6 +221,16 @@ def test_inside_an_allocation_of_two_nodes(hosts, slurm, alone, tmp_path):
     # The stand-in GPUs are none that torch can use.
     assert "allocated 2 GPUs on this node, but bench can use 0" in (tmp_path / "log").read_text()
     assert no_process_but(hosts, before)
+
+
+@pytest.mark.skipif(not os.environ.get("BENCH_TEST_THOROUGH"), reason="`make thorough` runs it")
+def test_lightning_starts_its_own_ranks_in_a_batch_job(hosts, slurm, tmp_path):
+    script = f"{sys.executable} {ROOT}/examples/scripts/with_lightning.py"
+    words = ["run", "--script", script, "--set=max_steps=6", "--repeat=1", "--mode=sequential"]
+    words += ["--launcher=slurm", "--sbatch-arg=--exclusive", "--sbatch-arg=--wait"]
+    bench(*words, "--out", tmp_path, program=[*hosts[0].enter, BENCH], env=slurm)
+    (run,) = show(tmp_path)
+    assert (run["status"], run["workers"], run["global_batch"]) == ("completed", 2, 32)
 
 
 def test_submitted_to_one_node_then_cancelled_and_resumed(hosts, slurm, alone, tmp_path):
