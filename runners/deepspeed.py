@@ -3,7 +3,7 @@ import os
 import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import torch
 import torch.distributed as dist
@@ -26,6 +26,11 @@ class DeepSpeed(Runner):
     """DeepSpeed ZeRO: stage 1 shards the optimizer's state, 2 also gradients, 3 also weights."""
 
     resumable = shards_state = True
+    sharded_parts: ClassVar = {
+        "optimizer": {},
+        "gradients": {"stage": [2, 3]},
+        "weights": {"stage": [3]},
+    }
 
     @dataclass(frozen=True)
     class Options:

@@ -1,6 +1,6 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.distributed as dist
@@ -20,6 +20,11 @@ class FSDP(Runner):
     """FSDP2: weights, gradients and optimizer state sharded over the ranks, layer by layer."""
 
     resumable = shards_state = True
+    sharded_parts: ClassVar = {
+        "optimizer": {},
+        "gradients": {"sync_every_micro_batch": [True]},  # otherwise they accumulate whole
+        "weights": {"reshard_after_forward": [True]},
+    }
 
     @dataclass(frozen=True)
     class Options:

@@ -49,6 +49,7 @@ class RunnerArm(PlannedArm):
     packages: dict[str, str]
     default_options: dict[str, Any]
     tunable_options: Mapping[str, tuple[list[Any], str | None]] = field(default_factory=dict)
+    sharded_parts: frozenset[str] = frozenset()
 
     @classmethod
     def among(cls, plan: Plan) -> list["RunnerArm"]:

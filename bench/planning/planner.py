@@ -190,10 +190,12 @@ def _with_micro_batches(
 ) -> list[RunnerArm]:
     demands = {
         arm.label: micro_batch.Demand(
+            arm.label,
             arm.job,
             arm.environment,
-            arm.job.recipe.global_batch // arm.workers,
+            arm.workers,
             per_host(arm.workers, request.hosts),
+            arm.sharded_parts,
         )
         for arm in arms
         if not arm.job.execution.micro_batch
@@ -297,6 +299,7 @@ def _plan_arm(
         packages=survey.packages,
         default_options=stack.options,
         tunable_options=stack.tunable,
+        sharded_parts=stack.sharded_with(stack.options | options),
     )
 
 

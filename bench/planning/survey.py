@@ -20,6 +20,15 @@ class Stack(BaseModel, frozen=True):
     tunable: dict[str, tuple[list[Any], str | None]] = {}
     """For each option that `bench tune` may change, its values and the --allow that it needs."""
     may_refuse: bool = False
+    sharded_parts: dict[str, dict[str, list[Any]]] = {}
+
+    def sharded_with(self, options: Mapping[str, Any]) -> frozenset[str]:
+        """Returns the parts of the training state that the ranks share out under these options."""
+        return frozenset(
+            part
+            for part, needs in self.sharded_parts.items()
+            if all(options.get(name) in values for name, values in needs.items())
+        )
 
 
 class Survey(BaseModel, frozen=True):

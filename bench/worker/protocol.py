@@ -116,6 +116,10 @@ class Runner(ABC):
     """Set this if the ranks share out the state, and call torch.distributed all through a step.
     bench then counts those calls, and has no rank hold more than a few whole tensors at a time."""
 
+    sharded_parts: ClassVar[Mapping[str, Mapping[str, Sequence[Any]]]] = {}
+    """Which of "weights", "gradients" and "optimizer" no rank holds whole, for `micro_batch=auto`.
+    Each comes with the values that options must have for that, as in {"stage": [2, 3]}."""
+
     model: torch.nn.Module
     """Set by `prepare`. Every rank calls it equally often in evaluation, so it may be sharded."""
 

@@ -81,6 +81,7 @@ def _stack(reference: str) -> dict[str, Any]:
                 for option in dataclasses.fields(runner.Options)
                 if "tune" in option.metadata
             },
+            "sharded_parts": runner.sharded_parts,
             "may_refuse": runner.refusal.__func__ is not vars(Runner)["refusal"].__func__,
         }
     except Exception as error:  # one broken plugin must not hide the others

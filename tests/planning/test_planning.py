@@ -11,6 +11,8 @@ from bench.launch.environment import Environment
 from bench.launch.runner_arm import RunnerArm
 from bench.launch.turns import balanced
 from bench.planning import auto, budget, cautions, memory, micro_batch, models
+from bench.planning.survey import Survey
+from bench.plugins import references
 from bench.store.schema import Gpu
 from tests.commands import bench, stacks
 from tests.made_up import HOST, probe
@@ -107,16 +109,26 @@ class Card:
 
     python = "python"
 
+    def __init__(self, weights_gib=1):
+        self.weights, self.asked = weights_gib * 2**30, 0
+
     def ask(self, function, arguments):
         *_, sizes, limit, device = arguments
-        assert (function, device) == ("bench.worker.memory_trial:peak_bytes", "cuda")
-        return [peak for size in sizes if (peak := 6 * 2**30 + size * 2**29) <= limit]
+        assert (function, device) == ("bench.worker.memory_trial:measure", "cuda")
+        self.asked += 1
+        passes = [needed for size in sizes if (needed := 2**30 + size * 2**29) <= limit]
+        whole = {"weights_bytes": self.weights, "trained_bytes": self.weights}
+        return {"pass_bytes": passes, "layer_bytes": 2**30, **whole}
 
 
-def micro_batches(gib, workers, at_once=1, environment=None, warn=pytest.fail, **settings):
-    job = read_job("smoke").updated({"max_length": 512} | settings, "a test").checked()
+def micro_batches(
+    gib, workers, at_once=1, environment=None, warn=pytest.fail, sharded=(), **settings
+):
+    settings = {"max_length": 512, "global_batch": 48, "fused_optimizer": True} | settings
+    job = read_job("smoke").updated(settings, "a test").checked()
     gpus = [Gpu(name="g", memory_bytes=gib * 2**30, bf16=True)] if gib else []
-    demands = [micro_batch.Demand(job, environment or Card(), 48 // n, 1) for n in workers]
+    card = environment or Card()
+    demands = [micro_batch.Demand(f"arm@{n}", job, card, n, 1, sharded) for n in workers]
     return micro_batch.choose(demands, HOST.model_copy(update={"gpus": gpus}), at_once, warn)
 
 
@@ -130,6 +142,41 @@ def test_on_a_gpu_the_micro_batch_is_what_was_measured_to_fit():
     assert micro_batches(80, [1], padding="max_length") == [48]
     assert micro_batches(40, [1, 1], at_once=2) == [16, 16]
     assert micro_batches(16, [1, 1], at_once=2) == [12, 12]  # they will not run in lockstep
+
+
+@pytest.mark.parametrize(
+    ("sharded", "size"),
+    [
+        # A pass may take 66 GiB less the state: 20 of weights, 20 of gradients and 60 of the rest.
+        (["optimizer"], 32),  # 40 + 60 / 8 leaves 18.5
+        (["optimizer", "gradients"], 64),  # 20 + 80 / 8 leaves 36
+        (["optimizer", "gradients", "weights"], 96),  # 100 / 8 and two layers leave 51.5
+    ],
+)
+def test_a_card_is_charged_only_its_share_of_what_is_sharded(sharded, size):
+    settings = {"padding": "max_length", "global_batch": 8 * 192}
+    assert micro_batches(80, [8], environment=Card(20), sharded=sharded, **settings) == [size]
+
+
+def test_an_arm_that_fits_at_no_size_is_named_and_one_trial_serves_a_sweep():
+    card, said, everything = Card(20), [], ["optimizer", "gradients", "weights"]
+    assert micro_batches(80, [1, 8], 1, card, said.append, everything) == [1, 1]
+    assert said[0].startswith("Even one sample may not fit in memory for arm@1, so")
+    assert card.asked == 1
+
+
+@pytest.mark.slow
+def test_the_stacks_say_what_their_options_shard():
+    stacks = Survey.of(Environment(), references("stack")).stacks
+
+    def sharded(name, **options):
+        return sorted(stacks[name].sharded_with(stacks[name].options | options))
+
+    assert sharded("ddp") == []
+    assert sharded("fsdp") == ["optimizer", "weights"]
+    assert sharded("deepspeed", stage=1) == ["optimizer"]
+    assert sharded("deepspeed", stage=3) == sharded("fsdp", sync_every_micro_batch=True)
+    assert sharded("deepspeed", stage=3) == ["gradients", "optimizer", "weights"]
 
 
 def test_a_measurement_that_fails_gives_way_to_the_estimate_with_a_warning():
@@ -149,8 +196,21 @@ def test_the_memory_trial_grows_with_the_batch_and_stops_at_the_limit():
     model = [models.read_config(job.recipe.model), "AutoModelForQuestionAnswering", job.values()]
     # Python and torch take under 1 GiB, and a sample 20 MiB. The last size is never tried.
     arguments = [*model, [1, 4, 16, 96, 2**20], 3 * 2**29, "cpu"]
-    one, four, sixteen = Environment().ask("bench.worker.memory_trial:peak_bytes", arguments)
+    found = Environment().ask("bench.worker.memory_trial:measure", arguments)
+    one, four, sixteen = found["pass_bytes"]
     assert one < four < sixteen - 12 * 10 * 2**20
+
+
+@pytest.mark.slow
+def test_the_memory_trial_measures_a_model_that_exceeds_its_limit():
+    job = read_job("smoke").updated({"max_length": 16, "precision": "fp32"}, "a test").checked()
+    config = {"model_type": "llama", "hidden_size": 1024, "intermediate_size": 2048}
+    config |= {"num_hidden_layers": 32, "vocab_size": 1000, "dtype": "bfloat16"}
+    arguments = [config, "AutoModelForCausalLM", job.values(), [1], 2**30, "cpu"]
+    found = Environment().ask("bench.worker.memory_trial:measure", arguments)
+    layer = 4 * 1024**2 + 3 * 1024 * 2048 + 2 * 1024
+    assert found["weights_bytes"] == 4 * (32 * layer + 2 * 1000 * 1024 + 1024) > 2**30
+    assert len(found["pass_bytes"]) == 1
 
 
 @pytest.mark.parametrize("rank", [0, 8])
