@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -38,6 +38,17 @@ from bench.worker.peak_memory import PeakMemory
 from bench.worker.tensors import gpu_uuid, local
 from bench.worker.tracing import tracer
 
+_GRAPHED_STEPS = (
+    "it captures its {part} in a CUDA graph. Replaying a graph calls none of the functions by "
+    "which bench knows a step, so its figures would be wrong. Switch the capture off, or let "
+    'torch.compile(mode="reduce-overhead") make the graphs. To time the script as it is, use a '
+    "`command` arm."
+)
+
+
+def _is_capturing() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
 
 @dataclass
 class _Step:
@@ -50,14 +61,14 @@ class _Step:
     """The first step's time before its first backward pass, which is when the device is known."""
     losses: list[float | torch.Tensor] = field(default_factory=list)
     passes: int = 0
-    learning_rate: float = 0.0
+    learning_rates: list[float | torch.Tensor] = field(default_factory=list)
     skipped: Any = False
     draws: list[Draw] = field(default_factory=list)
     off_clock: tuple[float, float] = (0.0, 0.0)
     waited_seconds: float = 0.0
     left_in_eval: bool = False
     figures: Sequence[Any] = ()
-    """The loss and whether the update was skipped. From a GPU, they are on their way here."""
+    """The loss, whether the update was skipped, and the rates. A GPU's are on their way here."""
 
 
 class Timer:
@@ -73,7 +84,7 @@ class Timer:
         self._link: Link | None = None
         self._waits = WaitClock(config.measures_waits)
         """It stands still in backward passes and updates, where ranks wait for each other."""
-        self._has_helpers = self._was_left_in_eval = False
+        self._has_helpers = self._was_left_in_eval = self._has_captured_gradient = False
         self._trace: torch.profiler.profile | None = None
 
     def drew(self, draw: Draw) -> None:
@@ -81,6 +92,8 @@ class Timer:
         self.batches.add(draw)
 
     def before_backward(self, loss: Any) -> None:
+        if _is_capturing():
+            self._refuse_graph("backward pass")
         step = self._step
         self._waits.stop()
         self._note_gradient(loss)
@@ -92,6 +105,9 @@ class Timer:
     @guarded
     def differentiated(self, outputs: torch.Tensor) -> None:
         """Notes a call of `torch.autograd.grad`, which stands in for a missing backward pass."""
+        if _is_capturing():  # make_graphed_callables does this, and its steps stay visible
+            self._has_captured_gradient = True
+            return
         self._note_gradient(outputs)
         if not self._step.passes:
             self._step.losses.append(self._kept(outputs))
@@ -101,12 +117,19 @@ class Timer:
         self._waits.start()
 
     def before_update(self, update: Update) -> None:
+        if _is_capturing():
+            self._refuse_graph("optimizer's step")
+        if self._has_captured_gradient and not (self._step.passes or self._step.losses):
+            self._refuse_graph("backward pass")
         self._waits.stop()
         if self._step.number == 1:
             self._side_work.note_trained(p for _, members in update.groups() for p in members)
         if self._resumed is None:
             self._resumed = any(bool(moment.any()) for moment in update.moments())
-        self._step.learning_rate = max(self._step.learning_rate, update.learning_rate)
+        for group in update.optimizer.param_groups:
+            rate = group.get("lr")
+            kept = self._kept(rate) if isinstance(rate, torch.Tensor) else float(rate or 0)
+            self._step.learning_rates.append(kept)
 
     def after_update(self, skipped: Any) -> None:
         """`skipped` is a tensor if a fused optimizer decides that on the device."""
@@ -122,7 +145,7 @@ class Timer:
             self._side_work.end_step([])
         step.figures = [
             each.to("cpu", non_blocking=True) if isinstance(each, torch.Tensor) else each
-            for each in (sum(step.losses), step.skipped)
+            for each in (sum(step.losses), step.skipped, *step.learning_rates)
         ]
         step.ended = self._stamp()
         self._ended.append(step)
@@ -137,9 +160,13 @@ class Timer:
         self._side_work.begin_step()
         self._waits.start()
 
-    def _kept(self, loss: torch.Tensor) -> float | torch.Tensor:
-        """Copies a loss, which the script may change in place. Reading it would stall a GPU."""
-        own = local(loss.detach())
+    def _refuse_graph(self, part: str) -> NoReturn:
+        (self._scratch / "refusal").write_text(_GRAPHED_STEPS.format(part=part))
+        os._exit(70)
+
+    def _kept(self, number: torch.Tensor) -> float | torch.Tensor:
+        """Copies a number that the script may change in place. Reading it would stall a GPU."""
+        own = local(number.detach())
         return float(own) if own.is_cpu else own.sum(dtype=torch.float32).to(self._device)
 
     def _note_gradient(self, loss: Any) -> None:
@@ -222,7 +249,7 @@ class Timer:
         if self._link.rank == 0:  # it may draw for all ranks, as Accelerate's dispatcher does
             most_batches *= self._link.workers
         samples = per_pass * (step.passes or 1) if per_pass else total_samples(draws, most_batches)
-        loss, skipped = map(float, step.figures)
+        loss, skipped, *learning_rates = map(float, step.figures)
         whole = self._clock.seconds(step.began, step.ended) + step.earlier_seconds
         whole = max(0.0, whole - sum(step.off_clock))
         awaited = [each for each in step.draws if each.epoch.trains and not each.in_background]
@@ -250,7 +277,7 @@ class Timer:
             padded_tokens=sum(each.padded_tokens for each in draws),
             digest=0,
             loss=loss / self._link.workers,  # the ranks' losses are added up
-            learning_rate=step.learning_rate,
+            learning_rate=max(learning_rates, default=0.0),
             gradient_norm=math.nan,
             skipped=bool(skipped),
             gpu_reserved_bytes=torch.cuda.memory_reserved(self._device) if on_gpu else None,
