@@ -16,6 +16,9 @@ from typing import Any
 _HERE = Path(__file__).absolute().parent
 _WATCHED = ("torch", "deepspeed", "safetensors.torch", "torch._inductor.config")
 """These are listed in advance, since one of the others may be what imports torch."""
+_OLDEST_TORCH = (2, 4)
+"""Before 2.3, torch.compile removes the optimizers' hooks, by which the observer knows a step. In
+2.3 it runs the observer's module hooks on its fake tensors."""
 
 
 class _AfterImport:
@@ -50,6 +53,18 @@ class _AfterImport:
 
             spec.loader.exec_module = execute_and_call
         return spec
+
+
+def _refuse_if_too_old(torch: Any, scratch: Path) -> None:
+    """This comes before the observer is imported, which may itself fail under an old torch."""
+    if tuple(map(int, torch.__version__.split(".")[:2])) < _OLDEST_TORCH:
+        oldest = ".".join(map(str, _OLDEST_TORCH))
+        (scratch / "refusal").write_text(
+            f"{sys.executable} has torch {torch.__version__}, and bench can only follow a script's "
+            f"steps under torch {oldest} or later. Upgrade torch there, or time the script as a "
+            "`command` arm."
+        )
+        os._exit(70)
 
 
 def _start_observer(scratch: Path, finder: _AfterImport) -> None:
@@ -124,6 +139,7 @@ def _main() -> None:
             importlib.import_module("bench_commit_copy").install(Path(commit_copy), scratch)
         finder = _AfterImport()
         sys.meta_path.insert(0, finder)
+        finder.register("torch", lambda torch: _refuse_if_too_old(torch, scratch))
         for name, function in importlib.import_module("bench_publishing").AFTER_IMPORT:
             finder.register(name, function)
         if os.environ.get("BENCH_SEEDS"):

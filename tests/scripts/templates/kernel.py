@@ -26,8 +26,7 @@ def multiply(left, right, out, count, block: tl.constexpr):
 if device == "cpu":
     types = dict.fromkeys(["left", "right", "out"], "*fp32") | {"count": "i32"}
     source = triton.compiler.ASTSource(triton.jit(multiply), types, {"block": BLOCK})
-    binary = triton.compile(source, GPUTarget("cuda", 90, 32)).asm["cubin"]
-    print("compiled", binary[1:4].decode())
+    assert triton.compile(source, GPUTarget("cuda", 90, 32)).asm["cubin"].startswith(b"\x7fELF")
     triton.knobs.runtime.interpret = True
 kernel = triton.jit(multiply)
 
