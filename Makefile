@@ -1,7 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 GPU_VENV := build/gpu-venv
+# In this order, the riskiest code comes first. docs/development.md says what each part tests.
+PARTS ?= scripts packing script-timing meters install fp32 bf16 fp16 checks
 TRACKERS := build/trackers
+TRITON := build/triton
+OLDEST_TORCH := build/oldest-torch
 OLDER_HUBS := 0.20.3 0.36.2 1.2.4
 # The Pythons for which every version in requirements/pinned.txt has a wheel.
 PINNED_PYTHONS := 3.11 3.12 3.13 3.14
@@ -10,7 +14,7 @@ SQUAD ?= ../shared/data/squad
 EXAMPLE_BUDGET ?= 8m
 STACKS := tests/cluster tests/runners tests/scripts/test_causes.py
 
-.PHONY: run example test slow-workflows slow-stacks slow-rest quick thorough gpu gpu-environment setup system-packages lint pins
+.PHONY: run example test slow-workflows slow-stacks slow-rest quick thorough gpu gpu-environment gpu-install setup system-packages lint pins
 
 run: setup
 	$(BIN)/bench run --job smoke --stack horovod --stack ddp --repeat auto --budget 5m
@@ -42,10 +46,23 @@ quick: .venv/installed lint
 	$(BIN)/pytest -q -m "not slow"
 
 # Every flaw and every honest change of the test scripts, where `make test` takes a sample.
-# Then the real experiment trackers, which `make test` does not install.
-thorough: setup $(TRACKERS)/installed
-	BENCH_TEST_THOROUGH=1 $(BIN)/pytest tests/scripts/test_causes.py tests/sandbox/test_workflows.py
+# Then Triton, the oldest torch and the real experiment trackers, which `make test` does not install.
+thorough: setup $(TRITON)/installed $(OLDEST_TORCH)/installed $(TRACKERS)/installed
+	BENCH_TEST_THOROUGH=1 $(BIN)/pytest tests/scripts/test_causes.py tests/sandbox/test_workflows.py \
+		tests/scripts/test_environments.py \
+		tests/cluster/test_hosts.py::test_lightning_starts_its_own_ranks_in_a_batch_job
 	$(TRACKERS)/bin/python -m pytest tests/publishing
+
+# Only the test scripts get it on their path, so that the stacks run as they do in `make test`.
+$(TRITON)/installed:
+	$(BIN)/python -m pip install --quiet --no-compile --upgrade --target $(TRITON) triton==3.7.1
+	touch $@
+
+# The oldest torch that a script may use. It has no wheel for Python 3.13, and its test then skips.
+$(OLDEST_TORCH)/installed:
+	$(BIN)/python -m venv --clear $(OLDEST_TORCH)
+	$(OLDEST_TORCH)/bin/pip install --quiet --no-compile 'torch==2.4.0; python_version < "3.13"' setuptools
+	touch $@
 
 # The trackers' requirements clash with the pins, so they go in front of .venv's packages.
 $(TRACKERS)/installed: requirements/trackers.txt .venv/installed
@@ -64,22 +81,31 @@ gpu:
 	@if $(PYTHON) -c 'import importlib.util, sys; sys.exit(not importlib.util.find_spec("torch"))'; \
 	then $(MAKE) gpu-environment; \
 	else $(MAKE) setup && $(MAKE) gpu-environment PYTHON=$(BIN)/python; fi
+	$(MAKE) --jobs=1 --keep-going $(addprefix gpu-,$(PARTS))
+
+gpu-%:
 	BENCH_TEST_REHEARSE=$(REHEARSE) PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
-		$(GPU_VENV)/bin/python -m pytest -m gpu tests/test_gpu.py
+		$(GPU_VENV)/bin/python -m pytest -m 'gpu(part="$*")' tests/test_gpu.py
 
 # An environment that borrows PYTHON's packages and adds only those that are missing, from the
 # folder WHEELS if one is given. --system-site-packages cannot borrow from a virtual environment.
-gpu-environment: PIP := $(GPU_VENV)/bin/python -m pip install --quiet --no-build-isolation
-gpu-environment: OFFLINE := $(if $(WHEELS),PIP_NO_INDEX=1 PIP_FIND_LINKS="$(abspath $(WHEELS))")
+# It is kept for as long as it borrows the same, so that the parts can be run one at a time.
+gpu-environment gpu-install: PIP := $(GPU_VENV)/bin/python -m pip install --quiet --no-build-isolation
+gpu-environment gpu-install: OFFLINE := $(if $(WHEELS),PIP_NO_INDEX=1 PIP_FIND_LINKS="$(abspath $(WHEELS))")
+gpu-environment: BORROWED := $(PYTHON) -c 'import sys; print(*sys.path[1:], sep="\n")'
 gpu-environment:
 	@test -n "$(REHEARSE)" || $(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit( \
 		f"torch {torch.__version__} of {sys.executable} sees no CUDA GPU. Name another " \
 		"interpreter with make gpu PYTHON=PATH, or try the tests on the CPU with REHEARSE=1.")'
-	$(PYTHON) -m venv --clear --without-pip $(GPU_VENV)
-	$(PYTHON) -c 'import sys; print(*sys.path[1:], sep="\n")' \
-		> "$$(echo $(GPU_VENV)/lib/python*/site-packages)/borrowed.pth"
-	$(OFFLINE) $(PIP) 'setuptools>=70.1' pytest hypothesis
+	test "$$($(BORROWED))" = "$$(cat $(GPU_VENV)/lib/python*/site-packages/borrowed.pth 2> /dev/null)" \
+		|| $(PYTHON) -m venv --clear --without-pip $(GPU_VENV)
+	$(BORROWED) > "$$(echo $(GPU_VENV)/lib/python*/site-packages)/borrowed.pth"
+	$(OFFLINE) $(PIP) 'setuptools>=70.1' 'pytest>=8.3' hypothesis
 	$(OFFLINE) $(PIP) --editable .
+	$(PYTHON) -c 'import triton' 2> /dev/null \
+		|| $(OFFLINE) $(MAKE) $(TRITON)/installed BIN=$(GPU_VENV)/bin || echo "Going on without Triton."
+
+gpu-install:
 	$(OFFLINE) $(PIP) --editable '.[accelerate]' || echo "Going on without Accelerate and the Trainer."
 	$(OFFLINE) $(PIP) --editable '.[deepspeed]' || echo "Going on without DeepSpeed."
 	$(OFFLINE) $(GPU_VENV)/bin/bench setup horovod || echo "Going on without Horovod."
