@@ -14,9 +14,12 @@ from bench.errors import BenchError
 from bench.job_keys import Job, Measurement
 from bench.jobs.arms import JOB_PREFIX, Arm, per_host
 from bench.jobs.calendar import Calendar
+from bench.launch import runner_as_script
 from bench.launch.arm import ExperimentState, Plan, PlannedArm
 from bench.launch.environment import Environment
 from bench.launch.rank_run import RankRun
+from bench.launch.scratch import ScratchFolder
+from bench.launch.script_arm import ScriptArm
 from bench.launch.spec import Controls, LaunchSpec, most_untimed
 from bench.launch.timed_run import Monitor, TimedRun
 from bench.launch.turns import drive
@@ -116,7 +119,21 @@ class RunnerArm(PlannedArm):
             ):
                 return None
             probes.append(read_probe(folder, spec.config))
-        return probes
+        return self._with_observer(experiment, probes)
+
+    def _with_observer(self, experiment: ExperimentState, probes: list[Probe]) -> list[Probe]:
+        """Only the observer's evidence can be held against a script's."""
+        plan = experiment.plan
+        if not probes or plan.hosts > 1 or not any(isinstance(x, ScriptArm) for x in plan.arms):
+            return probes
+        spec = self.spec(plan, "watched", steps := self.job_steps(plan), 0)
+        config = replace(spec.config, job=spec.config.job | {"shows_labels": True})
+        with ScratchFolder() as folder:
+            program = runner_as_script.program(replace(spec, config=config), folder)
+            _, watched = ScriptArm(self.label, program, {"max_steps": steps}).watch(experiment)
+        if watched and watched.observed:
+            watched.observed.job_steps = steps
+        return [*probes[:-1], probes[-1].model_copy(update={"as_script": watched})]
 
     def profile(self, experiment: ExperimentState) -> None:
         folder = experiment.folder / "profiles" / write.folder_name(experiment.record, self.label)

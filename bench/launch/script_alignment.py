@@ -11,7 +11,7 @@ from pydantic import TypeAdapter
 
 from bench.analysis.probe_events import read_script_probe
 from bench.launch.script_probes import AlignedRun
-from bench.parity.obstacles import have_same_samples, places_to_replay
+from bench.parity.replaying import count_factors, have_same_samples, places_to_replay
 from bench.store.schema import Probe
 from bench.wire.observed import Observation, ObserverConfig
 from bench.worker.reaper import delete
@@ -64,15 +64,21 @@ class Alignment:
         first = TypeAdapter(Observation).validate_json(self._first.read_text())
         for place in places_to_replay(first, own):
             folder = str(Path(config.folder, f"replayed-at-{place}"))
-            run = self._afresh(replace(config, folder=folder, replays_at=place))
-            probe = self._read(run) if run.status == "completed" else None
-            seen = probe.observed if probe else None
-            if seen and seen.replayed and have_same_samples(first, seen, place == "loader"):
+            probe = self._replay(replaying := replace(config, folder=folder, replays_at=place))
+            if not (probe and probe.observed and have_same_samples(first, probe.observed, place)):
+                continue
+            if factors := count_factors(first, own, probe.observed):
+                probe = self._replay(replace(replaying, count_factors=factors))
+            if probe and (seen := probe.observed) and seen.replayed:
                 seen.replayed.own_samples = [each for step in own.steps for each in step.samples]
                 seen.repeated_share, seen.obstacles = own.repeated_share, own.obstacles
                 seen.is_packed = own.is_packed
                 return probe
         return None
+
+    def _replay(self, config: ObserverConfig) -> Probe | None:
+        run = self._afresh(config)
+        return self._read(run) if run.status == "completed" else None
 
     def _afresh(self, config: ObserverConfig) -> AlignedRun:
         delete(Path(config.folder))

@@ -94,27 +94,38 @@ class ScriptArm(PlannedArm):
         return self.limits.get("max_steps", 0)
 
     def probe(self, experiment: ExperimentState) -> list[Probe] | None:
-        probes = experiment.folder / "probes"
-        folder = probes / write.folder_name(experiment.record, self.label)
-        if (saved := folder / "probe.json").exists():
+        if (saved := self._probe_folder(experiment) / "probe.json").exists():
             return [Probe.model_validate_json(saved.read_text())]
-        (baseline := probes / BASELINE_FOLDER).mkdir(parents=True, exist_ok=True)
-        is_alone = experiment.plan.reach.is_alone
+        run, probe = self.watch(experiment)
+        if not probe:
+            return self._without_a_probe(experiment, run)
+        write.write_record(saved, probe)
+        return [probe]
+
+    def watch(self, experiment: ExperimentState) -> tuple[ProbeRun, Probe | None]:
+        """Returns the evidence of its work, with the launch that failed if there is none."""
+        folder, is_alone = self._probe_folder(experiment), experiment.plan.reach.is_alone
+        (baseline := folder.with_name(BASELINE_FOLDER)).mkdir(parents=True, exist_ok=True)
         config = ObserverConfig(
             str(folder), baseline=str(baseline), is_alone=is_alone, compares_layers=not is_alone
         )
         alignment = Alignment(baseline, partial(self._run_aligned, experiment))
         run, probe = alignment.run(config)
-        if not probe:
-            return self._without_a_probe(experiment, run)
-        if probe.observed and not BLIND_SPOTS & {*probe.observed.obstacles}:
+        if probe and probe.observed and not BLIND_SPOTS & {*probe.observed.obstacles}:
             watched = self._run_as_written(experiment, folder / "as-written")
             if watched.status != "completed" and not watched.is_out_of_time:
-                return self._without_a_probe(experiment, watched)
+                return watched, None
+            # On a GPU, fp32 and uncompiled, the aligned steps may be ten times slower.
+            pace = min(probe.step_seconds, watched.step_seconds())
+            probe = probe.model_copy(update={"step_seconds": pace})
+            assert probe.observed
             probe.observed.as_written = watched.read(baseline / "steps.jsonl", probe.observed)
-        alignment.keep()
-        write.write_record(saved, probe)
-        return [probe]
+        if probe:
+            alignment.keep()
+        return run, probe
+
+    def _probe_folder(self, experiment: ExperimentState) -> Path:
+        return experiment.folder / "probes" / write.folder_name(experiment.record, self.label)
 
     def _without_a_probe(self, experiment: ExperimentState, run: ProbeRun) -> list[Probe] | None:
         if not run.fault:

@@ -5,7 +5,10 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
+
 from bench.analysis.probe_events import read_as_written
+from bench.analysis.steps import join_ranks
 from bench.collect.nvml import Nvml
 from bench.launch.local_ranks import RankFailed
 from bench.launch.rank_group import Tick
@@ -80,6 +83,10 @@ class AsWrittenRun(ProbeRun):
     def finish(self, tick: Tick) -> None:
         self.save(tick)
         self.end("completed")
+
+    def step_seconds(self) -> float:
+        seconds = join_ranks(self.rank_events).seconds[1:]
+        return max(1e-4, float(np.median(seconds))) if len(seconds) else math.inf
 
     def read(self, first_script: Path, aligned: Observation) -> AsWritten:
         """The first script's details become `first_script`. The others' are too large to keep."""

@@ -28,7 +28,7 @@ from bench.observer.instrument import Instrument
 from bench.observer.layers import Layers
 from bench.observer.link import rank_and_workers
 from bench.observer.model import Model
-from bench.observer.patching import AfterImport, guarded
+from bench.observer.patching import AfterImport, guarded, is_capturing
 from bench.observer.rows import Rows
 from bench.observer.schedule import Schedule
 from bench.observer.sketch import rounded, sketch, thinned
@@ -106,7 +106,7 @@ class Aligned(Instrument):
 
     @guarded
     def _enter_module(self, module: Any, arguments: tuple[Any, ...]) -> None:
-        if self._drawing:  # a transform of images is a module too
+        if self._drawing or is_capturing():  # a transform of images is a module too
             return
         if not self._prepared and self.can_find_model(module):
             self.prepare()
@@ -160,6 +160,8 @@ class Aligned(Instrument):
                 step.cleared_early = True
             step.passes += 1
         factor = LOSS_FACTORS[len(steps)] if len(steps) < len(LOSS_FACTORS) else 1.0
+        if self._steps_done < len(self._config.count_factors):
+            factor *= self._config.count_factors[self._steps_done]
         if steps and step.passes > 3 * steps[-1].passes + 3:
             factor = 1.0  # the script refuses to step on so large a gradient
             self._add_obstacle("refused_step")

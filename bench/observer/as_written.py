@@ -25,7 +25,7 @@ from bench.observer.instrument import Instrument
 from bench.observer.link import rank_and_workers
 from bench.observer.model import Model, is_training
 from bench.observer.own_samples import OwnSamples
-from bench.observer.patching import AfterImport, Original, around, guarded, is_compiling
+from bench.observer.patching import AfterImport, Original, around, guarded, is_recording_a_graph
 from bench.observer.samples import INPUT
 from bench.observer.sketch import norm, rounded, sketch, tensors_in, thinned
 from bench.observer.updates import Update
@@ -56,11 +56,11 @@ class Recorder(Instrument):
         after_import("torch._inductor.config", _draw_as_eager_code_does)
 
         def enter(module: Any, arguments: Any) -> None:
-            if not is_compiling():
+            if not is_recording_a_graph():
                 self._enter_module(module, arguments)
 
         def leave(module: Any, arguments: Any, output: Any) -> None:
-            if not is_compiling():
+            if not is_recording_a_graph():
                 self._leave_module(module, output)
 
         modules.register_module_forward_pre_hook(enter)
@@ -233,6 +233,10 @@ class Recorder(Instrument):
         is_start = vars(fetcher).pop("_bench_is_new", False)
         with self._watching_stream(fetcher) if is_start else nullcontext():
             batch = original(fetcher, indices)
+        if isinstance(indices, int):  # each row is a whole batch
+            if indices < vars(fetcher).get("_bench_index", 0):
+                (self._folder / "stream-draws").touch()
+            fetcher._bench_index = indices
         worker = getattr(torch.utils.data.get_worker_info(), "id", None)
         for state in draws.drawn_from(before, draws.states(fetcher._bench_generators)):
             rank, dataset = rank_and_workers()[0], _dataset_name(fetcher.dataset)

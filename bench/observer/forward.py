@@ -15,7 +15,7 @@ from torch.nn import functional
 from bench.observer.frameworks import attention, data_parallel
 from bench.observer.given import LOSSES
 from bench.observer.model import is_in_autograd_function, is_training
-from bench.observer.patching import AfterImport, Original, around, guarded
+from bench.observer.patching import AfterImport, Original, around, guarded, is_capturing
 from bench.observer.sketch import norm, rounded
 from bench.wire.observed import Observation, ObservedStep, Settings
 from bench.worker.tensors import dtype_name, is_sharded, local
@@ -84,7 +84,7 @@ class Forward:
 
     @property
     def _counts(self) -> bool:
-        return torch.is_grad_enabled() and not self.paused
+        return torch.is_grad_enabled() and not self.paused and not is_capturing()
 
     def enter_module(self, module: Any, arguments: tuple[Any, ...]) -> None:
         if self.paused or not is_training(module):

@@ -11,7 +11,7 @@ from torch.nn import functional
 from torch.nn.modules import module as modules
 
 from bench.observer.model import Model, is_training
-from bench.observer.patching import Original, around, guarded, is_compiling
+from bench.observer.patching import Original, around, guarded, is_recording_a_graph
 from bench.observer.samples import INPUT, TARGET, Batch, replace_values
 from bench.observer.sketch import tensors_in
 from bench.wire.observed import IGNORED_LABEL
@@ -39,11 +39,11 @@ class Given:
         self.forget()
 
         def enter(module: Any, arguments: Any) -> None:
-            if not is_compiling():  # only a module's own hooks are told the named arguments
+            if not is_recording_a_graph():  # only a module's own hooks are told the named arguments
                 self._enter(module, arguments, sys._getframe(1).f_locals.get("kwargs", {}))
 
         def leave(module: Any, arguments: Any, output: Any) -> None:
-            if not is_compiling() and module is self._running:
+            if not is_recording_a_graph() and module is self._running:
                 self._leave()
 
         modules.register_module_forward_pre_hook(enter)
@@ -95,7 +95,7 @@ class Given:
             self.has_more |= is_opaque
 
     def _loss(self, original: Original, *arguments: Any, **named: Any) -> Any:
-        if not is_compiling():
+        if not is_recording_a_graph():
             self._note_target(original, arguments, named)
         return original(*arguments, **named)
 

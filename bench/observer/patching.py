@@ -17,8 +17,6 @@ Original = Callable[..., Any]
 """The function that a wrapper replaces."""
 AfterImport = Callable[[str, Callable[[Any], None]], None]
 """Takes a module's name, and a function to call with that module if the script imports it."""
-is_compiling = getattr(getattr(torch, "compiler", None), "is_compiling", lambda: False)
-"""A compiled graph must not change, so hooks do nothing while one is being traced."""
 _SCRATCH = Path(os.environ.get(SCRATCH_VARIABLE, ""))
 
 
@@ -51,6 +49,15 @@ def guarded(function: F) -> F:
             os._exit(70)
 
     return cast(F, torch._compile._disable_dynamo(functools.wraps(function)(call)))
+
+
+def is_capturing() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def is_recording_a_graph() -> bool:
+    """A compiled graph or a CUDA graph must not change, so hooks do nothing meanwhile."""
+    return torch.compiler.is_compiling() or is_capturing()
 
 
 def refuse(reason: str) -> NoReturn:

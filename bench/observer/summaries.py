@@ -21,6 +21,7 @@ from bench.wire.as_written import SampleSummary
 from bench.wire.observed import IGNORED_LABEL
 
 _MOST_VALUES = 2048
+_AFTER_THE_LABELS = "number of tokens after the last label"
 
 
 def summaries(batch: Batch) -> Iterator[SampleSummary]:
@@ -31,6 +32,8 @@ def summaries(batch: Batch) -> Iterator[SampleSummary]:
     for row in batch.rows():
         for sample in (each for each in row if not is_filler(each, row)):
             found = _of_text(sample, keys, padding) if is_text else _of_values(sample, keys)
+            if MASK not in fields and POSITIONS not in fields:  # those may be padding
+                found.figures.pop(_AFTER_THE_LABELS, None)
             for key in sample.keys() - {INPUT, POSITIONS, *keys}:
                 if not key.startswith("#") and not LABELS.search(key):
                     found.figures[f"mean of {key}"] = _mean(_values(sample[key]))
@@ -66,6 +69,7 @@ def _of_text(sample: Sample, keys: list[str], padding: int | None) -> SampleSumm
         places = [at for at, label in enumerate(labels) if label != IGNORED_LABEL]
         is_next = [labels[at] == ids[at + 1] for at in places if places[-1] > at]
         figures["share of labels that are the next token"] = _mean(is_next)
+        figures[_AFTER_THE_LABELS] = len(ids) - 1 - max(places, default=0)
         # What follows the last label may be padding that no mask marks.
         ids, labels = ids[: places[-1] + 1] if places else ids[:1], [labels[at] for at in places]
         figures["number of tokens without a label"] = len(ids) - len(places)

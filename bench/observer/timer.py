@@ -18,7 +18,7 @@ import torch
 
 from bench.observer.batches import Batches, Draw, total_samples
 from bench.observer.link import Link
-from bench.observer.patching import AfterImport, guarded
+from bench.observer.patching import AfterImport, guarded, is_capturing
 from bench.observer.side_work import SideWork
 from bench.observer.updates import Update
 from bench.observer.waits import WaitClock, has_helpers, has_streams
@@ -44,10 +44,6 @@ _GRAPHED_STEPS = (
     'torch.compile(mode="reduce-overhead") make the graphs. To time the script as it is, use a '
     "`command` arm."
 )
-
-
-def _is_capturing() -> bool:
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 @dataclass
@@ -92,7 +88,7 @@ class Timer:
         self.batches.add(draw)
 
     def before_backward(self, loss: Any) -> None:
-        if _is_capturing():
+        if is_capturing():
             self._refuse_graph("backward pass")
         step = self._step
         self._waits.stop()
@@ -105,7 +101,7 @@ class Timer:
     @guarded
     def differentiated(self, outputs: torch.Tensor) -> None:
         """Notes a call of `torch.autograd.grad`, which stands in for a missing backward pass."""
-        if _is_capturing():  # make_graphed_callables does this, and its steps stay visible
+        if is_capturing():  # make_graphed_callables does this, and its steps stay visible
             self._has_captured_gradient = True
             return
         self._note_gradient(outputs)
@@ -117,7 +113,7 @@ class Timer:
         self._waits.start()
 
     def before_update(self, update: Update) -> None:
-        if _is_capturing():
+        if is_capturing():
             self._refuse_graph("optimizer's step")
         if self._has_captured_gradient and not (self._step.passes or self._step.losses):
             self._refuse_graph("backward pass")

@@ -1,7 +1,7 @@
 """What is known of one arm's work, whatever kind of arm it is, and of two arms side by side."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -57,6 +57,13 @@ class Evidence:
     @cached_property
     def seen(self) -> Observation:
         return (self.probes[-1].observed if self.probes else None) or Observation()
+
+    @property
+    def as_script(self) -> "Evidence":
+        """What the observer saw of a runner, in place of what the runner declares."""
+        if not (watched := self.probes[-1].as_script if self.probes else None):
+            return self
+        return replace(self, probes=[watched], recipe={}, recipe_as_typed={})
 
     @property
     def as_written(self) -> AsWritten:

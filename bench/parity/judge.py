@@ -99,7 +99,7 @@ _CHECKS: Sequence[tuple[Callable[[Pair], bool], Check]] = (
 
 
 def judge(a: Evidence, b: Evidence) -> Parity:
-    pair = Pair(a, b)
+    pair = Pair(a, b) if a.recipe and b.recipe else Pair(a.as_script, b.as_script)
     if a.is_from_a_log or b.is_from_a_log:
         return Parity.of([*job.logs(pair)])
     found: list[Finding] = [*_faults_of_either(pair)]

@@ -9,8 +9,6 @@ from bench.parity.evidence import BLIND_SPOTS, UNCHOSEN_ROWS, Evidence, Pair
 from bench.parity.findings import NotChecked, doubt
 from bench.parity.in_step import have_one_start
 from bench.parity.sketches import same_values
-from bench.wire.as_written import Place
-from bench.wire.observed import Observation
 
 _REASONS = {
     "no_loader": "{} takes its batches from no DataLoader, so bench could not choose its rows",
@@ -77,43 +75,6 @@ def obstacles(pair: Pair) -> Iterator[Obstacle]:
             f"batch norm sees micro-batches of {x.micro_batch} in {pair.a.label} and of "
             f"{y.micro_batch} in {pair.b.label}, so their gradients cannot agree",
         )
-
-
-def places_to_replay(first: Observation, own: Observation) -> list[Place]:
-    """Says where to try giving a script the samples of the experiment's first, if anywhere.
-
-    Rows that are chosen by their index go through all of a script's own preparation, and so test
-    more than a replay can. So do the same samples that two scripts happen to choose.
-    """
-    obstacles = {*first.obstacles, *own.obstacles}
-    is_packed = first.has_packed_rows or own.has_packed_rows
-    lengths = {seen.rows.dataset_rows if seen.rows else None for seen in (first, own)}
-    if BLIND_SPOTS & obstacles or not (
-        UNCHOSEN_ROWS & obstacles or (is_packed and len(lengths) > 1)
-    ):
-        return []
-    steps = list(zip(first.steps, own.steps, strict=False))
-    if have_same_samples(first, own) or all(x.inputs == y.inputs for x, y in steps):
-        return []
-    fewer, more = sorted(
-        sum(len(step.samples) for step in side) for side in zip(*steps, strict=True)
-    )
-    is_one_size = (
-        more < 1.5 * fewer if is_packed else len(steps[0][0].samples) == len(steps[0][1].samples)
-    )
-    if not fewer or not is_one_size:
-        return []
-    return ["model"] if "no_loader" in obstacles else ["loader", "model"]
-
-
-def have_same_samples(first: Observation, own: Observation, and_labels: bool = False) -> bool:
-    steps = list(zip(first.steps, own.steps, strict=False))
-    return bool(steps) and all(
-        x.samples
-        and sorted(x.samples) == sorted(y.samples)
-        and (x.labels == y.labels or not and_labels)
-        for x, y in steps
-    )
 
 
 def _of(arm: Evidence) -> list[Obstacle]:

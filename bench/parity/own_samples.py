@@ -59,6 +59,21 @@ def _are_shared(samples: Iterable[tuple[Hashable, int]]) -> bool:
     return False
 
 
+def meetings(own: OwnSamples, other: OwnSamples) -> tuple[int, int]:
+    """Counts the samples that only a script itself had seen before, and those that only the other
+    had. A sample that comes again within two steps may be repeated on purpose, and is left out."""
+    lag, first, theirs = 2 * max(own.per_step, default=FEWEST), dict[int, int](), set[int]()
+    again, met = set[int](), set[int]()
+    for place, (digest, of_other) in enumerate(zip(own.inputs, other.inputs, strict=False)):
+        theirs.add(of_other)
+        if digest in theirs and digest not in first:
+            met.add(digest)
+        elif digest not in theirs and first.get(digest, place) < place - lag:
+            again.add(digest)
+        first.setdefault(digest, place)
+    return len(again), len(met)
+
+
 def repeats_its_order(own: OwnSamples) -> bool | None:
     """Whether samples that come again are followed by the same ones. None if too few do."""
     lag = own.per_step[0] if own.per_step else 1

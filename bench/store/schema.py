@@ -103,6 +103,8 @@ class Probe(Stored):
     peak_flops_per_second: float | None = None
     """The peak rate of matrix products in this precision, summed over the ranks."""
     observed: Observation | None = None
+    as_script: "Probe | None" = None
+    """A runner's probe by the observer, which it takes if it is to be compared with a script."""
     """What the probe of a script saw, beyond the figures of `steps`."""
     has_helpers: bool = False
     """Whether a script had work in the background, for which it may have to wait."""

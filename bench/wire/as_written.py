@@ -155,6 +155,6 @@ class AsWritten:
     reads: Literal["rows", "stream", "no_loader"] | None = None
     """A loader over rows that have an index, a loader over a stream, or neither."""
     stream_draws: bool = False
-    """Whether its stream has or makes a random generator, as one must that shuffles."""
+    """Whether its stream has a random generator, or its ready batches are not read in order."""
     peers_get_other_rows: bool = False
     """Whether ranks that share each layer, by tensor parallelism, were given different rows."""

@@ -42,6 +42,8 @@ class ObserverConfig:
     """Whether no other script will be held against this one, so that nothing is left there."""
     replays_at: Place | None = None
     """Set if the script is to be given the baseline's samples."""
+    count_factors: list[float] = field(default_factory=list)
+    """For each step of a replay: corrects a loss that is divided by the script's own targets."""
     keeps_autocast: bool = False
     compares_layers: bool = True
     as_written: bool = False

@@ -31,8 +31,8 @@ def gaps(pair: Pair, found: Sequence[Finding]) -> Iterator[NotChecked]:
     elif pair.a.recipe or pair.b.recipe:
         yield doubt(
             "gradients",
-            "a script and a runner can only be compared in their batch size, learning rate and "
-            "precision",
+            "the runner was not watched as a script is, which takes one experiment on one host, so "
+            "only the batch size, the learning rate and the precision were compared",
         )
     else:
         yield from (*blind_spots(pair.a), *blind_spots(pair.b))

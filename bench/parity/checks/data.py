@@ -86,7 +86,8 @@ def other_batch(pair: Pair, x: int, y: int, step: int = 1, passes: Sequence[int]
 
 def later_batches(pair: Pair, found: Sequence[Finding]) -> Iterator[Cause]:
     """Finds an epoch's remainder that one script trains on, and the other drops or carries over."""
-    if real_causes(found) or not all(seen.counts_samples for seen in (pair.x, pair.y)):
+    is_counted = all(seen.counts_samples and not seen.samples_per_pass for seen in (pair.x, pair.y))
+    if real_causes(found) or not is_counted:
         return
     # A sampler may fill an epoch's last batch with a few rows again, so that no rank lacks one.
     filling, totals = max(pair.x.data_workers, pair.y.data_workers), [0, 0]

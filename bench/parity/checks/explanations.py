@@ -134,6 +134,16 @@ class Disagreement:
                 "loss",
                 step=1,
             )
+        outputs = [sum(terms[2] for terms in step.loss_terms) for step in (self.x, self.y)]
+        has_other_outputs = all(outputs) and not math.isclose(*outputs, rel_tol=self.tolerance)
+        if self.number == 1 and pair.is_replayed and has_other_outputs:
+            return Cause(
+                "layer",
+                f"From the same weights and samples, the models of {arms} give other outputs, and "
+                f"the gradients are {apart}. With the same ranks and micro-batches in both, bench "
+                "can name the module.",
+                step=1,
+            )
         problem = (
             f"in probe step {self.number} the gradients are {apart}, most of all for {worst}, and "
             f"the loss is {self.losses[0]:.6g} against {self.losses[1]:.6g}"

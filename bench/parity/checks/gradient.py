@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from bench import units
 from bench.parity import phrases
-from bench.parity.checks import clipping, data, layer, randomness, rounding, update
+from bench.parity.checks import clipping, data, randomness, rounding, update
 from bench.parity.checks.explanations import Disagreement, inputs_differ, other_inputs
 from bench.parity.evidence import Evidence, Pair
 from bench.parity.findings import (
@@ -256,4 +256,8 @@ def _survives_the_replay(cause: Cause, pair: Pair) -> bool:
         is_weighed_by_hand = pair.x.unreduced_loss or pair.y.unreduced_loss
         return not is_weighed_by_hand and not any(each.changed_counts for each in replays)
     is_in_the_model = cause.kind in ("layer", "model", "precision") and cause.where != "loss"
-    return is_in_the_model or cause == layer.other_loss_setting(pair)
+    # A further term of the loss may use data that was not replaced, but these terms do not.
+    x, y = (sum(terms[1] for terms in seen.steps[0].loss_terms) for seen in (pair.x, pair.y))
+    has_same_labels = pair.x.steps[0].labels == pair.y.steps[0].labels
+    has_other_terms = bool(x and y) and has_same_labels and not math.isclose(x, y, rel_tol=1e-5)
+    return is_in_the_model or has_other_terms

@@ -151,31 +151,23 @@ def _other_figures(pair: Pair, x: OwnSamples, y: OwnSamples) -> Cause | None:
 
 
 def _other_pool(pair: Pair, x: OwnSamples, y: OwnSamples) -> Cause | None:
-    """A script that reads the same data meets the other's samples as often as that one does."""
+    """Scripts that read the same data meet each other's samples at least as often as their own."""
+    fix = "Check the source, the split, the sharding, and how each sample is prepared."
+    start = f"{pair.b.label} and {pair.a.label} do not train on the same data:"
     for arm, own, other in ((pair.a, x, y), (pair.b, y, x)):
-        half = len(own.inputs) // 2
-        known, later = {*own.inputs[:half]}, {*own.inputs[half:]}
-        expected = len(known & later) / len(later) if len(known & later) >= FEWEST else 0.0
-        rows = arm.seen.rows
-        is_plain = not (
-            arm.seen.random or arm.seen.is_packed or "loader" in arm.as_written.draws_in
-        )
-        if (
-            rows
-            and is_plain
-            and data.is_shuffled(rows)
-            and "sharded_rows" not in arm.seen.obstacles
-        ):
-            expected = max(expected, min(1, len(known) / data.rows_in_use(rows, arm.seen)))
-        theirs = {*other.inputs[len(other.inputs) // 2 :]}
-        if stats.binom.cdf(met := len(known & theirs), len(theirs), 0.75 * expected) < CHANCE:
-            return Cause(
-                "samples",
-                f"{pair.b.label} and {pair.a.label} do not train on the same data: about "
-                f"{expected * len(theirs):.0f} of {len(theirs):,} samples should also be among the "
-                f"first of {arm.label}, and {met} are. Check the source, the split, the sharding, "
-                "and how each sample is prepared.",
+        again, met = own_samples.meetings(own, other)
+        if stats.binom.cdf(met, again + met, 0.4) < CHANCE:
+            text = (
+                f"{arm.label} sees {again} of its own samples again, and only {met} of the other's."
             )
+            return Cause("samples", f"{start} {text} {fix}")
+        rows, seen, known, theirs = arm.seen.rows, arm.seen, {*own.inputs}, {*other.inputs}
+        is_plain = not (seen.random or seen.is_packed or "loader" in arm.as_written.draws_in)
+        if rows and is_plain and data.is_shuffled(rows) and "sharded_rows" not in seen.obstacles:
+            share, met = min(1, len(known) / data.rows_in_use(rows, seen)), len(known & theirs)
+            if stats.binom.cdf(met, len(theirs), 0.75 * share) < CHANCE:
+                text = f"{arm.label} has seen {share:.0%} of its data set, but only {met} of the "
+                return Cause("samples", f"{start} {text}other's {len(theirs):,} samples. {fix}")
     return None
 
 
@@ -257,7 +249,7 @@ def _shuffles(arm: Evidence, own: OwnSamples) -> bool | None:
     if arm.seen.rows:
         return data.is_shuffled(arm.seen.rows)
     written, repeats = arm.as_written, own_samples.repeats_its_order(own)
-    if written.reads == "stream":
+    if written.reads != "no_loader":
         return repeats is False or written.stream_draws or "loader" in written.draws_in
     if repeats is None:
         return "loop" in written.draws_in or None

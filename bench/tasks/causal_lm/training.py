@@ -22,7 +22,10 @@ class CausalLmWorkload(Examples):
         self._pad_id = facts["pad_id"]
         # A model that is compiled as a whole would be compiled again for other selections.
         whole_graph = settings["compile"] and settings["padding"] != "packed"
-        self._selects_logits = facts["selects_logits"] and IS_TRANSFORMERS_5 and not whole_graph
+        self._shows_labels = settings.get("shows_labels", False)
+        """The observer can only follow labels that reach the loss function row by row."""
+        can_select = facts["selects_logits"] and IS_TRANSFORMERS_5
+        self._selects_logits = can_select and not (whole_graph or self._shows_labels)
 
     def collate(self, indices: Integers, width: int) -> Batch:
         """Where it can, the model computes logits only at the positions that some sample scores."""
@@ -35,10 +38,13 @@ class CausalLmWorkload(Examples):
             following = following[:, inputs["logits_to_keep"]]
         samples, positions = np.nonzero(following != IGNORED)
         targets = {"sample": samples, "position": positions, "token": following[samples, positions]}
-        batch = Batch.from_numpy(inputs, targets)
+        batch = Batch.from_numpy(inputs, {"rows": following} if self._shows_labels else targets)
         return Batch(batch.inputs, batch.targets, scored_tokens=len(samples))
 
     def loss(self, outputs: Any, batch: Batch) -> torch.Tensor:
+        if self._shows_labels:
+            logits, labels = outputs.logits[:, :-1].flatten(0, 1), batch.targets["rows"].flatten()
+            return torch.nn.functional.cross_entropy(logits.float(), labels, reduction="sum")
         return _token_losses(outputs, batch).sum()
 
     def predict(self, outputs: Any, batch: Batch, indices: Integers) -> NDArray[Any]:
