@@ -27,7 +27,7 @@ for folder in "$@"; do test -w "$folder" || { echo "cannot cover $folder"; exit 
 cd "$0" && rm -r old && mkdir old && echo new > old/file && grep -q new old/file
 """
 _TRIAL_SECONDS = 60.0
-_TEMPORARY_NAMES = re.compile(r"tmp|pymp-|torch")
+_TEMPORARY_NAMES = re.compile(r"tmp|pymp-|torch|bench-[\w-]{8}$")
 """What libraries make in the temporary folder is not worth a mention."""
 _MOST_NAMES = 6
 

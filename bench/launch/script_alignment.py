@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,7 +13,7 @@ from bench.analysis.probe_events import read_script_probe
 from bench.launch.script_probes import AlignedRun
 from bench.parity.replaying import count_factors, have_same_samples, places_to_replay
 from bench.store.schema import Probe
-from bench.wire.observed import Observation, ObserverConfig
+from bench.wire.observed import Observation, ObserverConfig, Replayed
 from bench.worker.reaper import delete
 
 Launch = Callable[[ObserverConfig], AlignedRun]
@@ -69,6 +69,7 @@ class Alignment:
                 continue
             if factors := count_factors(first, own, probe.observed):
                 probe = self._replay(replace(replaying, count_factors=factors))
+                probe = probe and _with_corrected_losses(probe, factors)
             if probe and (seen := probe.observed) and seen.replayed:
                 seen.replayed.own_samples = [each for step in own.steps for each in step.samples]
                 seen.repeated_share, seen.obstacles = own.repeated_share, own.obstacles
@@ -90,3 +91,17 @@ class Alignment:
     def _read(run: AlignedRun) -> Probe:
         probe = read_script_probe(run.folder, run.script.workers)
         return probe.model_copy(update={"has_helpers": run.had_helpers})
+
+
+def _with_corrected_losses(probe: Probe, factors: Sequence[float]) -> Probe:
+    """A loss is noted as the script computed it, before any factor."""
+    seen, both = probe.observed, zip(probe.steps, factors, strict=False)
+    assert seen
+    for fresh, factor in zip(
+        (seen.stirred, seen.by_layer), factors[len(probe.steps) :], strict=False
+    ):
+        if fresh:
+            fresh.loss *= factor
+    seen.replayed = Replayed("model", changed_counts=False)
+    steps = [step.model_copy(update={"loss": step.loss * factor}) for step, factor in both]
+    return probe.model_copy(update={"steps": steps})

@@ -63,7 +63,12 @@ class Evidence:
         """What the observer saw of a runner, in place of what the runner declares."""
         if not (watched := self.probes[-1].as_script if self.probes else None):
             return self
-        return replace(self, probes=[watched], recipe={}, recipe_as_typed={})
+        settings = {k: v for k, v in self.settings.items() if not k.startswith("env.")}
+        return replace(self, probes=[watched], recipe={}, settings=settings)
+
+    @property
+    def is_a_runner(self) -> bool:
+        return bool(self.recipe_as_typed)
 
     @property
     def as_written(self) -> AsWritten:

@@ -14,6 +14,8 @@ THOROUGH = bool(os.environ.get("BENCH_TEST_THOROUGH"))
 EVERY_DAY = {
     "text": ["samples", "randomness-steps", "checkpointed-reentrant"],
     "vision": ["precision", "layer-later", "loader-workers"],
+    "stream": ["packed"],
+    "windows": ["samples-unshifted"],
 }
 EXAMPLES = {
     "plain.py": "torchrun --nproc-per-node 2",
@@ -101,12 +103,14 @@ def test_an_autocast_region_around_two_updates_serves_the_second_old_weights(tmp
 
 
 @pytest.mark.slow
-def test_rows_that_cannot_be_aligned_give_unknown_and_never_different(tmp_path):
-    no_loader = [("in loader:", "in [rows[torch.randint(40, (4,))] for _ in range(10)]:")]
-    commands = written(tmp_path, "tiny", "old"), written(tmp_path, "tiny", "new", no_loader)
-    found = check(*commands, code=3)["new"]
-    assert (found["parity"], found["causes"]) == ("unknown", [])
-    assert "new.py takes its batches from no DataLoader" in found["differences"][0]
+def test_a_loop_that_updates_its_weights_by_hand_is_refused_with_the_reason(tmp_path):
+    by_hand = [
+        ("optimizer = torch.optim.Adam(model.parameters(), 1e-2)", ""),
+        ("optimizer.step()", "[each.data.sub_(0.1 * each.grad) for each in model.parameters()]"),
+        ("optimizer.zero_grad()", "model.zero_grad()"),
+    ]
+    done = bench("check", "--script", written(tmp_path, "tiny", "old", by_hand), code=1)
+    assert "changes its weights between backward passes without a torch.optim" in done.stderr
 
 
 @pytest.mark.slow

@@ -83,7 +83,8 @@ def _without_effect_so_far(pair: Pair) -> Iterator[NotChecked]:
             yield doubt("settings", f"{text}, which has had no effect yet")
             break
     x, y = pair.a.arguments, pair.b.arguments
-    if own := [word for word in dict.fromkeys([*y, *x]) if (word in x) != (word in y)]:
+    own = [word for word in dict.fromkeys([*y, *x]) if (word in x) != (word in y)]
+    if own and not any(arm.is_a_runner for arm in pair.arms):
         yield NotChecked(
             "settings",
             f"what the commands' other options ({phrases.listed(own)}) do later, since they have "
