@@ -8,6 +8,7 @@ from __future__ import annotations
 import itertools
 import re
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -128,16 +129,17 @@ class Batch:
         if key not in sample:  # such as labels that the baseline only gives to its loss function
             is_per_token = self.is_text and own.shape == self.fields[INPUT].shape
             return torch.full([length], self._filler(key)) if is_per_token else own[0].cpu()
-        if number > 1 and self._ignores_first_labels(key):
+        if key in self._without_first_labels:
             return sample[key].index_fill(0, torch.tensor(0, device="cpu"), IGNORED_LABEL)
         return sample[key]
 
-    def _ignores_first_labels(self, key: str) -> bool:
+    @cached_property
+    def _without_first_labels(self) -> set[str]:
         """Packing must keep a sample's last token from being trained to predict the next one's."""
-        if not LABELS.search(key) or key.startswith(TARGET):
-            return False
-        firsts = [each[key][0] for each in next(self.rows())[1:] if each[key].ndim]
-        return bool(firsts) and all(each == IGNORED_LABEL for each in firsts)
+        later = [sample for row in self.rows() for sample in row[1:]]
+        keys = {key for key in self.fields if LABELS.search(key) and not key.startswith(TARGET)}
+        firsts = {key: {int(s[key].flatten()[0]) for s in later} for key in keys}
+        return {key for key, found in firsts.items() if found == {IGNORED_LABEL}}
 
     def _stacked(self, key: str, rows: list[torch.Tensor], width: int | None) -> torch.Tensor:
         if not rows[0].ndim:

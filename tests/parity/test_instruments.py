@@ -17,6 +17,8 @@ from bench.observer.averages import Averages
 from bench.observer.frameworks import transformers
 from bench.observer.layers import Layers
 from bench.observer.model import Model
+from bench.observer.parameters import Held
+from bench.observer.weight_files import draft_of
 from bench.parity.checks.text import differing_row
 from bench.parity.evidence import Evidence, Pair
 from bench.wire.observed import ByLayer, Observation, ObservedStep, Text
@@ -30,12 +32,15 @@ def attention(**sizes):
 
 @given(st.integers(1, 8), st.integers(1, 8), st.booleans())
 def test_fused_and_split_projections_get_the_same_weights(tmp_path_factory, q, kv, fused_first):
-    file = tmp_path_factory.mktemp("weights") / "weights.pt"
+    file = tmp_path_factory.mktemp("weights") / "weights"
     fused, split = attention(qkv=q + 2 * kv), attention(k=kv, v=kv, q=q)
     first, second = (fused, split) if fused_first else (split, fused)
-    weights.share(first, file, True, Observation())
-    weights.draft_of(file).rename(file)
-    assert weights.share(second, file, True, Observation()).keys() == first.keys()
+    for own in (first, second):
+        shared = weights.Weights({name: Held(p) for name, p in own.items()}, file, Observation())
+        shared.share(is_first_rank=True)
+        if shared.is_baseline:
+            draft_of(file).rename(file)
+    assert shared.named.keys() == first.keys()
     for kind in ("weight", "bias"):
         parts = [split[f"attn.{name}.{kind}"] for name in "qkv"]
         assert torch.equal(torch.cat(parts), fused[f"attn.qkv.{kind}"])
@@ -48,7 +53,7 @@ def by_layer(module, inputs, file):
     layers.end_pass(None, None)
     layers.end_step()
     if is_first:
-        weights.draft_of(file).rename(file)
+        draft_of(file).rename(file)
     return found, output
 
 

@@ -15,7 +15,7 @@ from bench.parity.findings import CauseKind
 from bench.parity.judge import judge, judge_alone
 from bench.report.parity import compared
 from tests.parity import record
-from tests.scripts.variants import FLAWS, HONEST
+from tests.scripts.variants import FLAWS, HONEST, SHARDINGS
 
 load = functools.cache(record.load)
 SAME = ("identical", "equivalent")
@@ -56,6 +56,30 @@ def test_an_honest_change_is_the_same_work_either_way_round(template, name):
     for found in (judged(template, name), judged(template, "old", baseline=name)):
         assert found.level in SAME, found.differences
         assert found.measured.probe_deviation < 1e-5
+
+
+@pytest.mark.parametrize("way", SHARDINGS)
+def test_a_sharded_model_agrees_with_one_process_unless_a_reduction_is_missing(way):
+    for found in (judged("sharded", way, "single"), judged("sharded", "single", way)):
+        assert found.level == "equivalent", found.differences
+        assert found.measured.probe_deviation < 1e-5
+    (cause,) = judged("sharded", f"{way}-unreduced", "single").causes
+    assert cause.where == "norm.weight"
+
+
+@pytest.mark.parametrize(
+    ("group", "name", "advice"),
+    [
+        ("stream", "repeated_samples-ranks", "A stream takes no sampler"),
+        ("stream", "repeated_samples-workers", "get_worker_info"),
+        ("stream", "repeated_samples-one-batch", "Make the loader's iterator once"),
+        ("windows", "repeated_samples", "add the rank to the seed"),
+        ("text", "repeated_samples", "DistributedSampler"),
+    ],
+)
+def test_repeated_rows_show_in_one_script_with_advice_that_fits_it(group, name, advice):
+    (cause, *_) = judge_alone(load(group)[name]).causes
+    assert (cause.kind, advice in cause.text) == ("repeated_samples", True), cause.text
 
 
 def test_one_token_less_is_no_rounding_error():
@@ -194,7 +218,7 @@ def test_agreeing_aligned_steps_never_overrule_losses_that_end_far_apart():
 def as_an_earlier_release_stored_it(arm):
     arm = copy.deepcopy(arm)
     seen = arm.seen
-    seen.as_written = seen.by_layer = seen.gradient_dtype = None
+    seen.replayed = seen.as_written = seen.by_layer = seen.gradient_dtype = None
     seen.settings, seen.buffers, seen.buffer_changes = {}, {}, {}
     if seen.rows:
         seen.rows.lowest, seen.rows.variants, seen.rows.draws = [], [], ""

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.commands import ROOT, bench
-from tests.scripts.variants import FLAWS, HONEST, written
+from tests.scripts.variants import FLAWS, HONEST, SHARDINGS, sharded, written
 
 THOROUGH = bool(os.environ.get("BENCH_TEST_THOROUGH"))
 EVERY_DAY = {
@@ -111,6 +111,27 @@ def test_a_loop_that_updates_its_weights_by_hand_is_refused_with_the_reason(tmp_
     ]
     done = bench("check", "--script", written(tmp_path, "tiny", "old", by_hand), code=1)
     assert "changes its weights between backward passes without a torch.optim" in done.stderr
+
+
+@pytest.mark.slow
+def test_a_sharded_model_does_the_work_of_one_process():
+    ways = SHARDINGS if THOROUGH else ["tensor"]  # an example has FSDP2
+    found = check(*map(sharded, ["single", *ways]), code=0)
+    assert [each["probe_deviation"] < 1e-5 for each in found.values()] == [True] * len(ways)
+
+
+@pytest.mark.slow
+def test_flash_attention_and_data_parallel_do_the_work_of_a_plain_script(tmp_path):
+    (kernels := tmp_path / "flash_attn").mkdir()
+    (kernels / "__init__.py").write_text("from .flash_attn_interface import flash_attn_func")
+    (kernels / "flash_attn_interface.py").write_text(
+        "import torch\n"
+        "def flash_attn_func(q, k, v, dropout_p=0.0):\n"
+        "    return torch.dropout((q @ k.mT / 8**0.5).softmax(-1), dropout_p, True) @ v\n"
+    )
+    plain, other = (written(tmp_path, "as_on_gpus", name) for name in ("plain", "other"))
+    found = check(plain, f"{other} flash replicas", code=0)["other"]
+    assert found["probe_deviation"] < 1e-5
 
 
 @pytest.mark.slow
