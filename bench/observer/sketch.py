@@ -106,8 +106,9 @@ def _sums(shard: Shard) -> torch.Tensor:
 
 def _moments(values: torch.Tensor, origin: float) -> torch.Tensor:
     sums = torch.zeros(2, dtype=torch.float64, device=values.device)
+    room = sums.new_empty(min(_BLOCK, values.numel()))
     for block in values.flatten().split(_BLOCK):
-        centred = block.double() - origin
+        centred = room[: len(block)].copy_(block).sub_(origin)
         sums += torch.stack([centred.sum(), centred @ centred])
     return sums
 
