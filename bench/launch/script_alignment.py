@@ -50,7 +50,9 @@ class Alignment:
 
     def _until_it_fits(self, config: ObserverConfig) -> tuple[AlignedRun, ObserverConfig]:
         run = self._afresh(config)
-        is_a_fault = run.fault and "out of memory" not in run.fault
+        if run.is_out_of_memory and not run.compared_layers:
+            run = self._afresh(config := replace(config, offloads_activations=True))
+        is_a_fault = run.fault and not run.is_out_of_memory
         if run.status == "failed" and run.used_autocast and not (is_a_fault or run.compared_layers):
             # Some kernels have no fp32 version, and fp32 activations may not fit.
             run = self._afresh(config := replace(config, keeps_autocast=True))

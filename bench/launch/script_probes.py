@@ -27,11 +27,18 @@ class ProbeRun(ScriptRun):
     fault: str | None = None
     """The traceback of an error in the observer itself."""
     used_autocast = compared_layers = False
+    _last_words = ""
+
+    @property
+    def is_out_of_memory(self) -> bool:
+        """On a GPU, whether in the script or in the observer."""
+        return self.status == "failed" and "out of memory" in f"{self.error} {self._last_words}"
 
     def kill(self) -> None:
         scratch = self.script.scratch
         self.script.kill()
         self.fault = None if self.cause == "disk_full" else self.script.fault
+        self._last_words = self.script.last_words()
         self.used_autocast = (scratch / "autocast").exists()
         self.compared_layers = (scratch / "layers").exists()
         super().kill()

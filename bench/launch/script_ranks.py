@@ -208,6 +208,10 @@ class ScriptRanks(LocalRanks):
         file = self.scratch / "held-back"
         return sorted(set(file.read_text().splitlines())) if file.exists() else []
 
+    def last_words(self) -> str:
+        """A launcher's own report can push a rank's error out of the lines that `ending` shows."""
+        return process.last_lines(self._log, 400) if self._log.exists() else ""
+
     def ending(self) -> str:
         return f"Its output ends as follows (see {self._log}):\n{process.last_lines(self._log, 12)}"
 

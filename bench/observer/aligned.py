@@ -13,7 +13,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,7 @@ import torch
 from bench.observer import draws, weights
 from bench.observer.batches import Epoch
 from bench.observer.feed import Feed
-from bench.observer.forward import Forward
+from bench.observer.forward import Forward, activations_on_the_host, set_tf32
 from bench.observer.frameworks import data_parallel
 from bench.observer.instrument import Instrument
 from bench.observer.layers import Layers
@@ -87,7 +87,7 @@ class Aligned(Instrument):
         if self._prepared:
             return
         seen, self._prepared = self._seen, True
-        seen.tf32 = _set_tf32(False)
+        seen.tf32 = set_tf32(False)
         self._model = Model(self.optimizers, model)
         seen.broadcasts_weights = model is not None
         if self._model.has_unmarked_shards:
@@ -270,7 +270,7 @@ class Aligned(Instrument):
                 self._weights.restore(stirs=True)
         if self._layers:
             self._forward.in_own_precision = True
-            _set_tf32(self._seen.tf32)
+            set_tf32(self._seen.tf32)
 
     def _conclude(self, epoch: Epoch | None) -> None:
         seen = self._seen
@@ -366,8 +366,14 @@ class Aligned(Instrument):
         self._feed.rank = peers.first(rank)
         return self._seen.data_rank, workers // peers.size
 
-    def _around_call(self) -> AbstractContextManager[None]:
-        return nullcontext() if self._random_state else self._feed.seeded_call(self._seed_value)
+    @contextmanager
+    def _around_call(self) -> Iterator[None]:
+        with ExitStack() as during:
+            if not self._random_state:
+                during.enter_context(self._feed.seeded_call(self._seed_value))
+            if self._config.offloads_activations:
+                during.enter_context(activations_on_the_host())
+            yield
 
     @property
     def _seed_value(self) -> int:
@@ -451,15 +457,3 @@ def _is_local(event: str, arguments: Any) -> bool:
 
 def _has_gradient(counterpart: weights.Counterpart) -> bool:
     return any(each.has_gradient() for each in counterpart.parameters)
-
-
-def _set_tf32(allowed: bool) -> bool:
-    """Returns whether the script had allowed it for matrix products."""
-    products = torch.backends.cuda.matmul
-    # Since torch 2.9 there is a second switch, after whose use `allow_tf32` cannot be read.
-    has_two_switches = hasattr(torch.backends, "fp32_precision")
-    own = products.fp32_precision == "tf32" if has_two_switches else products.allow_tf32
-    if has_two_switches and not allowed:  # convolutions inherit it, whatever `allow_tf32` says
-        torch.backends.fp32_precision = "ieee"  # type: ignore[attr-defined, unused-ignore]
-    products.allow_tf32 = torch.backends.cudnn.allow_tf32 = allowed
-    return bool(own)

@@ -1,20 +1,14 @@
 """Records each step of a script that runs as it was written. docs/parity.md has the method."""
 
-import dataclasses
-import json
 import math
-import os
 import sys
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch.nn.modules import module as modules
 from torch.utils.data import IterableDataset
-from torch.utils.data._utils import fetch
 
 from bench.observer import draws
 from bench.observer.averages import Averages
@@ -23,9 +17,10 @@ from bench.observer.forward import FirstInput, weights_by_place
 from bench.observer.given import Given
 from bench.observer.instrument import Instrument
 from bench.observer.link import rank_and_workers
+from bench.observer.loader_draws import LoaderDraws, append_line, dataset_name
 from bench.observer.model import Model, is_training
 from bench.observer.own_samples import OwnSamples
-from bench.observer.patching import AfterImport, Original, around, guarded, is_recording_a_graph
+from bench.observer.patching import AfterImport, guarded, is_recording_a_graph
 from bench.observer.samples import INPUT
 from bench.observer.sketch import norm, rounded, sketch, tensors_in, thinned
 from bench.observer.updates import Update
@@ -49,10 +44,7 @@ class Recorder(Instrument):
         self._latest_weight: torch.Tensor | None = None
         self._drawing = False
         self._draws_of_passes = 0
-        self._generators_used = draws.GeneratorsUsed(after_import)
-        around(fetch._IterableDatasetFetcher, "__init__", self._begin_stream)
-        around(fetch._MapDatasetFetcher, "fetch", self._fetch)
-        around(fetch._IterableDatasetFetcher, "fetch", self._fetch)
+        LoaderDraws(folder, after_import)
         after_import("torch._inductor.config", _draw_as_eager_code_does)
 
         def enter(module: Any, arguments: Any) -> None:
@@ -86,7 +78,8 @@ class Recorder(Instrument):
             self._source, self._states = "loop", draws.states()
             self._input, self._activations = FirstInput(), {}
             self._step.draws = self._step.draws[: self._draws_of_passes]
-            self._given.forget()
+            if not epoch.trains:  # a loop may draw its next batch before the backward pass
+                self._given.forget()
 
     @torch.no_grad()
     def before_backward(self, tensors: Any, epoch: Epoch | None) -> Any:
@@ -106,7 +99,7 @@ class Recorder(Instrument):
         if not step.passes:
             norms = [each.cpu() for each in self._activations.values()]
             step.activations = dict(zip(self._activations, map(float, norms), strict=True))
-            step.dataset = _dataset_name(epoch.dataset) if epoch else None
+            step.dataset = dataset_name(epoch.dataset) if epoch else None
             step.is_a_stream = bool(epoch) and isinstance(epoch and epoch.dataset, IterableDataset)
             step.in_eval_mode = _first_in_eval_mode(self._model)
             step.change = self._weight_change(self._model)
@@ -152,7 +145,7 @@ class Recorder(Instrument):
                 self._changed_buffers[name] = first
         dynamo = sys.modules.get("torch._dynamo.utils")
         step.compiled = bool(dynamo and dynamo.counters["stats"]["unique_graphs"])
-        _append(self._folder / f"steps-{rank_and_workers()[0]}.jsonl", step)
+        append_line(self._folder / f"steps-{rank_and_workers()[0]}.jsonl", step)
         self._step, self._number = StepDetail(), self._number + 1
         self._states, self._draws_of_passes = draws.states(), 0
 
@@ -187,7 +180,7 @@ class Recorder(Instrument):
             self._note_activation(self._callers.pop(), result)
 
     def _write_batch(self, batch: OwnBatch) -> None:
-        _append(self._folder / f"batches-{rank_and_workers()[0]}.jsonl", batch)
+        append_line(self._folder / f"batches-{rank_and_workers()[0]}.jsonl", batch)
 
     def _note_activation(self, place: str, tensor: torch.Tensor | None) -> None:
         if tensor is not None and tensor.is_floating_point() and not self._step.passes:
@@ -211,55 +204,10 @@ class Recorder(Instrument):
         norms, *projections = zip(*changes or [[0.0, 0.0, 0.0]], strict=True)
         return [rounded(each) for each in (math.hypot(*norms), *map(sum, projections))]
 
-    def _begin_stream(self, original: Original, fetcher: Any, *more: Any, **named: Any) -> None:
-        with self._watching_stream(fetcher):
-            original(fetcher, *more, **named)
-        fetcher._bench_is_new = True
-
-    @contextmanager
-    def _watching_stream(self, fetcher: Any) -> Iterator[None]:
-        """A stream that shuffles has drawn from some generator by the time of its first batch."""
-        before = self._generators_used.count, draws.states()
-        yield
-        has_drawn = before != (self._generators_used.count, draws.states())
-        if has_drawn or draws.holds_generator(fetcher.dataset_iter):
-            (self._folder / "stream-draws").touch()
-
-    def _fetch(self, original: Original, fetcher: Any, indices: Any) -> Any:
-        """This runs in a loader's workers too, so each process has a file of its own."""
-        if "_bench_generators" not in vars(fetcher):
-            fetcher._bench_generators = draws.generators_in([fetcher.dataset, fetcher.collate_fn])
-        before = draws.states(fetcher._bench_generators)
-        is_start = vars(fetcher).pop("_bench_is_new", False)
-        with self._watching_stream(fetcher) if is_start else nullcontext():
-            batch = original(fetcher, indices)
-        if isinstance(indices, int):  # each row is a whole batch
-            if indices < vars(fetcher).get("_bench_index", 0):
-                (self._folder / "stream-draws").touch()
-            fetcher._bench_index = indices
-        worker = getattr(torch.utils.data.get_worker_info(), "id", None)
-        for state in draws.drawn_from(before, draws.states(fetcher._bench_generators)):
-            rank, dataset = rank_and_workers()[0], _dataset_name(fetcher.dataset)
-            draw = Draw("loader", state, rank, worker, dataset)
-            _append(self._folder / f"draws-{os.getpid()}.jsonl", draw)
-        return batch
-
 
 def _draw_as_eager_code_does(inductor_config: Any) -> None:
     """Inductor's own generator gives other dropout masks, which would hide every other effect."""
     inductor_config.fallback_random = True
-
-
-def _append(file: Path, record: Any) -> None:
-    with file.open("a") as lines:
-        lines.write(json.dumps(vars(record), default=dataclasses.asdict) + "\n")
-
-
-def _dataset_name(dataset: Any) -> str:
-    """Tells the training data from the validation data, in every process alike."""
-    is_stream = isinstance(dataset, IterableDataset)
-    length = len(dataset) if hasattr(dataset, "__len__") and not is_stream else None
-    return f"{type(dataset).__name__} of {length}"
 
 
 def _fingerprints(inputs: torch.Tensor) -> list[int]:

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from bench.observer.parameters import any_nonzero
 from bench.observer.patching import instances
+from bench.observer.sharding.parameters import any_nonzero
 from bench.observer.sketch import rounded, thinned
 from bench.worker.tensors import is_sharded
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from bench.observer.patching import guarded, refuse
-from bench.observer.sketch import thinned
+from bench.observer.sketch import tensors_in, thinned
 
 _CHANGES = 8
 """A script may set its weights a few times before it trains, to calibrate them."""
@@ -37,8 +37,10 @@ class UpdatesByHand:
 def _a_weight_of(loss: Any) -> Any:
     nodes, known = [getattr(loss, "grad_fn", None)], set[Any]()
     for node in filter(None, nodes):
-        if type(leaf := getattr(node, "variable", None)) in (torch.Tensor, torch.nn.Parameter):
-            return leaf
+        leaf: Any = getattr(node, "variable", None)
+        if type(leaf) in (torch.Tensor, torch.nn.Parameter):
+            is_plain = any(tensors_in(leaf.detach()))
+            return leaf if is_plain else None
         following = {each for each, _ in node.next_functions} - known
         known |= following
         nodes += following

@@ -31,6 +31,8 @@ class Feed:
             self.given.replace_call = lambda call: self._replayed("model", call)
 
     def note_draw(self, epoch: Epoch, nested: Any) -> None:
+        if not epoch.trains:  # any call since the last backward pass was an evaluation's
+            self.given.forget()
         if torch.is_grad_enabled() and (batch := Batch.of(nested)):
             if self._tape:
                 self._tape.add_draw(self._counts["loader"], batch, epoch)

@@ -7,6 +7,7 @@ import functools
 import inspect
 from collections import Counter
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -189,6 +190,32 @@ class Forward:
     def _leave_autocast(self, original: Original, context: Any, *error: Any) -> Any:
         self._autocast.pop()
         return original(context, *error)
+
+
+def set_tf32(allowed: bool) -> bool:
+    """Returns whether the script had allowed it for matrix products."""
+    products = torch.backends.cuda.matmul
+    # Since torch 2.9 there is a second switch, after whose use `allow_tf32` cannot be read.
+    has_two_switches = hasattr(torch.backends, "fp32_precision")
+    own = products.fp32_precision == "tf32" if has_two_switches else products.allow_tf32
+    if has_two_switches and not allowed:  # convolutions inherit it, whatever `allow_tf32` says
+        torch.backends.fp32_precision = "ieee"  # type: ignore[attr-defined, unused-ignore]
+    products.allow_tf32 = torch.backends.cudnn.allow_tf32 = allowed
+    return bool(own)
+
+
+def activations_on_the_host() -> AbstractContextManager[None]:
+    """Uncompiled and in fp32, the activations of a script that fills its GPU no longer fit there.
+
+    torch's own `save_on_cpu` would copy the weights as well.
+    """
+
+    def pack(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.device]:
+        owner = tensor if tensor._base is None else tensor._base
+        stays = owner.is_leaf or type(tensor) is not torch.Tensor
+        return tensor.detach() if stays else tensor.detach().cpu(), tensor.device
+
+    return torch.autograd.graph.saved_tensors_hooks(pack, lambda kept: kept[0].to(kept[1]))
 
 
 def _compile(original: Original, *arguments: Any, **named: Any) -> Any:

@@ -7,7 +7,7 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from bench.observer.batches import Epoch
-from bench.observer.frameworks import dtensor
+from bench.observer.sharding import dtensor
 from bench.observer.updates import Update
 
 

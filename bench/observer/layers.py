@@ -8,7 +8,7 @@ import math
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -26,6 +26,13 @@ _MOST_VALUES = 2**28
 _SAME_INPUT = 0.01
 _MOST_FORCED = 0.25
 """Beyond this gap, modules of one name may mean other things, as after an inserted `Identity`."""
+
+
+class _Tokens(NamedTuple):
+    """The places of the tokens that both scripts have in a pass."""
+
+    own: torch.Tensor
+    theirs: torch.Tensor
 
 
 class Layers:
@@ -61,7 +68,8 @@ class Layers:
                 found.compared = sum(self._calls.values())
             else:
                 theirs = [Text(**each) for each in self._theirs.get("texts", ())]
-                found.texts = texts.first_that_differs(theirs, own)
+                is_repacked = self._tokens and len(self._tokens.own) != len(self._tokens.theirs)
+                found.texts = [] if is_repacked else texts.first_that_differs(theirs, own)
                 found.gaps, found.compared = self._gaps, self._compared
             if not (self._is_first or is_compared):
                 found.gaps, found.compared = {}, 0
@@ -71,7 +79,7 @@ class Layers:
     def end_step(self, saves: bool = True) -> None:
         self.paused = True
         if self._is_first:
-            tensors = [each for each in self._theirs.values() if isinstance(each, torch.Tensor)]
+            tensors = [v for k, v in self._theirs.items() if torch.is_tensor(v) and "kept" not in k]
             self._found.reference = sketch(tensors[-1]) if tensors else []
             self._theirs |= {"reference": self._found.reference, "is_rounded": self.is_rounded}
             if saves:
@@ -85,6 +93,8 @@ class Layers:
         self._compared = 0
         self._has_same_input: bool | None = None
         self._unpadded: torch.Tensor | None = None
+        self._tokens: _Tokens | None = None
+        """Set if the scripts have the same tokens in other layouts, as packed and padded."""
 
     def _name(self, module: torch.nn.Module) -> str | None:
         """Returns None for a wrapper, which computes nothing."""
@@ -127,8 +137,12 @@ class Layers:
         key, own = f"{self._pass} input", torch.atleast_1d(own.detach())
         if (padding := getattr(module, "padding_idx", None)) is not None and self._unpadded is None:
             self._unpadded = own != padding
+        has_mask = self._unpadded is not None and self._unpadded.shape == own.shape
+        kept = self._unpadded if has_mask else None
+        kept = (torch.ones_like(own, dtype=torch.bool) if kept is None else kept).cpu()
         if self._is_first:
             self._theirs[key], self._has_same_input = own.to("cpu", copy=True), True
+            self._theirs[f"{key} kept"] = kept if not own.is_floating_point() else None
             return
         theirs = self._theirs.get(key)
         self._has_same_input = False
@@ -137,6 +151,38 @@ class Layers:
             limit = _SAME_INPUT if own.is_floating_point() else 0
             self._has_same_input = _gap(own[:rows], theirs[:rows]) <= limit
             self._found.is_whole &= len(own) == len(theirs)
+        elif theirs is not None and own.ndim == theirs.ndim == 2 and not own.is_floating_point():
+            self._match_tokens(own.cpu(), kept, theirs, self._theirs[f"{key} kept"])
+
+    def _match_tokens(
+        self, own: torch.Tensor, kept: torch.Tensor, theirs: torch.Tensor, their_kept: Any
+    ) -> None:
+        counts = int(kept.sum()), 0 if their_kept is None else int(their_kept.sum())
+        if min(counts):
+            firsts = (
+                x & (x.flatten().cumsum(0).view_as(x) <= min(counts)) for x in (kept, their_kept)
+            )
+            tokens = _Tokens(*firsts)
+            if torch.equal(own[tokens.own].long(), theirs[tokens.theirs].long()):
+                self._tokens, self._has_same_input = tokens, True
+                self._found.is_whole &= counts[0] == counts[1]
+
+    def _shared(self, own: torch.Tensor, theirs: torch.Tensor) -> tuple[Any, torch.Tensor] | None:
+        """Returns the index of the part of `own` that the first script has too, and that part."""
+        if tokens := self._tokens:
+            if own.shape[:2] != tokens.own.shape or theirs.shape[1:] != (
+                *tokens.theirs.shape[1:],
+                *own.shape[2:],
+            ):
+                return None
+            if len(theirs) == len(tokens.theirs):
+                return tokens.own.to(own.device), theirs[tokens.theirs]
+            self._found.is_whole = False  # the first script had no room for all of its rows
+        elif theirs.shape[1:] == own.shape[1:]:
+            rows = min(len(own), len(theirs))
+            self._found.is_whole &= rows == len(own)
+            return slice(rows), theirs[:rows]
+        return None
 
     def _compare(self, place: str, own: torch.Tensor) -> torch.Tensor:
         """Returns what the script is to go on with."""
@@ -151,14 +197,17 @@ class Layers:
             self._room -= self._theirs[key].numel()
             return own
         theirs = self._theirs.get(key)
-        if theirs is None or theirs.shape[1:] != own.shape[1:]:
+        if theirs is None or not (shared := self._shared(own, theirs)):
             return own
-        rows = min(len(own), len(theirs))
-        self._found.is_whole &= rows == len(own)
-        first, second = own.detach()[:rows], theirs[:rows].to(own.device)
-        if self._unpadded is not None and self._unpadded.shape == own.shape[:2]:
+        part, theirs = shared
+        first, second = own.detach()[part], theirs.to(own.device)
+        if (
+            not self._tokens
+            and self._unpadded is not None
+            and self._unpadded.shape == own.shape[:2]
+        ):
             # Attention kernels leave anything at all in the places of padding.
-            kept = self._unpadded[:rows].to(own.device)
+            kept = self._unpadded[part].to(own.device)
             first, second = first[kept], second[kept]
         self._compared += 1
         if not (gap := _gap(first, second)):
@@ -168,7 +217,7 @@ class Layers:
         if not is_needed or gap > _MOST_FORCED or not bool(own.detach().isfinite().all()):
             return own
         forced = own.detach().clone()
-        forced[:rows] = theirs[:rows].to(own)
+        forced[part] = theirs.to(own)
         return forced + (own - own.detach())  # the values of one, and the gradient of the other
 
 

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from bench.observer.frameworks import fsdp
-from bench.observer.parameters import Held
 from bench.observer.patching import instances
+from bench.observer.sharding.parameters import Held
 from bench.wire.observed import Settings
 from bench.worker.tensors import is_sharded, local
 

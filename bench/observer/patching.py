@@ -28,7 +28,7 @@ def around(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
     def patched(*arguments: Any, **named: Any) -> Any:
         return wrapper(original, *arguments, **named)
 
-    vars(patched)["__prepare_scriptable__"] = lambda: original  # what TorchScript compiles
+    vars(patched).setdefault("__prepare_scriptable__", lambda: original)  # for TorchScript
     setattr(owner, name, patched)
 
 

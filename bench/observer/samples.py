@@ -37,7 +37,7 @@ class Batch:
     def of(cls, nested: Any, is_time_first: bool = False) -> Batch | None:
         """Tensors without a name are called #1, #2 and so on, apart from the input."""
         found = [(_ALIASES.get(key, key), each) for key, each in tensors_in(nested) if each.ndim]
-        found = [(key, each) for key, each in found if each.grad_fn is None and not each.is_meta]
+        found = [(key, each) for key, each in found if _is_data(each)]
         if not found:
             return None
         first = max(range(len(found)), key=lambda at: _likeness_to_input(*found[at]))
@@ -88,13 +88,12 @@ class Batch:
 
     def fill(self, rows: Sequence[Row], least_width: int = 0) -> None:
         """Gives the batch's own tensor objects other values, which all their users then see."""
-        own, filled = self.fields, set[int]()
+        own = self.fields
         per_token = [key for key, each in own.items() if each.shape[:2] == own[INPUT].shape[:2]]
         columns = {key: [self._joined(key, row) for row in rows] for key in own}
         width = max(least_width, 0, *(len(x) for key in per_token for x in columns[key] if x.ndim))
-        for key in (key for key in own if id(self.tensors[key]) not in filled):
-            filled.add(id(self.tensors[key]))
-            stacked = self._stacked(key, columns[key], width if key in per_token else None)
+        new = {k: self._stacked(k, columns[k], width if k in per_token else None) for k in own}
+        for key, stacked in reversed(new.items()):  # the input wins, if it is also the labels
             if self.is_time_first and key in per_token:
                 stacked = stacked.transpose(0, 1).contiguous()
             replace_values(self.tensors[key], stacked[0] if self._is_flat else stacked)
@@ -178,6 +177,11 @@ def replace_values(tensor: torch.Tensor, values: torch.Tensor) -> None:
 def is_filler(sample: Sample, row: Row) -> bool:
     """The padding at the end of a packed row has the position 0 in every place."""
     return len(row) > 1 and len(sample[INPUT]) == 1
+
+
+def _is_data(tensor: torch.Tensor) -> bool:
+    is_unusual = tensor.is_meta or tensor.is_complex() or tensor.is_quantized
+    return tensor.grad_fn is None and not is_unusual
 
 
 def _likeness_to_input(key: str, tensor: torch.Tensor) -> tuple[bool, bool, bool]:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch._C._functorch import is_functorch_wrapped_tensor
 
-from bench.observer.shards import Shard
+from bench.observer.sharding.shard import Shard
 
 Whole = torch.Tensor | Sequence[Shard]
 """A tensor, or this rank's shards of one. Then all ranks must measure it together."""

@@ -108,7 +108,7 @@ def _labels(sample: Sample, keys: list[str]) -> list[float]:
 
 def _sampled(tensor: torch.Tensor) -> torch.Tensor:
     flat = tensor.flatten()
-    return flat[:: len(flat) // _MOST_VALUES + 1].real.float().nan_to_num(0, 0, 0)
+    return flat[:: len(flat) // _MOST_VALUES + 1].float().nan_to_num(0, 0, 0)
 
 
 def _values(tensor: torch.Tensor) -> list[float]:

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from bench.observer.parameters import Held
-from bench.observer.shards import Shard
+from bench.observer.sharding.parameters import Held
+from bench.observer.sharding.shard import Shard
 from bench.observer.sketch import rounded
 from bench.worker.tensors import local
 

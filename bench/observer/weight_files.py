@@ -15,7 +15,7 @@ from typing import NamedTuple
 import torch
 
 from bench.observer.patching import refuse
-from bench.observer.shards import Shard
+from bench.observer.sharding.shard import Shard
 
 _BLOCK = 2**22
 _SPARE_BYTES = 2**28

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import torch
 
-from bench.observer.parameters import Held
-from bench.observer.shards import Shard
+from bench.observer.sharding.parameters import Held
+from bench.observer.sharding.shard import Shard
 from bench.observer.sketch import statistics, thinned
 from bench.observer.weight_files import Stored, WeightFiles, draft_of
 from bench.wire.observed import Observation, Parameter

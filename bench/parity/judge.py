@@ -130,5 +130,7 @@ def _faults_of_either(pair: Pair) -> Iterator[Cause]:
     first, second = _faults(pair.a), _faults(pair.b)
     for own, other in ((second, first), (first, second)):
         for check, cause in own.items():
+            if cause.harmless and check in other:
+                continue  # it may be meant, and is only a fault where one script alone has it
             is_excused = check in other and not (cause.is_fatal or cause.only_explains)
-            yield replace(cause, harmless=cause.harmless or (is_excused and pair.shows_parameters))
+            yield replace(cause, harmless=is_excused and pair.shows_parameters)

@@ -44,6 +44,7 @@ class ObserverConfig:
     """Set if the script is to be given the baseline's samples."""
     count_factors: list[float] = field(default_factory=list)
     """For each step of a replay: corrects a loss that is divided by the script's own targets."""
+    offloads_activations: bool = False
     keeps_autocast: bool = False
     compares_layers: bool = True
     as_written: bool = False

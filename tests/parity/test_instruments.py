@@ -17,7 +17,7 @@ from bench.observer.averages import Averages
 from bench.observer.frameworks import transformers
 from bench.observer.layers import Layers
 from bench.observer.model import Model
-from bench.observer.parameters import Held
+from bench.observer.sharding.parameters import Held
 from bench.observer.weight_files import draft_of
 from bench.parity.checks.text import differing_row
 from bench.parity.evidence import Evidence, Pair
@@ -68,6 +68,16 @@ def test_a_gap_is_blamed_on_its_own_module_and_goes_no_further(tmp_path):
     assert torch.equal(output, expected)
     output.sum().backward()
     assert second[0].weight.grad.any()
+
+
+def test_padded_rows_are_compared_with_the_same_tokens_packed(tmp_path):
+    first = nn.Sequential(nn.Embedding(9, 8, padding_idx=0), nn.LeakyReLU(0.1), nn.Linear(8, 8))
+    second, padded = copy.deepcopy(first), torch.tensor([[1, 2, 0], [3, 4, 5]])
+    second[1].negative_slope = 0.12
+    _, expected = by_layer(first, padded, tmp_path / "layers.pt")
+    found, output = by_layer(second, padded[padded > 0][None], tmp_path / "layers.pt")
+    assert ([*found.gaps][:1], found.is_whole) == (["1"], True)
+    assert torch.equal(output[0], expected[padded > 0])
 
 
 def test_a_checkpointed_block_can_be_recomputed_after_its_outputs_were_replaced(tmp_path):

@@ -3,13 +3,13 @@
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn.utils.rnn import pad_sequence
 
 from bench.observer.replay import Replay, Tape
 from bench.observer.samples import Batch
-from bench.observer.summaries import summaries
+from bench.observer.summaries import form_of, summaries
 from bench.parity import own_samples
 from bench.wire.as_written import OwnBatch, SampleSummary
 
@@ -115,3 +115,24 @@ def test_ranks_that_draw_with_replacement_do_not_share_their_rows(seed, rows):
 def test_ranks_that_each_shuffle_the_whole_stream_share_their_rows():
     ranks = [np.random.default_rng(seed).permutation(1000)[:256] for seed in (0, 1)]
     assert own_samples.joined(batches(*ranks), "model").repeated_by == "ranks"
+
+
+TENSORS = st.builds(
+    lambda shape, dtype, highest: torch.randint(highest + 1, shape).to(dtype),
+    st.lists(st.integers(1, 3), max_size=4),
+    st.sampled_from([torch.int64, torch.uint8, torch.bool, torch.bfloat16, torch.complex64]),
+    st.integers(0, 3),
+)
+KEYS = ["input_ids", "attention_mask", "position_ids", "labels", "cu_seq_lens_q", "pixels"]
+
+
+@settings(max_examples=1500)
+@given(
+    st.dictionaries(st.sampled_from(KEYS), TENSORS) | st.lists(TENSORS, max_size=3), st.booleans()
+)
+def test_any_batch_can_be_summed_up(nested, is_time_first):
+    """Every script's batches come here, whatever they hold."""
+    if batch := Batch.of(nested, is_time_first):
+        found = list(summaries(batch.copy()))
+        assert all(np.isfinite([*each.figures.values()]).all() for each in found)
+        assert form_of(batch).endswith("labels")

@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bench.observer import weight_files
-from bench.observer.aligned import _set_tf32
-from bench.observer.frameworks.dtensor import Peers
-from bench.observer.shards import Shard
+from bench.observer.forward import set_tf32
+from bench.observer.sharding.dtensor import Peers
+from bench.observer.sharding.shard import Shard
 from bench.observer.sketch import sketch, statistics, thinned
 from bench.observer.updates import Update
 from bench.observer.weight_files import Stored, WeightFiles
@@ -79,7 +79,7 @@ def test_tf32_is_recorded_and_switched_off_however_the_script_switched_it_on():
     backends = torch.backends
     backends.fp32_precision = "tf32"  # as the Trainer does
     try:
-        assert _set_tf32(False)
+        assert set_tf32(False)
         each = backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn
         assert {backend.fp32_precision for backend in each} == {"ieee"}
     finally:

@@ -121,7 +121,7 @@ def test_a_sharded_model_does_the_work_of_one_process():
 
 
 @pytest.mark.slow
-def test_flash_attention_and_data_parallel_do_the_work_of_a_plain_script(tmp_path):
+def test_flash_attention_and_data_parallel_do_the_work_of_a_script_that_fills_its_gpu(tmp_path):
     (kernels := tmp_path / "flash_attn").mkdir()
     (kernels / "__init__.py").write_text("from .flash_attn_interface import flash_attn_func")
     (kernels / "flash_attn_interface.py").write_text(
@@ -130,7 +130,7 @@ def test_flash_attention_and_data_parallel_do_the_work_of_a_plain_script(tmp_pat
         "    return torch.dropout((q @ k.mT / 8**0.5).softmax(-1), dropout_p, True) @ v\n"
     )
     plain, other = (written(tmp_path, "as_on_gpus", name) for name in ("plain", "other"))
-    found = check(plain, f"{other} flash replicas", code=0)["other"]
+    found = check(f"{plain} full", f"{other} flash replicas", code=0)["other"]
     assert found["probe_deviation"] < 1e-5
 
 

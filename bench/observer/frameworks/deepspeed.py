@@ -5,10 +5,10 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from bench.observer.frameworks import zero
-from bench.observer.parameters import Held, shard_of
 from bench.observer.patching import Original, around, guarded
-from bench.observer.shards import Shard
+from bench.observer.sharding import zero
+from bench.observer.sharding.parameters import Held, shard_of
+from bench.observer.sharding.shard import Shard
 from bench.observer.updates import Update
 
 

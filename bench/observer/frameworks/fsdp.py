@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from bench.observer.parameters import Held, any_nonzero
-from bench.observer.shards import Shard
+from bench.observer.sharding.parameters import Held, any_nonzero
+from bench.observer.sharding.shard import Shard
 
 
 class Flattened(Held):

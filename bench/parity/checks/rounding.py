@@ -53,7 +53,7 @@ def own_precision(pair: Pair) -> Iterator[Finding]:
         yield doubt(
             "layers",
             f"in 16 bits the gradients are {phrases.apart(apart)}, and only comparing each layer "
-            "could tell rounding from a fault, which takes the same micro-batches and padding",
+            "could tell rounding from a fault, which takes the same micro-batches",
         )
     else:
         yield Measured(own_precision_deviation=apart)

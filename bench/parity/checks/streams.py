@@ -41,7 +41,11 @@ def one_batch(arm: Evidence) -> Cause | None:
     steps, rows = arm.as_written.steps, arm.seen.rows
     if len(steps) < 6 or not steps[0].inputs or any(step.new_rows for step in steps[1:]):
         return None
-    if steps[0].new_rows < 2 or (rows and rows.dataset_rows <= steps[0].rows):
+    if (
+        not arm.as_written.reads
+        or steps[0].new_rows < 2
+        or (rows and rows.dataset_rows <= steps[0].rows)
+    ):
         return None
     has_loader = arm.as_written.reads in ("rows", "stream")
     fix = "Check that the position in the data advances, unless that is all of it."

@@ -1,10 +1,12 @@
-"""Attention with dropout. Its arguments swap in stand-ins for two things that need a GPU.
+"""Attention with dropout. Its arguments swap in stand-ins for things that need a GPU.
 
 `flash` imports a `flash_attn` package that the test has written. `replicas` runs nn.DataParallel
-with copies that stay on the CPU.
+with copies that stay on the CPU. `full` runs out of memory unless the model is compiled or its
+activations are offloaded.
 """
 
 import importlib
+import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -19,6 +21,9 @@ class Model(nn.Module):
         self.embed, self.drop, self.head = nn.Embedding(20, 24), nn.Dropout(0.2), nn.Linear(8, 20)
 
     def forward(self, ids):
+        is_uncompiled = "full" in sys.argv and os.environ.get("TORCH_COMPILE_DISABLE")
+        if is_uncompiled and not torch._C._autograd._top_saved_tensors_default_hooks(False):
+            raise torch.OutOfMemoryError("CUDA out of memory.")
         parts = self.drop(self.embed(ids)).chunk(3, -1)
         if "flash" in sys.argv:
             return self.head(importlib.import_module("flash_attn").flash_attn_func(*parts, 0.1))

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 
 from bench.observer.patching import instances
-from bench.observer.shards import Shard
+from bench.observer.sharding.shard import Shard
 from bench.worker.tensors import gathered, is_sharded, local
 
 _SPLITS_THE_BATCH = re.compile(r"dp|data|batch|^ep$|expert")

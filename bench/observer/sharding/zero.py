@@ -5,7 +5,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from bench.observer.shards import Shard
+from bench.observer.sharding.shard import Shard
 
 
 def is_partitioned(parameter: Any) -> bool:

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from bench.observer.frameworks import dtensor, zero
-from bench.observer.shards import Shard
+from bench.observer.sharding import dtensor, zero
+from bench.observer.sharding.shard import Shard
 from bench.worker.tensors import is_sharded, local
 
 
