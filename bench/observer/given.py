@@ -73,7 +73,7 @@ class Given:
     def _enter(self, module: Any, arguments: Any, named: dict[str, Any]) -> None:
         if self.paused or not self.model or module not in self.model.names:
             return
-        if not self._running and is_training(module):
+        if self._running is None and is_training(module):
             self._running = module
             self._in_call.enter_context(self.around_call())
             self._note_call(Batch.of((arguments, named), self.is_time_first), named)
@@ -122,7 +122,7 @@ class Given:
         assert self._batch
         assert self._replayed
         own = {key for key in self._batch.fields if not key.startswith(TARGET)}
-        return bool(self._running) and own <= self._replayed.tensors.keys()
+        return self._running is not None and own <= self._replayed.tensors.keys()
 
 
 def _by_row(target: torch.Tensor, batch: Batch) -> torch.Tensor | None:
