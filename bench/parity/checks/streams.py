@@ -22,6 +22,8 @@ _SAME_STEP = 0.03
 _UNSURE_STEP = 0.15
 """The shares by which the mean number of samples in a step may differ, if packing varies it."""
 _FEWEST_UNPAIRED = 48
+_FAIR = 0.47
+"""A half, less a little for the remainder of an epoch that only one script drops."""
 
 
 def shared_by_workers(arm: Evidence) -> Cause | None:
@@ -160,7 +162,7 @@ def _other_pool(pair: Pair, x: OwnSamples, y: OwnSamples) -> Cause | None:
     start = f"{pair.b.label} and {pair.a.label} do not train on the same data:"
     for arm, own, other in ((pair.a, x, y), (pair.b, y, x)):
         again, met = own_samples.meetings(own, other)
-        if stats.binom.cdf(met, again + met, 0.4) < CHANCE:
+        if stats.binom.cdf(met, again + met, _FAIR) < CHANCE:
             text = (
                 f"{arm.label} sees {again} of its own samples again, and only {met} of the other's."
             )
