@@ -1,5 +1,6 @@
-"""Sums each sample up in two digests and a few figures, from which it cannot be read back."""
+"""Sums each sample up in three digests and a few figures, from which it cannot be read back."""
 
+import functools
 import math
 import zlib
 from collections.abc import Iterator
@@ -17,10 +18,11 @@ from bench.observer.samples import (
     is_filler,
     padding_token,
 )
-from bench.wire.as_written import SampleSummary
+from bench.wire.as_written import PATTERN, SampleSummary
 from bench.wire.observed import IGNORED_LABEL
 
 _MOST_VALUES = 2048
+_MOST_CHANNELS = 4
 _AFTER_THE_LABELS = "number of tokens after the last label"
 
 
@@ -80,26 +82,45 @@ def _of_text(sample: Sample, keys: list[str], padding: int | None) -> SampleSumm
     figures |= {"first token": _scrambled(ids[0]), "last token": _scrambled(ids[-1])}
     if POSITIONS in sample:
         figures["first position"] = float(sample[POSITIONS].flatten()[0])
-    return _with_labels(_digest(ids), labels, figures)
+    return _with_labels(_digest(ids), _digest(sorted(ids)), labels, figures)
 
 
 def _of_values(sample: Sample, keys: list[str]) -> SampleSummary:
-    values = _sampled(sample[INPUT]).double()
-    weights = (torch.arange(1, len(values) + 1, device="cpu").double().square() * 0.7).cos()
-    mean, length = float(values.mean()), float(values.norm())
-    direction = float(values @ weights) / (length or 1)
-    spread = math.sqrt(max(0.0, length**2 / len(values) - mean**2))
-    figures = {"size": sample[INPUT].numel(), "mean": mean, "standard deviation": spread}
-    figures["pattern"] = direction
-    digest = _digest([_coarse(length), round(direction, 3) + 0.0])
-    return _with_labels(digest, _labels(sample, keys), figures)
+    whole = sample[INPUT].double().nan_to_num(0, 0, 0)
+    flat = whole.flatten()
+    mean, spread, length = float(flat.mean()), float(flat.std(correction=0)), float(flat.norm())
+    centred = (whole - mean) / (spread or 1)
+    figures = {"size": len(flat), "mean": mean, "standard deviation": spread}
+    if whole.ndim and whole.shape[-1] > 1:
+        figures["difference between neighbours"] = float(centred.diff().abs().mean())
+    if whole.ndim == 3 and len(whole) <= _MOST_CHANNELS:
+        means = centred.flatten(1).mean(1).tolist()
+        figures |= {f"relative mean of channel {n}": each for n, each in enumerate(means)}
+    some = _sampled(flat).double()
+    patterns = (some @ _patterns()[: len(some)] / (float(some.norm()) or 1)).tolist()
+    figures |= {f"{PATTERN} {number}": each for number, each in enumerate(patterns)}
+    for target in (sample[key].double() for key in keys[:1] if sample[key].shape == whole.shape):
+        likeness = torch.cosine_similarity(flat, target.flatten(), dim=0)
+        figures["cosine between the input and its labels"] = float(likeness)
+    # Rounding may move one of these over a boundary, so there are as few as will tell rows apart.
+    values = [_coarse(length), round(mean / (spread or 1), 3) + 0.0, _coarse(float(flat.max()))]
+    digest = _digest([_coarse(length), *(round(each, 3) + 0.0 for each in patterns[:2])])
+    return _with_labels(digest, _digest(values), _labels(sample, keys), figures)
 
 
-def _with_labels(digest: int, labels: list[float], figures: dict[str, float]) -> SampleSummary:
+@functools.cache
+def _patterns() -> torch.Tensor:
+    generator = torch.Generator("cpu").manual_seed(0)
+    return torch.randn(_MOST_VALUES, 4, generator=generator, dtype=torch.float64, device="cpu")
+
+
+def _with_labels(
+    inputs: int, values: int, labels: list[float], figures: dict[str, float]
+) -> SampleSummary:
     figures |= {"number of labels": len(labels), "mean label": _mean(labels)}
     is_exact = all(map(math.isfinite, labels)) and all(each == int(each) for each in labels)
     essence = [*map(int, labels)] if is_exact else [_coarse(math.hypot(*labels))]
-    return SampleSummary(digest, _digest(essence), figures)
+    return SampleSummary(inputs, _digest(essence), values, figures)
 
 
 def _labels(sample: Sample, keys: list[str]) -> list[float]:

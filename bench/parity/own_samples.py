@@ -14,7 +14,6 @@ from bench.wire.as_written import KEPT_SAMPLES, OwnBatch, OwnSamples, Place
 CHANCE = 1e-6
 """A test names a difference only if honest scripts would show it less often than this."""
 FEWEST = 16
-_KEPT_FIGURES = 384
 
 
 def joined(ranks: Sequence[Sequence[OwnBatch]], place: Place) -> OwnSamples | None:
@@ -38,7 +37,8 @@ def joined(ranks: Sequence[Sequence[OwnBatch]], place: Place) -> OwnSamples | No
         batches[0][1].form,
         [each.inputs for each in samples],
         [each.labels for each in samples],
-        {name: [each.figures[name] for each in samples[:_KEPT_FIGURES]] for name in names},
+        [each.values for each in samples],
+        {name: " ".join(f"{each.figures[name]:g}" for each in samples) for name in names},
         list(per_step.values()) if place == "model" else [],
         repeated_by,
     )

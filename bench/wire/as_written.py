@@ -11,6 +11,8 @@ Source = Literal["loader", "loop", "model", "backward"]
 Place = Literal["loader", "model"]
 """Where a batch is looked at or replaced: as a loader hands it out, or as the model is called."""
 KEPT_SAMPLES = 1024
+PATTERN = "pattern"
+"""Begins the name of each figure of a sample that is a random projection of its values."""
 BETWEEN = " before "
 """Joins a module to the next part that it calls, to name what it computes between its parts."""
 
@@ -30,6 +32,8 @@ class SampleSummary:
     inputs: int
     """A digest that neither padding nor packing changes, like that of the `labels`."""
     labels: int
+    values: int
+    """A digest of the inputs that the order of their values does not change."""
     figures: dict[str, float]
 
 
@@ -52,8 +56,9 @@ class OwnSamples:
     form: str
     inputs: list[int]
     labels: list[int]
-    figures: dict[str, list[float]]
-    """These are kept of fewer samples."""
+    values: list[int]
+    figures: dict[str, str]
+    """Each figure of all samples, between spaces. A list would take a line for each on disk."""
     per_step: list[int]
     repeated_by: Literal["ranks", "workers"] | None = None
 

@@ -101,7 +101,7 @@ def test_truncated_shifted_or_blank_figures_differ(change):
 
 def batches(*ranks):
     def batch(step, digests):
-        return OwnBatch("model", "", [SampleSummary(int(n), 0, {}) for n in digests], step)
+        return OwnBatch("model", "", [SampleSummary(int(n), 0, 0, {}) for n in digests], step)
 
     return [[batch(*each) for each in enumerate(np.reshape(own, (-1, 8)))] for own in ranks]
 

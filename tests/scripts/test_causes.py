@@ -16,6 +16,7 @@ EVERY_DAY = {
     "vision": ["precision", "layer-later", "loader-workers"],
     "stream": ["packed"],
     "windows": ["samples-unshifted"],
+    "images": [],
 }
 EXAMPLES = {
     "plain.py": "torchrun --nproc-per-node 2",
@@ -51,7 +52,9 @@ def checked(tmp_path_factory):
         folder, changes = tmp_path_factory.mktemp(template), FLAWS[template] | HONEST[template]
         names = [name for own, name in cases(FLAWS) + cases(HONEST) if own == template]
         commands = [written(folder, template, name, changes[name]) for name in names]
-        found[template] = check(written(folder, template, "old"), *commands, code=1)
+        code = int(any(name in FLAWS[template] for name in names))
+        if commands:
+            found[template] = check(written(folder, template, "old"), *commands, code=code)
     return found
 
 

@@ -173,6 +173,10 @@ FLAWS["stream"] = {
         ("next(batches)", "next(iter(batches))"),
     ],
     "samples-truncated": [_RESHUFFLED, ("append(document)", "append(document[:20])")],
+    "samples-longest": [
+        _RESHUFFLED,
+        ("append(document)", "append(document.flip(0) if len(document) == 23 else document)"),
+    ],
     "samples-labels": [_RESHUFFLED, ("ids == 0, -100", "ids < 5, -100")],
     "samples-across-borders": [_RESHUFFLED, _PACKED, ("places == 0, -100", "places < 0, -100")],
     "global_batch": [_RESHUFFLED, ("= 1, 16, 1", "= 2, 16, 1")],
@@ -195,11 +199,30 @@ FLAWS["windows"] = {
     "repeated_samples": [_TWO_RANKS, ("1 + rank", "1")],
     "samples-half": [("len(text) - 20", "len(text) // 4")],
     "samples-unshifted": [_TWO_RANKS, ("places + 1", "places")],
+    "repeated_samples-micro-batches": [
+        ("= 1, 16, 1", "= 1, 8, 2"),
+        ("        for _ in range(ACCUMULATION):\n            places", "        places"),
+        (
+            "            ids, following",
+            "        for _ in range(ACCUMULATION):\n            ids, following",
+        ),
+    ],
     "global_batch": [("= 1, 16, 1", "= 2, 16, 1")],
     "layer": [_TWO_RANKS, (".tanh()", ".relu()")],
     "loss_scale": [_TWO_RANKS, ("loss / ACCUMULATION", "loss")],
 }
 HONEST["windows"] = {"twin": [], "two-ranks": [_TWO_RANKS], "seed": [("1 + rank", "5")]}
+HONEST["windows"]["batch-first"] = [
+    ("LSTM(8, 8)", "LSTM(8, 8, batch_first=True)"),
+    ("text[places], text[places + 1]", "text[places.T], text[places.T + 1]"),
+]
+FLAWS["images"] = {
+    "samples-channels": [("images = images", "images = images.flip(1)")],
+    "samples-axes": [("images = images", "images = images.mT.contiguous()")],
+    "samples-scale": [("/ 255", "/ 200")],
+    "samples-labels": [("labels[rows]", "labels[rows.roll(1)]")],
+}
+HONEST["images"] = {"twin": [], "seed": [("manual_seed(1)", "manual_seed(2)")]}
 
 _AVERAGE = [
     (WRAP, f"average = make_model(); average.load_state_dict(plain.state_dict()); {WRAP}"),

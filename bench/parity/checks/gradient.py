@@ -173,6 +173,8 @@ def _with_stirred_weights(pair: Pair) -> Cause | None:
 def _other_values(pair: Pair) -> Cause | None:
     """A normalisation layer can hide inputs of another scale from the gradient."""
     steps = [*zip(pair.x.steps, pair.y.steps, strict=False)]
+    if pair.is_replayed:  # its inputs can only differ in their layout
+        return None
     if pair.exact and all(x.inputs[0] == y.inputs[0] and inputs_differ(x, y) for x, y in steps):
         return other_inputs(pair, 0, 0)
     return None

@@ -16,7 +16,7 @@ from bench.parity.checks import data
 from bench.parity.evidence import Evidence, Pair
 from bench.parity.findings import Cause, Finding, NotChecked, doubt, real_causes
 from bench.parity.own_samples import CHANCE, FEWEST
-from bench.wire.as_written import OwnSamples
+from bench.wire.as_written import PATTERN, OwnSamples
 
 _SAME_STEP = 0.03
 _UNSURE_STEP = 0.15
@@ -102,9 +102,16 @@ def own_data(pair: Pair, found: Sequence[Finding]) -> Iterator[Finding]:
     if _shares_by_step(x, y) == 1:
         return
     # Where the gradients are in doubt, the scripts may make their samples as they go.
-    causes = () if is_in_doubt else (_other_pool(pair, x, y), _left_out(pair, x, y))
+    causes = (
+        ()
+        if is_in_doubt
+        else (_other_long_ones(pair, x, y), _other_pool(pair, x, y), _left_out(pair, x, y))
+    )
     if cause := next(filter(None, causes), None):
         yield cause
+        return
+    if finding := _rearranged(pair, x, y):
+        yield finding
         return
     yield from _order(pair, x, y)
     count, common = min(len(x.inputs), len(y.inputs)), len({*x.inputs} & {*y.inputs})
@@ -128,8 +135,8 @@ def _other_labels(pair: Pair, x: OwnSamples, y: OwnSamples) -> Cause | None:
             labels[inputs].add(digest)
     common = first.keys() & second.keys()
     other = sum(first[each] != second[each] for each in common)
-    is_ambiguous = any(len(each) > 1 for each in (*first.values(), *second.values()))
-    if is_ambiguous or other < max(FEWEST / 2, len(common) / 20):
+    ambiguous = min(sum(len(each) > 1 for each in labels.values()) for labels in (first, second))
+    if other < max(FEWEST / 2, len(common) / 20, 10 * ambiguous):
         return None
     return Cause(
         "samples",
@@ -142,16 +149,18 @@ def _other_labels(pair: Pair, x: OwnSamples, y: OwnSamples) -> Cause | None:
 def _other_figures(pair: Pair, x: OwnSamples, y: OwnSamples) -> Cause | None:
     step = max([*x.per_step[:1], *y.per_step[:1], 1])
     for name in (name for name in x.figures if name in y.figures):
-        count = min(len(x.figures[name]), len(y.figures[name]))
-        first, second = x.figures[name][:count], y.figures[name][:count]
+        count = min(len(x.inputs), len(y.inputs))
+        first, second = ([*map(float, own.figures[name].split()[:count])] for own in (x, y))
         if own_samples.differ(first, second, step):
             how = f"is {_range(second)} in {pair.b.label}, and {_range(first)} in {pair.a.label}"
-            if name in ("first token", "last token", "pattern"):
+            if name in ("first token", "last token") or name.startswith(PATTERN):
                 how = f"is of another kind in {pair.b.label} than in {pair.a.label}"
             hint = "the source, any filter or sorting, and how it is tokenized, cut or normalised"
-            if "label" in name:
+            if name == "length":
+                hint = "the truncation, the tokenizer, any filter, and that padding has no labels"
+            elif "label" in name:
                 hint = "how the labels are made, shifted and masked, and whether the data is sorted"
-            text = f"Over their own first {count} samples, the {name} {how}. Check {hint}."
+            text = f"Over their own first {count:,} samples, the {name} {how}. Check {hint}."
             return Cause("samples", text, "labels" if "label" in name else None)
     return None
 
@@ -175,6 +184,37 @@ def _other_pool(pair: Pair, x: OwnSamples, y: OwnSamples) -> Cause | None:
                 text = f"{arm.label} has seen {share:.0%} of its data set, but only {met} of the "
                 return Cause("samples", f"{start} {text}other's {len(theirs):,} samples. {fix}")
     return None
+
+
+def _other_long_ones(pair: Pair, x: OwnSamples, y: OwnSamples) -> Cause | None:
+    """Whether both scripts have met a sample yet cannot depend on its length."""
+    for own, other in ((x, y), (y, x)) if "length" in x.figures and "length" in y.figures else ():
+        lengths = dict(zip(own.inputs, map(float, own.figures["length"].split()), strict=True))
+        longest, met = max(lengths.values()), lengths.keys() & {*other.inputs}
+        long = {digest for digest, length in lengths.items() if length == longest}
+        chance = stats.hypergeom.cdf(len(met & long), len(lengths), len(met), len(long))
+        if len(met & long) <= len(long) * len(met) / len(lengths) / 10 and chance < CHANCE:
+            return Cause(
+                "samples",
+                f"{pair.b.label} and {pair.a.label} have {len(met):,} samples in common, but only "
+                f"{len(met & long)} of the {len(long):,} longest. Check how long samples are cut, "
+                "and at which end.",
+            )
+    return None
+
+
+def _rearranged(pair: Pair, x: OwnSamples, y: OwnSamples) -> Finding | None:
+    """Finds samples that have the same values in another order, as with swapped channels."""
+    alike, same = len({*x.values} & {*y.values}), len({*x.inputs} & {*y.inputs})
+    # Few values, such as the pixels of small black and white images, are often alike by chance.
+    by_chance = sum(len({*own.inputs}) - len({*own.values}) for own in (x, y))
+    if alike < FEWEST + 10 * same + 3 * max(0, by_chance):
+        return None
+    arms = f"{pair.b.label} and {pair.a.label}"
+    text = f"{alike} samples of {arms} have the same values in another order"
+    if all({"loader", "loop"} & {*arm.as_written.draws_in} for arm in pair.arms):
+        return doubt("samples", f"{text}, which a random augmentation may explain")
+    return Cause("samples", f"{text}. Check the order of the axes and of the channels.")
 
 
 def _left_out(pair: Pair, x: OwnSamples, y: OwnSamples) -> Cause | None:
@@ -206,7 +246,10 @@ def _order(pair: Pair, x: OwnSamples, y: OwnSamples) -> Iterator[Finding]:
         repeats = [own_samples.repeats_its_order(each) for each in (own, theirs)]
         # A data set's own order is known, and was not followed, so it was shuffled beforehand.
         is_known = bool(other.seen.rows) and not other.seen.is_packed and not arm.seen.rows
-        if shuffles and repeats == [True, False]:
+        if _repeated_in_a_step(own) > 0.25 + _repeated_in_a_step(theirs):
+            text = f"The micro-batches of a step of {arm.label} have the same rows. Take a new "
+            yield Cause("repeated_samples", f"{text}batch for each.", step=1)
+        elif shuffles and repeats == [True, False]:
             text = f"{arm.label} sees its rows in the same order in every epoch, and {other.label} "
             text += "does not. Give the shuffle another seed in each, as set_epoch(epoch) does."
             yield Cause("repeated_samples", text)
@@ -260,6 +303,11 @@ def _shuffles(arm: Evidence, own: OwnSamples) -> bool | None:
     if repeats is None:
         return "loop" in written.draws_in or None
     return not repeats
+
+
+def _repeated_in_a_step(own: OwnSamples) -> float:
+    edges = pairwise(accumulate(own.per_step or [len(own.inputs)], initial=0))
+    return 1 - sum(len({*own.inputs[first:end]}) for first, end in edges) / len(own.inputs)
 
 
 def _repeats_sooner(own: OwnSamples, other: OwnSamples) -> bool:
