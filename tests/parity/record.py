@@ -78,7 +78,7 @@ def main(wanted):
                 for name in ("old", *names)
             }
             if names:
-                record(template, commands, steps=36)
+                record(template, commands, steps=36 if template in ("text", "vision") else 64)
     for name, case in json.loads((FOLDER / "expected.json").read_text()).items():
         if not wanted or {name, "cases"} & set(wanted):
             record(name, pair_in(CASES / name, case.get("ranks", (1, 1))), steps=80)

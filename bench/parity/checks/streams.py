@@ -94,6 +94,9 @@ def own_data(pair: Pair, found: Sequence[Finding]) -> Iterator[Finding]:
         if pair.is_replayed:
             yield doubt("samples", "bench could not compare the samples that the scripts choose")
         return
+    if cause := _repeated_in_a_step(pair, *both[-1]):
+        yield cause
+        return
     for x, y in both:
         if cause := _other_labels(pair, x, y) or _other_figures(pair, x, y):
             yield _stored_order(pair, *both[-1]) or cause
@@ -246,10 +249,7 @@ def _order(pair: Pair, x: OwnSamples, y: OwnSamples) -> Iterator[Finding]:
         repeats = [own_samples.repeats_its_order(each) for each in (own, theirs)]
         # A data set's own order is known, and was not followed, so it was shuffled beforehand.
         is_known = bool(other.seen.rows) and not other.seen.is_packed and not arm.seen.rows
-        if _repeated_in_a_step(own) > 0.25 + _repeated_in_a_step(theirs):
-            text = f"The micro-batches of a step of {arm.label} have the same rows. Take a new "
-            yield Cause("repeated_samples", f"{text}batch for each.", step=1)
-        elif shuffles and repeats == [True, False]:
+        if shuffles and repeats == [True, False]:
             text = f"{arm.label} sees its rows in the same order in every epoch, and {other.label} "
             text += "does not. Give the shuffle another seed in each, as set_epoch(epoch) does."
             yield Cause("repeated_samples", text)
@@ -305,9 +305,15 @@ def _shuffles(arm: Evidence, own: OwnSamples) -> bool | None:
     return not repeats
 
 
-def _repeated_in_a_step(own: OwnSamples) -> float:
-    edges = pairwise(accumulate(own.per_step or [len(own.inputs)], initial=0))
-    return 1 - sum(len({*own.inputs[first:end]}) for first, end in edges) / len(own.inputs)
+def _repeated_in_a_step(pair: Pair, x: OwnSamples, y: OwnSamples) -> Cause | None:
+    def share(own: OwnSamples) -> float:
+        edges = pairwise(accumulate(own.per_step or [len(own.inputs)], initial=0))
+        return 1 - sum(len({*own.inputs[first:end]}) for first, end in edges) / len(own.inputs)
+
+    if abs(gap := share(y) - share(x)) < 0.25:
+        return None
+    text = f"The micro-batches of a step of {(pair.b if gap > 0 else pair.a).label} have the same "
+    return Cause("repeated_samples", f"{text}rows. Take a new batch for each.", step=1)
 
 
 def _repeats_sooner(own: OwnSamples, other: OwnSamples) -> bool:
