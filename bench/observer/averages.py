@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from bench.observer.patching import instances
+from bench.observer.sharding import zero
 from bench.observer.sharding.parameters import any_nonzero
 from bench.observer.sketch import rounded, thinned
 from bench.worker.tensors import is_sharded
@@ -30,6 +31,8 @@ class Averages:
         self._average_ids: set[int] = set()
 
     def note_weights(self) -> None:
+        if zero.is_partitioned(self._parameter):  # DeepSpeed has split it since it was chosen
+            self._parameter = None
         if self._parameter is not None:
             self._history.append(self._sample(self._parameter))
 

@@ -146,10 +146,13 @@ def _replace_target(
     """The outputs already have the replayed samples' shape, and so say which the target needs."""
     has_classes = not target.is_floating_point() and outputs.ndim > target.ndim
     shape = torch.Size([outputs.shape[0], *outputs.shape[2:]]) if has_classes else outputs.shape
+    if len(shape) != target.ndim:  # the loss broadcasts its target, and must go on doing so
+        shape = target.shape
     if batch.is_text and by_row.ndim == 2 and shape.numel() == by_row[:, :-1].numel():
         by_row = by_row[:, :-1]  # the script has shifted its labels by leaving the last place out
     if batch.is_time_first and by_row.ndim > 1:
         by_row = by_row.transpose(0, 1)
-    if by_row.numel() == shape.numel():
+    is_as_large = by_row.numel() == target.numel() and (not has_classes or target.ndim == 1)
+    if by_row.numel() == shape.numel() or is_as_large:
         values = by_row.masked_fill(by_row == IGNORED_LABEL, ignored) if has_classes else by_row
-        replace_values(target, values.reshape(shape))
+        replace_values(target, values.reshape(target.shape if is_as_large else shape))

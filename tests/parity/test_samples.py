@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn.utils.rnn import pad_sequence
 
+from bench.observer.given import _replace_target
 from bench.observer.replay import Replay, Tape
 from bench.observer.samples import Batch
 from bench.observer.summaries import form_of, summaries
@@ -54,6 +55,12 @@ def test_a_filled_batch_is_what_the_script_would_have_made_of_those_samples(docu
             assert ((batch[key] == expected) | (batch[key] == -100)).all()
         else:
             assert torch.equal(batch[key], expected), key
+
+
+def test_a_replayed_target_keeps_a_shape_that_makes_its_loss_broadcast():
+    batch, target = Batch.of(torch.zeros(4, 3)), torch.zeros(4)
+    _replace_target(target, torch.zeros(4, 1), torch.arange(4.0), batch, -100)
+    assert target.tolist() == [0, 1, 2, 3]
 
 
 def taped(folder, ranks):

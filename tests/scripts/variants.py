@@ -261,7 +261,7 @@ def written(folder, template, name, changes=()):
     return shlex.join([sys.executable, str(file)])
 
 
-SHARDINGS = ["fsdp1", "fsdp1-views", "fsdp2", "zero3", "tensor"]
+SHARDINGS = ["fsdp1", "fsdp1-views", "fsdp2", "zero3", "zero3-without-init", "tensor"]
 
 
 def sharded(name):

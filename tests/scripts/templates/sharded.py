@@ -83,7 +83,9 @@ def with_zero3():
     config = {"train_micro_batch_size_per_gpu": 4, "gradient_clipping": LIMIT}
     config["zero_optimization"] = {"stage": 3, "stage3_param_persistence_threshold": 50}
     deepspeed.init_distributed("gloo")
-    with deepspeed.zero.Init(config_dict_or_path=config, dtype=torch.float32):
+    with deepspeed.zero.Init(
+        config_dict_or_path=config, dtype=torch.float32, enabled=way == "zero3"
+    ):
         model = Model()
     optimizer = torch.optim.AdamW(model.parameters(), RATE)
     engine = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
@@ -95,7 +97,7 @@ def with_zero3():
 torch.set_num_threads(1)
 torch.manual_seed(0)
 rows = TensorDataset(torch.randint(31, (256, 8)), torch.randint(31, (256, 8)))
-if way == "zero3":
+if way.startswith("zero3"):
     os.environ["DS_ACCELERATOR"] = "cpu"
     model = with_zero3()
 else:
@@ -111,7 +113,7 @@ for epoch in range(10):
     sampler.set_epoch(epoch)
     for ids, labels in DataLoader(rows, 8 // ranks, sampler=sampler):
         loss = nn.functional.cross_entropy(model(ids).flatten(0, 1), labels.flatten())
-        if way == "zero3":
+        if way.startswith("zero3"):
             model.backward(loss)
             model.step()
             continue
