@@ -75,7 +75,7 @@ class Alignment:
             if probe and (seen := probe.observed) and seen.replayed:
                 seen.replayed.own_samples = [each for step in own.steps for each in step.samples]
                 seen.repeated_share, seen.obstacles = own.repeated_share, own.obstacles
-                seen.is_packed = own.is_packed
+                seen.is_packed, seen.stream_samples = own.is_packed, own.stream_samples
                 return probe
         return None
 

@@ -281,6 +281,8 @@ class Aligned(Instrument):
         seen.adaptive_rate = self._schedule.is_adaptive
         lengths = seen.job_steps, self._epoch_steps()
         seen.planned_rates = self._schedule.rates_by_step(self._steps_done, *lengths)
+        if epoch and isinstance(epoch.dataset, torch.utils.data.IterableDataset):
+            self._feed.read_to_the_end(epoch)
         self._watch_next_epoch(epoch)
 
     def _note_shrinkage(self) -> None:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import threading
 import time
+import weakref
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -29,6 +30,8 @@ class Epoch:
     """Set if the loader itself puts rows together. An epoch's last batch may be smaller."""
     stacks_rows: bool = False
     """Whether the rows are known to lie along the first axis."""
+    iterator: Callable[[], Any] = lambda: None
+    """A weak reference, since the loader's workers live as long as its iterator does."""
     workers: int = 0
     draws: int = 0
     latest_samples: int | None = None
@@ -41,6 +44,7 @@ class Epoch:
         if epoch is None or epoch.sampler is not iterator._sampler_iter:
             epoch = cls(iterator._sampler_iter, iterator._index_sampler, iterator._dataset)
             iterator._bench_epoch, epoch.workers = epoch, iterator._num_workers
+            epoch.iterator = weakref.ref(iterator)
             if iterator._auto_collation:
                 epoch.batch_size = getattr(iterator._index_sampler, "batch_size", None)
                 epoch.stacks_rows = iterator._collate_fn is default_collate

@@ -1,5 +1,7 @@
 """Notes the samples of the aligned steps, and in a replay swaps them for the baseline's."""
 
+import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import islice
@@ -16,6 +18,8 @@ from bench.observer.samples import INPUT, Batch
 from bench.observer.summaries import summaries
 from bench.wire.as_written import KEPT_SAMPLES, Place
 from bench.wire.observed import Observation, ObservedStep, ObserverConfig, Replayed
+
+_READING_SECONDS = 3.0
 
 
 class Feed:
@@ -56,6 +60,29 @@ class Feed:
             self._tape.end_step()
         elif self._tape and own_rank == self.rank:
             self._tape.save(Path(self._config.folder, f"tape-{self.rank}.pt"))
+
+    def read_to_the_end(self, epoch: Epoch) -> None:
+        """Counts a short stream's samples after the last step. Only that shows whether it leaves
+        some out, as one does that is sharded twice. A thread reads it, since it may block."""
+        iterator, tape = epoch.iterator(), self._tape
+        if iterator is None or tape is None:
+            return
+        digests = [each.inputs for batch in tape.draws_of(epoch) for each in summaries(batch)]
+        deadline, ended = time.monotonic() + _READING_SECONDS, threading.Event()
+
+        def read() -> None:
+            try:
+                while time.monotonic() < deadline and (batch := Batch.of(iterator._next_data())):
+                    digests.extend(each.inputs for each in summaries(batch))
+            except StopIteration:
+                ended.set()
+            except Exception:  # the script would have met this error much later
+                return
+
+        (reader := threading.Thread(target=read, daemon=True)).start()
+        reader.join(_READING_SECONDS)
+        if ended.is_set():
+            self._seen.stream_samples = [len({*digests}), len(digests)]
 
     @contextmanager
     def seeded_call(self, seed: int) -> Iterator[None]:

@@ -50,6 +50,9 @@ class Tape:
         if self._takes("model", batch):
             self._steps[-1].append(Recorded(number, batch))
 
+    def draws_of(self, epoch: Epoch) -> list[Batch]:
+        return [each.batch for own, each in self._draws if own is epoch]
+
     def end_step(self) -> None:
         self._steps.append([])
 

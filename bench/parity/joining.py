@@ -48,6 +48,10 @@ def join_observations(every: Sequence[Observation]) -> Observation:
     steps = [*zip(*(rank.steps for rank in ranks), strict=False)]
     joined = replace(first, steps=[_joined_step(each) for each in steps])
     joined.obstacles, joined.data_ranks = list(dict.fromkeys(obstacles)), data_ranks
+    # One rank may read the stream for all, as with Accelerate's dispatcher.
+    counts = [rank.stream_samples for rank in ranks if "iterable" in rank.obstacles]
+    known = [each for each in counts if each]
+    joined.stream_samples = [*map(sum, zip(*known, strict=True))] if known == counts != [] else None
     if first.replayed:
         changed = any(rank.replayed and rank.replayed.changed_counts for rank in ranks)
         joined.replayed = replace(first.replayed, changed_counts=changed)

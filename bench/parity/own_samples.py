@@ -14,6 +14,7 @@ from bench.wire.as_written import KEPT_SAMPLES, OwnBatch, OwnSamples, Place
 CHANCE = 1e-6
 """A test names a difference only if honest scripts would show it less often than this."""
 FEWEST = 16
+_ENOUGH_FOR_MEANS, _STANDARD_ERRORS = 256, 6
 
 
 def joined(ranks: Sequence[Sequence[OwnBatch]], place: Place) -> OwnSamples | None:
@@ -103,6 +104,10 @@ def differ(x: Sequence[float], y: Sequence[float], step: int) -> bool:
     is_whole = all((each == each.round()).all() for each in (first, second))
     slack = 0.0 if is_whole else 2e-3 * max(np.abs(first).max(), np.abs(second).max()) + 1e-6
     independent = count / max(_dependence(first, step), _dependence(second, step))
+    if independent >= _ENOUGH_FOR_MEANS:
+        error = math.sqrt((first.var() + second.var()) / independent)
+        if abs(first.mean() - second.mean()) > _STANDARD_ERRORS * error + slack:
+            return True
     for low, high in ((first + slack, second), (second + slack, first)):
         values = np.concatenate([low, high])
         below = [np.searchsorted(np.sort(each), values, "right") / count for each in (low, high)]

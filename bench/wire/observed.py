@@ -233,6 +233,8 @@ class Observation:
     stirred: FreshStep | None = None
     by_layer: ByLayer | None = None
     replayed: Replayed | None = None
+    stream_samples: list[int] | None = None
+    """If its stream could be read to the end: the numbers of distinct samples and of all."""
     is_packed: bool = False
     """Whether some row that the model was given held several samples."""
     has_more_inputs: bool = False

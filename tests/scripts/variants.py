@@ -177,6 +177,7 @@ FLAWS["stream"] = {
         _RESHUFFLED,
         ("append(document)", "append(document.flip(0) if len(document) == 23 else document)"),
     ],
+    "samples-sharded-twice": [_TWO_RANKS, ("[rank::RANKS]", "[rank::RANKS][rank::RANKS]")],
     "samples-labels": [_RESHUFFLED, ("ids == 0, -100", "ids < 5, -100")],
     "samples-across-borders": [_RESHUFFLED, _PACKED, ("places == 0, -100", "places < 0, -100")],
     "global_batch": [_RESHUFFLED, ("= 1, 16, 1", "= 2, 16, 1")],

@@ -205,7 +205,8 @@ def _doubts(pair: Pair, agreement: _Agreement, differ_anyway: bool) -> list[NotC
         if not _survives_the_replay(cause, pair):
             unaligned = (
                 "the gradients differ, but perhaps only because a script uses more of its batch "
-                f"than the model's call and the loss's targets, which bench replayed. {cause.text}"
+                "than bench could replay: the model's arguments, and the targets of torch's loss "
+                "functions"
             )
         reasons = [] if _is_safe_to_name(cause, pair, found) else reasons or [unaligned]
     elif agreement.steps < 2 and not differ_anyway:

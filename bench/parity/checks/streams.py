@@ -4,7 +4,7 @@ A replay gives both the same samples, and so hides whatever is wrong with their 
 """
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
 from statistics import fmean, pvariance
@@ -17,6 +17,7 @@ from bench.parity.evidence import Evidence, Pair
 from bench.parity.findings import Cause, Finding, NotChecked, doubt, real_causes
 from bench.parity.own_samples import CHANCE, FEWEST
 from bench.wire.as_written import PATTERN, OwnSamples
+from bench.wire.observed import Observation
 
 _SAME_STEP = 0.03
 _UNSURE_STEP = 0.15
@@ -92,7 +93,11 @@ def own_data(pair: Pair, found: Sequence[Finding]) -> Iterator[Finding]:
     both = [(first[p], second[p]) for p in places if first[p].form == second[p].form]
     if not both or (at_loader and "loader" not in places):
         if pair.is_replayed:
-            yield doubt("samples", "bench could not compare the samples that the scripts choose")
+            yield doubt(
+                "samples",
+                "the scripts' own samples could not be compared, since their inputs have other "
+                "types or only one gives its labels to its model or to a loss function of torch's",
+            )
         return
     if cause := _repeated_in_a_step(pair, *both[-1]):
         yield cause
@@ -113,7 +118,7 @@ def own_data(pair: Pair, found: Sequence[Finding]) -> Iterator[Finding]:
     if cause := next(filter(None, causes), None):
         yield cause
         return
-    if finding := _rearranged(pair, x, y):
+    if finding := _rearranged(pair, x, y) or _other_epoch(pair, x) or _other_inputs(pair, x, y):
         yield finding
         return
     yield from _order(pair, x, y)
@@ -162,7 +167,8 @@ def _other_figures(pair: Pair, x: OwnSamples, y: OwnSamples) -> Cause | None:
             if name == "length":
                 hint = "the truncation, the tokenizer, any filter, and that padding has no labels"
             elif "label" in name:
-                hint = "how the labels are made, shifted and masked, and whether the data is sorted"
+                hint = "how the labels are made, shifted and masked, and that packed rows have "
+                hint += "position_ids"
             text = f"Over their own first {count:,} samples, the {name} {how}. Check {hint}."
             return Cause("samples", text, "labels" if "label" in name else None)
     return None
@@ -204,6 +210,42 @@ def _other_long_ones(pair: Pair, x: OwnSamples, y: OwnSamples) -> Cause | None:
                 "and at which end.",
             )
     return None
+
+
+def _other_inputs(pair: Pair, x: OwnSamples, y: OwnSamples) -> NotChecked | None:
+    """The same labels in the same order show the same rows, however small the change to them."""
+    count = min(len(x.labels), len(y.labels))
+    same = sum(first == second for first, second in zip(x.labels, y.labels, strict=False))
+    is_telling = max(Counter(x.labels).values()) < 0.8 * len(x.labels) and same > 0.95 * count
+    draws_alike = all(step.x.draws == step.y.draws for step in pair.steps)
+    if not (is_telling and draws_alike) or _shares_by_step(x, y) > 0.5:
+        return None
+    return doubt(
+        "samples",
+        "the scripts have the same labels in the same order, but other inputs; unless a generator "
+        "that they seed differently augments them, check how the inputs are prepared",
+    )
+
+
+def _other_epoch(pair: Pair, own: OwnSamples) -> Cause | None:
+    """A stream may repeat its data, so it has at least its distinct samples, and at most all."""
+
+    def bounds(seen: Observation) -> list[int] | None:
+        if seen.rows and not seen.has_packed_rows:
+            return [data.rows_in_use(seen.rows, seen)] * 2
+        return seen.stream_samples
+
+    x, y = bounds(pair.x), bounds(pair.y)
+    if not x or not y or {"sliced_batch", "sharded_rows"} & {*pair.x.obstacles, *pair.y.obstacles}:
+        return None
+    dropped = 4 * max(own.per_step, default=FEWEST)  # each worker may drop its last batch
+    if max(x[0] - y[1], y[0] - x[1]) <= dropped + 0.02 * x[1]:
+        return None
+    return Cause(
+        "samples",
+        f"An epoch of {pair.b.label} has {y[1]:,} samples, and one of {pair.a.label} has "
+        f"{x[1]:,}. Check any filter, and that the stream is sharded only once.",
+    )
 
 
 def _rearranged(pair: Pair, x: OwnSamples, y: OwnSamples) -> Finding | None:

@@ -45,11 +45,14 @@ def optimizer_settings(pair: Pair, found: Sequence[Finding]) -> Iterator[Cause]:
         for key in (k for k in first if k in second and k != "class" and first[k] != second[k]):
             if key != "weight_decay" or not _decays_alike(pair, names, (i, j)):
                 differing.setdefault((key, str(first[key]), str(second[key])), []).extend(names)
-    for (key, x, y), names in list(differing.items())[:1]:
+    sentences, places = [], []
+    for (key, x, y), names in list(differing.items())[:3]:
         is_all = len(names) == sum(map(len, groups.values()))
         text = f"{pair.b.label}'s optimizer has {key}={y} and {pair.a.label}'s has {key}={x}"
-        text += "." if is_all else f", for {phrases.parameters(names)}."
-        yield Cause("optimizer", text, None if is_all else names[0], step=1)
+        sentences.append(text + ("." if is_all else f", for {phrases.parameters(names)}."))
+        places.append(None if is_all else names[0])
+    if sentences:
+        yield Cause("optimizer", " ".join(sentences), places[0], step=1)
 
 
 def decay_by_hand(pair: Pair, found: Sequence[Finding]) -> Iterator[Cause]:
@@ -87,11 +90,13 @@ def learning_rate(pair: Pair, found: Sequence[Finding]) -> Iterator[Finding]:
 def other_rate(pair: Pair, x: float, y: float, step: int, name: str | None = None) -> Cause:
     digits, steps = 3 if abs(x - y) > 0.01 * max(x, y) else 7, pair.x.steps
     is_scheduled = step > 1 or any(each.learning_rates != steps[0].learning_rates for each in steps)
+    is_mixed = pair.a.is_a_runner != pair.b.is_a_runner
+    hint = " For a runner, max_steps is the schedule's length." if is_mixed else ""
     return Cause(
         "learning_rate",
         f"At step {step:,}, {pair.b.label}'s learning rate{f' for {name}' if name else ''} is "
         f"{y:.{digits}g} and {pair.a.label}'s is {x:.{digits}g}. Check the rate, the warm-up, the "
-        "schedule's length, and how often the scheduler steps.",
+        f"schedule's length, and how often the scheduler steps.{hint}",
         name,
         step,
         may_follow_from_the_epoch=is_scheduled and pair.shows_parameters,
@@ -188,7 +193,9 @@ def _all_rates(pair: Pair) -> Iterator[_Rates]:
     for number, first, second in pair.steps:
         extremes = zip(first.learning_rates[::-1], second.learning_rates[::-1], strict=False)
         later += [_Rates(number, x, y) for x, y in extremes]
-    yield from (each for each in later if each.step <= last)
+    # An optimizer of a script's own may keep its rate where bench does not look, and shows 0.
+    has_rates = all(any(r is not None for r in s.steps[0].learning_rates) for s in (pair.x, pair.y))
+    yield from (each for each in later if each.step <= last and has_rates)
     for step, rate in pair.x.planned_rates.items():
         yield _Rates(int(step), rate, pair.y.planned_rates.get(step))
 

@@ -39,8 +39,9 @@ class Classification(TextTask):
                 yield Example(tokens.ids, numbers[row.label], tokens.type_ids)
 
     def loss(self, outputs: Any, batch: Any) -> Any:
-        logs = outputs.logits.float().log_softmax(-1)
-        return -logs.gather(1, batch.targets["labels"][:, None]).sum()
+        from torch.nn.functional import cross_entropy  # only ranks import torch
+
+        return cross_entropy(outputs.logits.float(), batch.targets["labels"], reduction="sum")
 
     def predict(self, outputs: Any, batch: Any) -> Any:
         return outputs.logits.argmax(-1)
