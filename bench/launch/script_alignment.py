@@ -11,7 +11,12 @@ from pydantic import TypeAdapter
 
 from bench.analysis.probe_events import read_script_probe
 from bench.launch.script_probes import AlignedRun
-from bench.parity.replaying import count_factors, have_same_samples, places_to_replay
+from bench.parity.replaying import (
+    count_factors,
+    have_other_inputs,
+    have_same_samples,
+    places_to_replay,
+)
 from bench.store.schema import Probe
 from bench.wire.observed import Observation, ObserverConfig, Replayed
 from bench.worker.reaper import delete
@@ -74,6 +79,7 @@ class Alignment:
                 probe = probe and _with_corrected_losses(probe, factors)
             if probe and (seen := probe.observed) and seen.replayed:
                 seen.replayed.own_samples = [each for step in own.steps for each in step.samples]
+                seen.replayed.other_inputs = have_other_inputs(first, own)
                 seen.repeated_share, seen.obstacles = own.repeated_share, own.obstacles
                 seen.is_packed, seen.stream_samples = own.is_packed, own.stream_samples
                 return probe

@@ -240,6 +240,8 @@ class Aligned(Instrument):
                 self._note_buffer_changes()
             if self._finished:
                 self._conclude(epoch)
+        if not epoch:  # two loops that draw their rows in one way now get the same ones
+            draws.seed(self._steps_done + 1000 * self._seen.data_rank)
         self._step = ObservedStep()
         self._starts_afresh = len(LOSS_FACTORS) <= self._steps_done < ALIGNED_STEPS
         if self._steps_done == ALIGNED_STEPS - 1 and self._named and self._config.compares_layers:

@@ -39,6 +39,13 @@ def have_same_samples(first: Observation, own: Observation, place: Place = "mode
     )
 
 
+def have_other_inputs(first: Observation, own: Observation) -> bool:
+    """Without a loader, each aligned step after the first is drawn from one seed in all scripts."""
+    steps = [(x, y) for x, y in _steps(first, own) if x.labels == y.labels]
+    is_telling = len({x.labels for x, _ in steps}) >= 2
+    return is_telling and all({*x.samples}.isdisjoint(y.samples) for x, y in steps)
+
+
 def count_factors(first: Observation, own: Observation, replayed: Observation) -> list[float]:
     """A script may count a step's targets before its model is called, and so divide the loss of
     replayed samples by the wrong number. Returns what undoes that, if its gradient shows it."""

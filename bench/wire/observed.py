@@ -177,6 +177,8 @@ class Replayed:
     """Whether some batch got other numbers of tokens or targets than its own."""
     own_samples: list[int] = field(default_factory=list)
     """The digests of the samples that the aligned steps have without that."""
+    other_inputs: bool = False
+    """Whether those steps had the first script's labels, but not its inputs."""
 
 
 @dataclass

@@ -218,12 +218,14 @@ def _other_inputs(pair: Pair, x: OwnSamples, y: OwnSamples) -> NotChecked | None
     same = sum(first == second for first, second in zip(x.labels, y.labels, strict=False))
     is_telling = max(Counter(x.labels).values()) < 0.8 * len(x.labels) and same > 0.95 * count
     draws_alike = all(step.x.draws == step.y.draws for step in pair.steps)
-    if not (is_telling and draws_alike) or _shares_by_step(x, y) > 0.5:
+    when_seeded = [bool(s.replayed and s.replayed.other_inputs) for s in (pair.x, pair.y)]
+    as_written = is_telling and draws_alike and _shares_by_step(x, y) <= 0.5
+    if not as_written and when_seeded[0] == when_seeded[1]:
         return None
     return doubt(
         "samples",
-        "the scripts have the same labels in the same order, but other inputs; unless a generator "
-        "that they seed differently augments them, check how the inputs are prepared",
+        "from the same random numbers the scripts have the same labels, but other inputs; seed "
+        "them alike, and check how the inputs are prepared",
     )
 
 

@@ -196,7 +196,7 @@ def _all_rates(pair: Pair) -> Iterator[_Rates]:
     # An optimizer of a script's own may keep its rate where bench does not look, and shows 0.
     has_rates = all(any(r is not None for r in s.steps[0].learning_rates) for s in (pair.x, pair.y))
     yield from (each for each in later if each.step <= last and has_rates)
-    for step, rate in pair.x.planned_rates.items():
+    for step, rate in pair.x.planned_rates.items() if has_rates else ():
         yield _Rates(int(step), rate, pair.y.planned_rates.get(step))
 
 
