@@ -43,7 +43,8 @@ def have_other_inputs(first: Observation, own: Observation) -> bool:
     """Without a loader, each aligned step after the first is drawn from one seed in all scripts."""
     steps = [(x, y) for x, y in _steps(first, own) if x.labels == y.labels]
     is_telling = len({x.labels for x, _ in steps}) >= 2
-    return is_telling and all({*x.samples}.isdisjoint(y.samples) for x, y in steps)
+    same = sum(len({*x.samples} & {*y.samples}) for x, y in steps)
+    return is_telling and same < 0.7 * sum(len({*x.samples}) for x, _ in steps)
 
 
 def count_factors(first: Observation, own: Observation, replayed: Observation) -> list[float]:
