@@ -1,4 +1,4 @@
-"""Sums each sample up in three digests and a few figures, from which it cannot be read back."""
+"""Sums each sample up in three digests and a few figures."""
 
 import functools
 import math
@@ -22,7 +22,7 @@ from bench.wire.as_written import PATTERN, SampleSummary
 from bench.wire.observed import IGNORED_LABEL
 
 _MOST_VALUES = 2048
-_MOST_CHANNELS, _MOST_COLUMNS = 4, 16
+_MOST_CHANNELS = 4
 _AFTER_THE_LABELS = "number of tokens after the last label"
 
 
@@ -96,9 +96,6 @@ def _of_values(sample: Sample, keys: list[str]) -> SampleSummary:
     if whole.ndim == 3 and len(whole) <= _MOST_CHANNELS:
         means = centred.flatten(1).mean(1).tolist()
         figures |= {f"relative mean of channel {n}": each for n, each in enumerate(means)}
-    if whole.ndim == 1:
-        columns = enumerate(whole[:_MOST_COLUMNS].tolist())
-        figures |= {f"value in column {number}": each for number, each in columns}
     some = _sampled(flat).double()
     patterns = (some @ _patterns()[: len(some)] / (float(some.norm()) or 1)).tolist()
     figures |= {f"{PATTERN} {number}": each for number, each in enumerate(patterns)}

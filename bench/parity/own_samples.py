@@ -3,7 +3,7 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Sequence
-from itertools import zip_longest
+from itertools import accumulate, pairwise, zip_longest
 from typing import Literal
 
 import numpy as np
@@ -39,10 +39,18 @@ def joined(ranks: Sequence[Sequence[OwnBatch]], place: Place) -> OwnSamples | No
         [each.inputs for each in samples],
         [each.labels for each in samples],
         [each.values for each in samples],
-        {name: " ".join(f"{each.figures[name]:g}" for each in samples) for name in names},
+        {name: _unlinked(name, [each.figures[name] for each in samples]) for name in names},
         list(per_step.values()) if place == "model" else [],
         repeated_by,
     )
+
+
+def _unlinked(name: str, figures: list[float]) -> str:
+    """Sorts each few figures, so that stored results do not show which belong to one sample."""
+    if name != "length":  # this one is needed beside the digests
+        groups = (sorted(figures[at : at + FEWEST]) for at in range(0, len(figures), FEWEST))
+        figures = [each for group in groups for each in group]
+    return " ".join(f"{each:g}" for each in figures)
 
 
 def _are_shared(samples: Iterable[tuple[Hashable, int]]) -> bool:
@@ -58,6 +66,14 @@ def _are_shared(samples: Iterable[tuple[Hashable, int]]) -> bool:
         if others >= FEWEST and stats.binom.cdf(own, own + others, 1 / len(everyone)) < CHANCE:
             return True
     return False
+
+
+def shares_by_step(x: OwnSamples, y: OwnSamples) -> float:
+    """Returns the share of the samples that both scripts have in the same step."""
+    count = min(len(x.inputs), len(y.inputs))
+    edges = [edge for edge in accumulate(x.per_step or [count], initial=0) if edge <= count]
+    steps = [({*x.inputs[i:j]}, {*y.inputs[i:j]}) for i, j in pairwise(edges)]
+    return sum(len(p & q) for p, q in steps) / (sum(max(map(len, both)) for both in steps) or 1)
 
 
 def meetings(own: OwnSamples, other: OwnSamples) -> tuple[int, int]:

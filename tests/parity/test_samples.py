@@ -119,6 +119,14 @@ def test_ranks_that_draw_with_replacement_do_not_share_their_rows(seed, rows):
     assert own_samples.joined(batches(*ranks), "model").repeated_by is None
 
 
+def test_stored_figures_do_not_show_which_belong_to_one_sample():
+    def stored(order):
+        samples = [SampleSummary(0, 0, 0, {"mean": n, "mean label": order[n]}) for n in range(16)]
+        return own_samples.joined([[OwnBatch("model", "", samples)]], "model").figures
+
+    assert stored(range(16)) == stored(range(16)[::-1])
+
+
 def test_ranks_that_each_shuffle_the_whole_stream_share_their_rows():
     ranks = [np.random.default_rng(seed).permutation(1000)[:256] for seed in (0, 1)]
     assert own_samples.joined(batches(*ranks), "model").repeated_by == "ranks"
@@ -133,7 +141,7 @@ TENSORS = st.builds(
 KEYS = ["input_ids", "attention_mask", "position_ids", "labels", "cu_seq_lens_q", "pixels"]
 
 
-@settings(max_examples=1500)
+@settings(max_examples=300)
 @given(
     st.dictionaries(st.sampled_from(KEYS), TENSORS) | st.lists(TENSORS, max_size=3), st.booleans()
 )

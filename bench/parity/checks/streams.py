@@ -12,7 +12,7 @@ from statistics import fmean, pvariance
 from scipy import stats
 
 from bench.parity import own_samples
-from bench.parity.checks import data
+from bench.parity.checks import data, order
 from bench.parity.evidence import Evidence, Pair
 from bench.parity.findings import Cause, Finding, NotChecked, doubt, real_causes
 from bench.parity.own_samples import CHANCE, FEWEST
@@ -104,10 +104,10 @@ def own_data(pair: Pair, found: Sequence[Finding]) -> Iterator[Finding]:
         return
     for x, y in both:
         if cause := _other_labels(pair, x, y) or _other_figures(pair, x, y):
-            yield _stored_order(pair, *both[-1]) or cause
+            yield order.stored(pair, *both[-1]) or cause
             return
     x, y = both[-1]
-    if _shares_by_step(x, y) == 1:
+    if own_samples.shares_by_step(x, y) == 1:
         return
     # Where the gradients are in doubt, the scripts may make their samples as they go.
     causes = (
@@ -121,7 +121,7 @@ def own_data(pair: Pair, found: Sequence[Finding]) -> Iterator[Finding]:
     if finding := _rearranged(pair, x, y) or _other_epoch(pair, x) or _other_inputs(pair, x, y):
         yield finding
         return
-    yield from _order(pair, x, y)
+    yield from order.compared(pair, x, y)
     count, common = min(len(x.inputs), len(y.inputs)), len({*x.inputs} & {*y.inputs})
     if count < _FEWEST_UNPAIRED and common < count / 4:
         yield doubt(
@@ -157,9 +157,9 @@ def _other_labels(pair: Pair, x: OwnSamples, y: OwnSamples) -> Cause | None:
 def _other_figures(pair: Pair, x: OwnSamples, y: OwnSamples) -> Cause | None:
     step = max([*x.per_step[:1], *y.per_step[:1], 1])
     for name in (name for name in x.figures if name in y.figures):
-        count = min(len(x.inputs), len(y.inputs))
+        count = min(len(x.inputs), len(y.inputs)) // FEWEST * FEWEST  # they are sorted in groups
         first, second = ([*map(float, own.figures[name].split()[:count])] for own in (x, y))
-        if own_samples.differ(first, second, step):
+        if count and own_samples.differ(first, second, step):
             how = f"is {_range(second)} in {pair.b.label}, and {_range(first)} in {pair.a.label}"
             if name in ("first token", "last token") or name.startswith(PATTERN):
                 how = f"is of another kind in {pair.b.label} than in {pair.a.label}"
@@ -219,7 +219,7 @@ def _other_inputs(pair: Pair, x: OwnSamples, y: OwnSamples) -> NotChecked | None
     is_telling = max(Counter(x.labels).values()) < 0.8 * len(x.labels) and same > 0.95 * count
     draws_alike = all(step.x.draws == step.y.draws for step in pair.steps)
     when_seeded = [bool(s.replayed and s.replayed.other_inputs) for s in (pair.x, pair.y)]
-    as_written = is_telling and draws_alike and _shares_by_step(x, y) <= 0.5
+    as_written = is_telling and draws_alike and own_samples.shares_by_step(x, y) <= 0.5
     if not as_written and when_seeded[0] == when_seeded[1]:
         return None
     return doubt(
@@ -267,7 +267,11 @@ def _rearranged(pair: Pair, x: OwnSamples, y: OwnSamples) -> Finding | None:
 def _left_out(pair: Pair, x: OwnSamples, y: OwnSamples) -> Cause | None:
     """Scripts that keep to one order and draw nothing have every sample in common."""
     draws = {source for arm in pair.arms for source in arm.as_written.draws_in} - {"model"}
-    if draws or _shares_by_step(x, y) < 0.5 or len({*x.inputs}) < 4 * max(x.per_step, default=1):
+    if (
+        draws
+        or own_samples.shares_by_step(x, y) < 0.5
+        or len({*x.inputs}) < 4 * max(x.per_step, default=1)
+    ):
         return None
     half = min(len(x.inputs), len(y.inputs)) // 2
     missing = max(len({*p.inputs[:half]} - {*q.inputs}) for p, q in ((x, y), (y, x)))
@@ -281,74 +285,6 @@ def _left_out(pair: Pair, x: OwnSamples, y: OwnSamples) -> Cause | None:
     )
 
 
-def _order(pair: Pair, x: OwnSamples, y: OwnSamples) -> Iterator[Finding]:
-    a, b = pair.arms
-    if len({*x.inputs}) <= 2 * max(x.per_step, default=1) or _shares_by_step(x, y) > 0.9:
-        return
-    if cause := _stored_order(pair, x, y):
-        yield cause
-        return
-    for arm, own, other, theirs in ((b, y, a, x), (a, x, b, y)):
-        shuffles, other_shuffles = _shuffles(arm, own), _shuffles(other, theirs)
-        repeats = [own_samples.repeats_its_order(each) for each in (own, theirs)]
-        # A data set's own order is known, and was not followed, so it was shuffled beforehand.
-        is_known = bool(other.seen.rows) and not other.seen.is_packed and not arm.seen.rows
-        if shuffles and repeats == [True, False]:
-            text = f"{arm.label} sees its rows in the same order in every epoch, and {other.label} "
-            text += "does not. Give the shuffle another seed in each, as set_epoch(epoch) does."
-            yield Cause("repeated_samples", text)
-        elif other_shuffles and shuffles is False and not is_known:
-            yield _not_shuffled(arm, other)
-        elif other_shuffles and shuffles is None and not is_known:
-            yield doubt(
-                "samples", f"{other.label} shuffles, and bench cannot see if {arm.label} does"
-            )
-        elif _repeats_sooner(own, theirs):
-            text = f"{arm.label} sees rows again while {other.label} still sees only new ones, as "
-            yield Cause("sample_order", f"{text}drawing with replacement does.")
-        else:
-            continue
-        return
-    text = f"{b.label} takes its samples in another order than {a.label}, as another seed would."
-    yield Cause("sample_order", text, harmless=True)
-
-
-def _stored_order(pair: Pair, x: OwnSamples, y: OwnSamples) -> Cause | None:
-    """The aligned steps of a data set with an index have its first rows, in their stored order."""
-    for indexed, other, own in ((pair.a, pair.b, y), (pair.b, pair.a, x)):
-        seen = indexed.seen
-        if seen.rows and data.is_shuffled(seen.rows) and not other.seen.rows:
-            stored = [digest for step in seen.steps for digest in step.samples]
-            closeness = own_samples.follows(
-                seen.replayed.own_samples if seen.replayed else stored, own.inputs
-            )
-            if closeness > (0.95 if _shuffles(other, own) else 0.5):
-                return _not_shuffled(other, indexed)
-    return None
-
-
-def _not_shuffled(arm: Evidence, other: Evidence) -> Cause:
-    fixes = {
-        "rows": "Check the sampler's shuffle setting.",
-        "stream": "A stream takes no sampler, so shuffle the stream itself, as with a buffer.",
-        "no_loader": "Shuffle the indices in each epoch.",
-    }
-    text = f"{arm.label} reads its rows in their stored order, while {other.label} shuffles them."
-    return Cause("sample_order", f"{text} {fixes[arm.as_written.reads or 'rows']}")
-
-
-def _shuffles(arm: Evidence, own: OwnSamples) -> bool | None:
-    """A loop without a loader may have a generator of its own, which bench does not see."""
-    if arm.seen.rows:
-        return data.is_shuffled(arm.seen.rows)
-    written, repeats = arm.as_written, own_samples.repeats_its_order(own)
-    if written.reads != "no_loader":
-        return repeats is False or written.stream_draws or "loader" in written.draws_in
-    if repeats is None:
-        return "loop" in written.draws_in or None
-    return not repeats
-
-
 def _repeated_in_a_step(pair: Pair, x: OwnSamples, y: OwnSamples) -> Cause | None:
     def share(own: OwnSamples) -> float:
         edges = pairwise(accumulate(own.per_step or [len(own.inputs)], initial=0))
@@ -358,20 +294,6 @@ def _repeated_in_a_step(pair: Pair, x: OwnSamples, y: OwnSamples) -> Cause | Non
         return None
     text = f"The micro-batches of a step of {(pair.b if gap > 0 else pair.a).label} have the same "
     return Cause("repeated_samples", f"{text}rows. Take a new batch for each.", step=1)
-
-
-def _repeats_sooner(own: OwnSamples, other: OwnSamples) -> bool:
-    new = next((n for n, each in enumerate(other.inputs) if each in other.inputs[:n]), None)
-    first = own.inputs[: len(other.inputs) if new is None else new]
-    return len(first) - len({*first}) > -math.log2(CHANCE) + 2 * max(own.per_step, default=0)
-
-
-def _shares_by_step(x: OwnSamples, y: OwnSamples) -> float:
-    """Returns the share of the samples that both scripts have in the same step."""
-    count = min(len(x.inputs), len(y.inputs))
-    edges = [edge for edge in accumulate(x.per_step or [count], initial=0) if edge <= count]
-    steps = [({*x.inputs[i:j]}, {*y.inputs[i:j]}) for i, j in pairwise(edges)]
-    return sum(len(p & q) for p, q in steps) / (sum(max(map(len, both)) for both in steps) or 1)
 
 
 def _range(values: Sequence[float]) -> str:
