@@ -109,7 +109,7 @@ class Batch:
         if (mask := row.get(MASK)) is not None:  # it may number the samples
             starts |= {*(mask.long().diff().nonzero().flatten() + 1).tolist()}
         for key in filter(_BORDERS.match, self.tensors) if len(self.fields[INPUT]) == 1 else ():
-            starts |= {at for at in self.tensors[key].flatten().tolist() if 0 < at < length}
+            starts |= {at for at in self.tensors[key].long().flatten().tolist() if 0 < at < length}
         return [0, *sorted(starts), length] if starts else []
 
     def _joined(self, key: str, row: Row) -> torch.Tensor:

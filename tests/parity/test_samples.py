@@ -132,8 +132,14 @@ def test_ranks_that_each_shuffle_the_whole_stream_share_their_rows():
     assert own_samples.joined(batches(*ranks), "model").repeated_by == "ranks"
 
 
+def random_tensor(seed, shape, dtype, highest):
+    generator = torch.Generator().manual_seed(seed)
+    return torch.randint(highest + 1, shape, generator=generator).to(dtype)
+
+
 TENSORS = st.builds(
-    lambda shape, dtype, highest: torch.randint(highest + 1, shape).to(dtype),
+    random_tensor,
+    st.integers(0, 99),
     st.lists(st.integers(1, 3), max_size=4),
     st.sampled_from([torch.int64, torch.uint8, torch.bool, torch.bfloat16, torch.complex64]),
     st.integers(0, 3),
