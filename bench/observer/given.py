@@ -107,6 +107,8 @@ class Given:
         target, ignored = call["target"], call.get("ignore_index", IGNORED_LABEL)
         if type(target) is not torch.Tensor or target.requires_grad or not target.ndim:
             return
+        if target.is_complex() or not any(tensors_in(target)):  # sparse, empty or under vmap
+            return
         key, self._losses = f"{TARGET} {self._losses}", self._losses + 1
         if self._replayed and key in self._replayed.tensors and not self._has_own_labels():
             _replace_target(target, call["input"], self._replayed.fields[key], self._batch, ignored)
@@ -128,6 +130,7 @@ class Given:
 def _by_row(target: torch.Tensor, batch: Batch) -> torch.Tensor | None:
     """Undoes any flattening. Returns None if the targets are a selection that has no rows."""
     inputs = batch.fields[INPUT]
+    target = target if target.is_floating_point() else target.long()  # bytes cannot hold -100
     rows, width = len(inputs), inputs.shape[1] if inputs.ndim > 1 else 1
     if target.numel() == rows:
         return target.reshape(rows)
