@@ -165,7 +165,7 @@ def test_a_host_that_never_arrives_or_is_lost_ends_the_other(hosts, tmp_path):
 
 
 def test_one_hosts_refusal_is_told_on_both(hosts, tmp_path):
-    empty = {"BENCH_CACHE": str(tmp_path / "cache")}
+    empty = {name: str(tmp_path / name) for name in ("BENCH_CACHE", "HF_HOME", "HF_HUB_CACHE")}
     arguments = ["run", *JOB, "--stack", "ddp", "--offline"]
     with on_both(hosts, tmp_path, *arguments, second_env=empty) as both:
         assert codes(both, tmp_path) == [2, 2]
