@@ -138,7 +138,7 @@ def test_a_script_and_a_runner_get_a_ratio_and_what_differs_outright(tmp_path):
     bench("run", *arms, *SHORT, "--repeat=1", "--out", tmp_path)
     found = compare(tmp_path, "--baseline", "ddp")["tiny.py"]
     assert found["speed_ratio"] > 0
-    assert found["causes"][0]["text"].startswith("A step of tiny.py has 4 samples, and one of ddp")
+    assert found["causes"][0]["text"].startswith("tiny.py's model has 81 values and ddp's has")
 
 
 def test_no_process_outlives_bench_after_kill_9(tmp_path):
