@@ -202,7 +202,7 @@ def _other_long_ones(pair: Pair, x: OwnSamples, y: OwnSamples) -> Cause | None:
         longest, met = max(lengths.values()), lengths.keys() & {*other.inputs}
         long = {digest for digest, length in lengths.items() if length == longest}
         chance = stats.hypergeom.cdf(len(met & long), len(lengths), len(met), len(long))
-        if len(met & long) <= len(long) * len(met) / len(lengths) / 10 and chance < CHANCE:
+        if len(met & long) <= len(long) * len(met) / len(lengths) / 2 and chance < CHANCE:
             return Cause(
                 "samples",
                 f"{pair.b.label} and {pair.a.label} have {len(met):,} samples in common, but only "
