@@ -3,8 +3,6 @@
 It also records the inputs and the losses of each forward pass.
 """
 
-import functools
-import inspect
 from collections import Counter
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -16,7 +14,14 @@ from torch.nn import functional
 from bench.observer.frameworks import attention, data_parallel
 from bench.observer.given import LOSSES
 from bench.observer.model import is_in_autograd_function, is_training
-from bench.observer.patching import AfterImport, Original, around, guarded, is_capturing
+from bench.observer.patching import (
+    AfterImport,
+    Original,
+    arguments_of,
+    around,
+    guarded,
+    is_capturing,
+)
 from bench.observer.sketch import norm, rounded
 from bench.wire.observed import Observation, ObservedStep, Settings
 from bench.worker.tensors import dtype_name, is_sharded, local
@@ -135,7 +140,7 @@ class Forward:
         return 0.0
 
     def _dropout(self, original: Original, *arguments: Any, **named: Any) -> Any:
-        call = _bound(original, arguments, named)
+        call = arguments_of(original, arguments, named)
         rate = call["p"] if call["training"] else 0.0
         if rate and self._counts and type(call["input"]) is torch.Tensor:
             self._dropout_inputs.append(rounded(float(norm(call["input"]))))
@@ -158,7 +163,7 @@ class Forward:
     def _loss(self, original: Original, *arguments: Any, **named: Any) -> Any:
         loss = original(*arguments, **named)
         if self._counts and loss.requires_grad and not is_sharded(loss):
-            self._note_loss(original, _bound(original, arguments, named))
+            self._note_loss(original, arguments_of(original, arguments, named))
         return loss
 
     @guarded
@@ -221,15 +226,6 @@ def activations_on_the_host() -> AbstractContextManager[None]:
 def _compile(original: Original, *arguments: Any, **named: Any) -> Any:
     """The launcher has switched compiling off, which torch takes for an error with `fullgraph`."""
     return original(*arguments, **named | {"fullgraph": False})
-
-
-_signature = functools.cache(inspect.signature)
-
-
-def _bound(function: Original, arguments: Any, named: Any) -> dict[str, Any]:
-    call = _signature(function).bind(*arguments, **named)
-    call.apply_defaults()
-    return dict(call.arguments)
 
 
 def _terms(function: Original, call: dict[str, Any]) -> list[float]:

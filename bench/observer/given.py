@@ -1,6 +1,5 @@
 """What a training pass is given: the arguments of the model's call, and the loss's targets."""
 
-import inspect
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
@@ -11,7 +10,7 @@ from torch.nn import functional
 from torch.nn.modules import module as modules
 
 from bench.observer.model import Model, is_training
-from bench.observer.patching import Original, around, guarded, is_recording_a_graph
+from bench.observer.patching import Original, arguments_of, around, guarded, is_recording_a_graph
 from bench.observer.samples import INPUT, TARGET, Batch, replace_values
 from bench.observer.sketch import tensors_in
 from bench.wire.observed import IGNORED_LABEL
@@ -103,7 +102,7 @@ class Given:
     def _note_target(self, function: Original, arguments: Any, named: Any) -> None:
         if self.paused or not self._batch or not torch.is_grad_enabled():
             return
-        call = inspect.signature(function).bind(*arguments, **named).arguments
+        call = arguments_of(function, arguments, named)
         target, ignored = call["target"], call.get("ignore_index", IGNORED_LABEL)
         if type(target) is not torch.Tensor or target.requires_grad or not target.ndim:
             return

@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import inspect
 import os
 import traceback
 from collections.abc import Callable
@@ -30,6 +31,16 @@ def around(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
 
     vars(patched).setdefault("__prepare_scriptable__", lambda: original)  # for TorchScript
     setattr(owner, name, patched)
+
+
+_signature = functools.cache(inspect.signature)
+
+
+def arguments_of(function: Original, arguments: Any, named: Any) -> dict[str, Any]:
+    """Returns all of a call's arguments by name, with the defaults filled in."""
+    call = _signature(function).bind(*arguments, **named)
+    call.apply_defaults()
+    return dict(call.arguments)
 
 
 def guarded(function: F) -> F:
