@@ -12,13 +12,13 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 
 from bench.observer.batches import Batches, Draw, total_samples
 from bench.observer.link import Link
-from bench.observer.patching import AfterImport, guarded, is_capturing
+from bench.observer.patching import AfterImport, guarded, is_capturing, refuse
 from bench.observer.side_work import SideWork
 from bench.observer.updates import Update
 from bench.observer.waits import WaitClock, has_helpers, has_streams
@@ -89,7 +89,7 @@ class Timer:
 
     def before_backward(self, loss: Any) -> None:
         if is_capturing():
-            self._refuse_graph("backward pass")
+            refuse(_GRAPHED_STEPS.format(part="backward pass"))
         step = self._step
         self._waits.stop()
         self._note_gradient(loss)
@@ -114,9 +114,9 @@ class Timer:
 
     def before_update(self, update: Update) -> None:
         if is_capturing():
-            self._refuse_graph("optimizer's step")
+            refuse(_GRAPHED_STEPS.format(part="optimizer's step"))
         if self._has_captured_gradient and not (self._step.passes or self._step.losses):
-            self._refuse_graph("backward pass")
+            refuse(_GRAPHED_STEPS.format(part="backward pass"))
         self._waits.stop()
         if self._step.number == 1:
             self._side_work.note_trained(p for _, members in update.groups() for p in members)
@@ -155,10 +155,6 @@ class Timer:
             self._wait_for_turn()
         self._side_work.begin_step()
         self._waits.start()
-
-    def _refuse_graph(self, part: str) -> NoReturn:
-        (self._scratch / "refusal").write_text(_GRAPHED_STEPS.format(part=part))
-        os._exit(70)
 
     def _kept(self, number: torch.Tensor) -> float | torch.Tensor:
         """Copies a number that the script may change in place. Reading it would stall a GPU."""
