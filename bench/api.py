@@ -35,12 +35,13 @@ def run(
     out: Where = "results",
     offline: bool = False,
     writable: Where | Sequence[Where] = (),
+    profile: bool | None = None,
 ) -> Path:
     """Does `bench run`, and returns the experiment's folder. `load` shows any failed run."""
     from bench.experiment.subprocess_run import run_in_subprocess
 
     given: dict[str, Any] = {"job": job, "workers": workers, "repeat": repeat, "seeds": seeds}
-    given |= {"mode": mode, "budget": budget, "name": name, "out": out}
+    given |= {"mode": mode, "budget": budget, "name": name, "out": out, "profile": profile}
     return run_in_subprocess(_options(stacks, scripts, settings, offline, writable, given))
 
 

@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from statistics import fmean
 from typing import Literal
 
+from bench.analysis import slowdowns
 from bench.analysis.cautions import same_packages
 from bench.analysis.intervals import Interval
 from bench.analysis.memory import Memory
@@ -57,6 +59,24 @@ class Comparison:
     """What was found while old runs were matched with new ones."""
     scope: str | None = None
     """The job and settings that distinguish this from other comparisons of the same label."""
+    timed_pairs: Sequence[tuple[Result, Result]] = ()
+    """The baseline's run and the candidate's, of each repeat that `speed` rests on."""
+
+    @property
+    def has_gap(self) -> bool:
+        """Whether one arm is slower, and bench has timed the steps of both."""
+        is_timed = bool(self.timed_pairs) and all(a.pace and b.pace for a, b in self.timed_pairs)
+        return is_timed and slowdowns.differ(self.valid_speed, self.log_speed_ratios)
+
+    @cached_property
+    def gap(self) -> slowdowns.Gap | None:
+        """Why the slower arm is slower. This reads the arms' profiles, where they have any."""
+        if not (self.has_gap and self.speed):
+            return None
+        is_candidate_slower = self.speed.estimate < 1
+        return slowdowns.explain(
+            [(b, a) if is_candidate_slower else (a, b) for a, b in self.timed_pairs]
+        )
 
     @property
     def example(self) -> Result | None:

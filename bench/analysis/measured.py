@@ -8,6 +8,7 @@ from bench.analysis.curves import measured_curves
 from bench.analysis.efficiency import efficiency
 from bench.analysis.goal import Goal
 from bench.analysis.notes import Note
+from bench.analysis.pace import Pace
 from bench.analysis.resources import Resources, resources
 from bench.analysis.steps import PARTS, Steps, has_all_samples, join_ranks, replicas_agree
 from bench.analysis.summary import Result, Scores, Setup, Timing, Training
@@ -51,6 +52,7 @@ def analyse(run: Run) -> Result:
         initial_weights=frozenset(rank.start.weights_digest for rank in events.ranks if rank.start),
         inherited=_inherited(events),
         left_in_eval_at=next((r.left_in_eval.step for r in events.ranks if r.left_in_eval), None),
+        pace=Pace.of(steps, events.ranks),
         damage=events.damage,
         cautions=_cautions(run, steps, used),
         warnings=_warnings(run, steps, training),

@@ -69,6 +69,7 @@ def compare_arms(baseline: ArmRuns, candidate: ArmRuns, rules: Rules) -> Compari
     found = conclude(
         labels, *completed, parity_of_pairs(good or pairs), outcomes, faults, rules, examples
     )
+    found = replace(found, timed_pairs=[(a, b) for a, b in good if a.kept_step_with(b)])
     if not (apart := sum(not a.kept_step_with(b) for a, b in good)):
         return found
     left_out = Note.of("repeats_left_out", stopped=stopped_apart, resumed=apart - stopped_apart)
@@ -122,7 +123,8 @@ def compare_unpaired(
     pairs = [(by_seed[run.setup.seed], run) for run in after if run.setup.seed in by_seed]
     found = parity_of_pairs(pairs or zip(before[-1:], after[-1:], strict=False))
     examples = (_example(old), _example(new))
-    return conclude(labels, before, after, found, outcomes, faults, rules, examples)
+    comparison = conclude(labels, before, after, found, outcomes, faults, rules, examples)
+    return replace(comparison, timed_pairs=list(zip(before[::-1], after[::-1], strict=False))[::-1])
 
 
 def paired_outcome(

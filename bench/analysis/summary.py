@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from bench.analysis.curves import Curves
 from bench.analysis.efficiency import Efficiency
 from bench.analysis.notes import Note
+from bench.analysis.pace import Pace
 from bench.analysis.resources import Resources
 from bench.job_keys import Recipe
 from bench.parity.evidence import TIMED_STEP
@@ -144,6 +145,7 @@ class Result:
     """The ranks' digests of their initial weights."""
     inherited: Inherited | None = None
     left_in_eval_at: int | None = None
+    pace: Pace | None = None
 
     def summary(self) -> dict[str, Any]:
         """Flattens the parts into the public keys. A part's value overrides the record's."""

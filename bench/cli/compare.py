@@ -57,8 +57,8 @@ def compare(
         for each in comparisons:
             rows = list(map(wording.outcome_cells, each.outcomes))
             table = tables.Table(list(verdict_files.OUTCOME_HEADER), rows)
-            output.say(
-                terminal.page("", verdict_files.heading(each), table, *verdict_files.remarks(each))
-            )
+            is_said = decided is not None and len(comparisons) == 1
+            remarks = verdict_files.remarks(each, with_gap=not is_said)
+            output.say(terminal.page("", verdict_files.heading(each), table, *remarks))
         output.say(f"\nVerdict: {verdict}")
     sys.exit(EXIT_CODES[verdict])

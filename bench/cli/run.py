@@ -40,7 +40,12 @@ if TYPE_CHECKING:
 @options.price
 @options.results
 @options.offline
-@click.option("--profile", is_flag=True, help="Also save a profiler trace of each arm, untimed.")
+@click.option(
+    "--profile/--no-profile",
+    default=None,
+    help="Give each arm one more, untimed launch under a profiler, which says why one is slower. "
+    "Default: only if their speeds differ.",
+)
 @click.option("--dry-run", is_flag=True, help="Print the resolved plan and stop.")
 @cluster_options
 def run(cluster: Any, dry_run: bool, price: float | None, **given: Any) -> None:

@@ -171,7 +171,8 @@ class _HostLaunch:
             probe=theirs.probe,
             checkpoint=theirs.checkpoint,
             steps_done=theirs.steps_done,
-            trace_folder=theirs.trace_folder and str(self._folder),
+            profile=theirs.profile,
+            profile_folder=str(self._folder),
             meeting=theirs.meeting | {"interface": agent.interface},
         )
         self._own_ranks = config.ranks_of(agent.host)

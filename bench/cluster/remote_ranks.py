@@ -18,7 +18,8 @@ from bench.launch.spec import LaunchSpec
 from bench.wire.messages import Failed, Idle, Message
 
 RUN_FILES = re.compile(
-    r"events/(rank|host)-\d+\.jsonl|logs/rank-\d+\.log|rank-\d+\.trace\.json\.gz"
+    r"events/(rank|host)-\d+\.jsonl|logs/rank-\d+\.log"
+    r"|rank-\d+\.((step-\d+\.)?trace|ledger)\.json\.gz"
 )
 OUTPUTS = re.compile(r"evaluation-\d+\.npy")
 _ANSWER_SECONDS = 15.0

@@ -85,7 +85,7 @@ def _search(
     parent = repository.commit(f"{candidates[0]}^", "The parent")
     say("The suspect is now measured afresh, against its parent.")
     old = start if parent == good else arm_at(parent)
-    last = told(pairs.measure(old, candidates[0], ends.reason, None))
+    last = told(pairs.measure(old, candidates[0], ends.reason, None, explains=True))
     if last.state != "bad":  # noise misled the search, or the slowdown came bit by bit
         candidates = repository.between([good, *_unchanged(steps, pairs.request)], bad)
     return Bisection(ends, steps, last, candidates, {})

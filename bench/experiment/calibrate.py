@@ -34,6 +34,7 @@ def calibrate(options: RunOptions, delay: float, rules: Rules) -> Calibration:
         replace(arm, label=label, settings={**arm.settings, "added_delay": added})
         for label, added in (("baseline", 0.0), ("twin", 0.0), ("slowed", delay))
     ]
+    options = options.model_copy(update={"profile": False})  # the reason is known
     folder = run_plan(make_plan(replace(request, arms=arms)), options, Coordinator())
     (experiment,) = experiments(load_results([folder], Display().say))
     twin, slowed = compare_experiment(experiment, "baseline", rules)

@@ -14,7 +14,7 @@ from bench.analysis.judging import judge
 from bench.cluster.coordinator import Coordinator
 from bench.collect.progress import Display, Forecast
 from bench.errors import BenchError
-from bench.experiment import commit_copy
+from bench.experiment import commit_copy, profiling
 from bench.experiment.building import Unbuildable, built
 from bench.experiment.check import probe_arms
 from bench.experiment.checkouts import Repository
@@ -77,9 +77,15 @@ class CommitPairs:
         return shlex.join([program, *words])
 
     def measure(
-        self, old: tuple[str, Arm], commit: str, reason: Reason | None, threshold: float | None
+        self,
+        old: tuple[str, Arm],
+        commit: str,
+        reason: Reason | None,
+        threshold: float | None,
+        explains: bool = False,
     ) -> Measurement:
-        """Looks for `reason`, or for either. `threshold` replaces the user's one for speed."""
+        """Looks for `reason`, or for either. `threshold` replaces the user's one for speed. With
+        `explains`, a slower commit is also profiled."""
 
         def found(state: State, why: Reason | None, comparison: Comparison) -> Measurement:
             errors = (run.error for run in reversed(comparison.examples) if run and run.error)
@@ -104,7 +110,7 @@ class CommitPairs:
                     return found("undecided" if reason == "speed" else "bad", "work", check)
                 if reason == "work":
                     return found("undecided" if level == "unknown" else "good", None, check)
-                timed = self._time(plan, check)
+                timed = self._time(plan, check, explains)
         except Unbuildable as error:
             return Measurement(commit, old[0], "broken", error=str(error))
         verdict = next(each.verdict for each in timed.outcomes if each.metric.name == "speed")
@@ -115,7 +121,7 @@ class CommitPairs:
             "good" if verdict == "pass" else "broken" if broken else "undecided", None, timed
         )
 
-    def _time(self, plan: Plan, check: Comparison) -> Comparison:
+    def _time(self, plan: Plan, check: Comparison, explains: bool) -> Comparison:
         assert plan.auto
         experiment = Experiment.create(
             plan, self.folder, check.candidate, self.display, Coordinator()
@@ -125,5 +131,7 @@ class CommitPairs:
         if any(arm.is_open_ended for arm in plan.arms):
             experiment.keep_launches_brief()
         Schedule(experiment).run_repeats([1])
+        if explains:
+            profiling.profile(experiment)
         rules = plan.auto.thresholds, [*plan.auto.allowed, "unknown"]
         return judge(experiment.folder, None, check.baseline, *rules).comparisons[0]

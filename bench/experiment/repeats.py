@@ -21,6 +21,7 @@ from bench.planning import budget, memory
 from bench.store import write
 from bench.store.read import Unfinished
 from bench.store.schema import EXPERIMENT_FILE, TRIALS_FOLDER, ExperimentRecord, Probe
+from bench.wire.ledger import ProfilePlan
 
 _GPU_TURN_SECONDS = 2.0
 """This is long enough for the card's clocks to recover from the pause, and for NVML's averages."""
@@ -225,6 +226,16 @@ class Experiment:
         for run in runs:
             self.display.say(run.outcome())
         return runs
+
+    def run_profiles(self, arms: Sequence[PlannedArm], plan: ProfilePlan) -> list[LiveRun]:
+        """They take turns as the timed launches did, so that they too share the machine's drift."""
+        finished: list[LiveRun] = []
+        for together in [arms] if self.plan.mode == "lockstep" else [[arm] for arm in arms]:
+            self.before_launch()
+            runs = [arm.open_profile(self, plan) for arm in together]
+            drive(runs, self._turns(together, plan.last_step, has_deadline=False), self.display)
+            finished += runs
+        return finished
 
     def _turns(
         self, arms: Sequence[PlannedArm], length: int, has_deadline: bool

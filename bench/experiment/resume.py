@@ -25,8 +25,10 @@ from bench.launch.runner_arm import RunnerArm
 from bench.planning.planner import job_file, make_plan
 from bench.planning.request import Request
 from bench.redaction import REDACTED, is_hidden_form
+from bench.store.profiles import PROFILES_FOLDER
 from bench.store.read import NewerFormat, Run, read_experiments, read_record, read_run
 from bench.store.schema import EXPERIMENT_FILE, RUN_FILE, ExperimentRecord
+from bench.wire.ledger import LEDGER_FILE
 
 
 @dataclass(frozen=True)
@@ -111,7 +113,10 @@ def _finish(
         experiment.probe(labels or unsettled(record, folder))
         if not any(run.events.phases for run in runs):
             experiment.fall_back_if_too_large()
-        Schedule(experiment).run_repeats(list(work), extend=not options.add_repeats)
+        schedule = Schedule(experiment, profile=None)
+        schedule.run_repeats(list(work), extend=not options.add_repeats)
+        if not any(folder.glob(f"{PROFILES_FOLDER}/*/{LEDGER_FILE.format(rank=0)}")):
+            schedule.run_profiles()
         return True
 
 

@@ -14,7 +14,7 @@ from bench.collect.progress import Display
 from bench.errors import BenchError
 from bench.experiment.repeats import Experiment, interruptible
 from bench.experiment.scheduling import Schedule
-from bench.launch.arm import Plan, PlannedArm
+from bench.launch.arm import Plan
 from bench.launch.runner_arm import RunnerArm
 from bench.planning import assets
 from bench.planning.planner import make_plan, own_job_arms, unresolved_jobs
@@ -64,7 +64,7 @@ def run_plan(
     hosts: Coordinator,
     on_created: Callable[[Path], None] = lambda _: None,
 ) -> Path:
-    profiled, remarks = _arms_to_profile(plan) if options.profile else ([], [])
+    remarks = _remarks_on_profiles(plan) if options.profile else []
     with Display() as display:
         for line in [*plan.notes, *remarks, f"Preparing {headline(plan)}."]:
             display.say(line)
@@ -72,25 +72,19 @@ def run_plan(
         with interruptible(experiment.folder):
             display.say(f"Results go to {experiment.folder}")
             on_created(experiment.folder)
-            Schedule(experiment).run()
-            # Tracing slows a step down, so each trace is a launch of its own, after the timed ones.
-            for arm in profiled:
-                if experiment.probes.get(arm.label):
-                    arm.profile(experiment)
+            Schedule(experiment, options.profile).run()
     return experiment.folder
 
 
-def _arms_to_profile(plan: Plan) -> tuple[list[PlannedArm], list[str]]:
-    """Also returns a remark on each arm that gets no trace."""
-    able = [arm for arm in plan.arms_of(1) if arm.is_paced]
+def _remarks_on_profiles(plan: Plan) -> list[str]:
     remarks = [
         f"bench cannot see inside a {arm.noun}, so --profile gives no trace of {arm.label}."
         for arm in plan.arms
         if not arm.is_paced
     ]
-    if not able:
+    if len(remarks) == len(plan.arms):
         raise BenchError(f"{remarks[0]} Drop --profile, or give it with --script.")
-    return able, remarks
+    return remarks
 
 
 def preview(options: RunOptions, cluster: ClusterOptions) -> tuple[Plan, list[str]] | None:

@@ -12,6 +12,7 @@ from bench.analysis.pairing import compare_experiment
 from bench.analysis.results import load_results
 from bench.analysis.verdicts import GATING_REPEATS, parse_rules
 from bench.collect.progress import Forecast
+from bench.experiment import profiling
 from bench.experiment.locking import exclusive
 from bench.experiment.repeats import Experiment
 from bench.launch.live_run import LiveRun
@@ -20,11 +21,16 @@ from bench.store.schema import AutoRepeat, ExperimentRecord
 
 _SLACK = 1.1
 """A repeat may take this many times as long as the one before it."""
+_MOST_FOR_PROFILES = 0.25
+"""A budget that would lose a larger share to the profiles is spent on the verdict alone."""
 
 
 class Schedule:
-    def __init__(self, experiment: Experiment) -> None:
-        self._experiment = experiment
+    def __init__(self, experiment: Experiment, profile: bool | None = False) -> None:
+        """With `profile` None, arms are profiled if they differ in speed and time allows."""
+        self._experiment, self._profile = experiment, profile
+        self._has_kept_time = False
+        """Whether the deadline was brought forward to leave room for the profiles."""
         self._deadline = math.inf
         self._repeat_seconds: float | None = None
         """The time that the latest repeat took."""
@@ -45,13 +51,30 @@ class Schedule:
             if not experiment.probes:
                 return
             experiment.fall_back_if_too_large()
+            self._keep_time_for_profiles()
             if plan.budget_seconds and plan.auto:
-                return self._run_auto_within_budget(plan.auto)
-            if plan.budget_seconds:
-                return self._run_within_budget(speed_only)
-            if any(arm.is_open_ended and arm.label in experiment.probes for arm in plan.arms):
-                self._limit_to_minutes()
-            self.run_repeats(range(1, max(experiment.record.repeats, 1) + 1))
+                self._run_auto_within_budget(plan.auto)
+            elif plan.budget_seconds:
+                self._run_within_budget(speed_only)
+            else:
+                if any(arm.is_open_ended and arm.label in experiment.probes for arm in plan.arms):
+                    self._limit_to_minutes()
+                self.run_repeats(range(1, max(experiment.record.repeats, 1) + 1))
+            self.run_profiles()
+
+    def run_profiles(self) -> None:
+        """Profiling slows a step down, so it has launches of its own, after the timed ones."""
+        if self._profile is False:
+            return
+        has_time = self._seconds_left >= profiling.seconds_needed(self._experiment)
+        if self._profile or self._has_kept_time or has_time:
+            profiling.profile(self._experiment, every_arm=bool(self._profile))
+
+    def _keep_time_for_profiles(self) -> None:
+        may_differ = self._profile is None and len(self._experiment.probes) > 1
+        needed = profiling.seconds_needed(self._experiment)
+        if self._profile or (may_differ and needed <= _MOST_FOR_PROFILES * self._seconds_left):
+            self._deadline, self._has_kept_time = self._deadline - needed, True
 
     def run_repeats(self, repeats: Sequence[int], extend: bool = True) -> None:
         """Runs these repeats, and then any more that the experiment's `auto` asks for."""

@@ -1,5 +1,6 @@
 """The interface of every kind of arm, and the plan that holds an experiment's arms."""
 
+import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,6 +15,7 @@ from bench.jobs.assets import Assets
 from bench.launch.live_run import LiveRun
 from bench.launch.protection import Protection
 from bench.launch.rank_group import OtherHosts
+from bench.store.profiles import PROFILES_FOLDER
 from bench.store.read import Unfinished
 from bench.store.schema import (
     AutoRepeat,
@@ -25,6 +27,8 @@ from bench.store.schema import (
     StoredArm,
     StoredCommand,
 )
+from bench.store.write import folder_name
+from bench.wire.ledger import ProfilePlan
 
 BASELINE_FOLDER = "baseline"
 """Below `probes`, it holds the first script's weights and outputs until all arms are probed."""
@@ -182,6 +186,11 @@ class PlannedArm(ABC):
         the deadline came too soon to tell."""
         return 0.0
 
-    def profile(self, experiment: ExperimentState) -> None:
-        """Saves a profiler trace. Only an arm that is paced can make one."""
+    def open_profile(self, experiment: ExperimentState, plan: ProfilePlan) -> LiveRun:
+        """Prepares a launch under the profiler. Only an arm that is paced can have one."""
         raise NotImplementedError
+
+    def new_profile_folder(self, experiment: ExperimentState) -> Path:
+        folder = experiment.folder / PROFILES_FOLDER / folder_name(experiment.record, self.label)
+        shutil.rmtree(folder, ignore_errors=True)
+        return folder

@@ -3,7 +3,7 @@
 import math
 import shutil
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -28,7 +28,8 @@ from bench.store.replay import read_events
 from bench.store.schema import Probe, RunRecord, StoredArm
 from bench.tasks.load import load_task
 from bench.wire.events import Resumed
-from bench.wire.rank_config import PROBE_CLIP_LIMIT, PROBE_STEPS, TRACE_LAST_STEP, RankConfig
+from bench.wire.ledger import ProfilePlan
+from bench.wire.rank_config import PROBE_CLIP_LIMIT, PROBE_STEPS, RankConfig
 
 PROBE_SETTINGS = ("dropout", "max_grad_norm", "timed_tf32", "timed_micro_batch")
 """The keys that `probe_spec` sets beside the execution settings."""
@@ -135,13 +136,14 @@ class RunnerArm(PlannedArm):
             watched.observed.job_steps = steps
         return [*probes[:-1], probes[-1].model_copy(update={"as_script": watched})]
 
-    def profile(self, experiment: ExperimentState) -> None:
-        folder = experiment.folder / "profiles" / write.folder_name(experiment.record, self.label)
-        spec = self.spec(experiment.plan, "profile", TRACE_LAST_STEP, 0, trace_folder=str(folder))
-        experiment.before_launch()
-        run = RankRun(spec, folder, experiment.nvml, hosts=experiment.hosts)
-        drive([run], spec.last_step, experiment.display)
-        experiment.display.say(f"{spec.title} {run.status}: {run.error or folder}")
+    def open_profile(self, experiment: ExperimentState, plan: ProfilePlan) -> RankRun:
+        folder, is_lockstep = (
+            self.new_profile_folder(experiment),
+            experiment.plan.mode == "lockstep",
+        )
+        fields: dict[str, Any] = {"profile": asdict(plan), "profile_folder": str(folder)}
+        spec = self.spec(experiment.plan, "profile", plan.last_step, 0, **fields)
+        return RankRun(spec, folder, experiment.nvml, is_lockstep, experiment.hosts)
 
     def open_run(self, experiment: ExperimentState, repeat: int) -> TimedRun:
         resumed = experiment.unfinished.get(repeat, {}).get(self.label)

@@ -4,7 +4,7 @@ import re
 import shutil
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
 
@@ -22,8 +22,8 @@ from bench.launch.turns import drive
 from bench.parity.evidence import BLIND_SPOTS
 from bench.store import owner, write
 from bench.store.schema import Probe, StoredCommand
+from bench.wire.ledger import ProfilePlan
 from bench.wire.observed import ALIGNED_STEPS, ObserverConfig
-from bench.wire.rank_config import TRACE_LAST_STEP
 
 UNTIMED_STEPS = 10
 _FEWEST_STEPS_FOR_WAITS = 50
@@ -149,15 +149,15 @@ class ScriptArm(PlannedArm):
             return None
         return waiting_share(run.rank_events, untimed)
 
-    def profile(self, experiment: ExperimentState) -> None:
-        folder = experiment.folder / "profiles" / write.folder_name(experiment.record, self.label)
-        config = ObserverConfig(str(folder), traces=True)
-        launch = self._launch(experiment, "profile", config, {}, TRACE_LAST_STEP, 0)
-        run = _run_alone(experiment, launch, TRACE_LAST_STEP)
-        if run.error or any(folder.glob("*.trace.json.gz")):
-            experiment.display.say(f"{run.title} {run.status}: {run.error or folder}")
-        else:
-            experiment.display.say(f"{self.label} ends before the steps that a trace would show.")
+    def open_profile(self, experiment: ExperimentState, plan: ProfilePlan) -> ScriptRun:
+        folder, is_lockstep = (
+            self.new_profile_folder(experiment),
+            experiment.plan.mode == "lockstep",
+        )
+        config = ObserverConfig(str(folder), profile=asdict(plan))
+        variables = Controls.for_scripts(is_lockstep).variables
+        launch = self._launch(experiment, "profile", config, variables, plan.last_step, 0)
+        return ScriptRun(launch, folder, experiment.nvml, is_lockstep)
 
     def open_run(self, experiment: ExperimentState, repeat: int) -> ScriptRun:
         probes = experiment.probes.get(self.label, [])

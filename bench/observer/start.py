@@ -13,13 +13,14 @@ from typing import Any
 
 import torch
 
+from bench.observer import overrides
 from bench.observer.aligned import Aligned
 from bench.observer.as_written import Recorder
 from bench.observer.instrument import Instrument
 from bench.observer.loop import Loop
 from bench.observer.patching import AfterImport, around
 from bench.observer.timer import Timer
-from bench.wire.observed import ObserverConfig
+from bench.wire.observed import ObserverConfig, Override
 
 
 def start(scratch: Path, after_import: AfterImport) -> None:
@@ -29,6 +30,8 @@ def start(scratch: Path, after_import: AfterImport) -> None:
     faulthandler.register(signal.SIGUSR2, stack_file)
     if config.moved_ports and torch.distributed.is_available():
         _move_ports(config.moved_ports)
+    for fields in config.overrides:
+        overrides.apply(Override(**fields))
     instrument = Instrument()
     if config.baseline:
         instrument = Aligned(config, scratch, after_import)

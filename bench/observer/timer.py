@@ -17,9 +17,11 @@ from typing import Any
 import torch
 
 from bench.observer.batches import Batches, Draw, total_samples
+from bench.observer.calls import Calls
 from bench.observer.link import Link
 from bench.observer.patching import AfterImport, guarded, is_capturing, refuse
 from bench.observer.side_work import SideWork
+from bench.observer.traffic import StepTraffic, TrafficMeter
 from bench.observer.updates import Update
 from bench.observer.waits import WaitClock, has_helpers, has_streams
 from bench.wire.events import (
@@ -32,11 +34,12 @@ from bench.wire.events import (
     Start,
     Waited,
 )
+from bench.wire.ledger import ProfilePlan
 from bench.wire.observed import ObserverConfig
 from bench.worker.clock import Clock, CudaClock, HostClock
 from bench.worker.peak_memory import PeakMemory
+from bench.worker.profiling.profile import Profile
 from bench.worker.tensors import gpu_uuid, local
-from bench.worker.tracing import tracer
 
 _GRAPHED_STEPS = (
     "it captures its {part} in a CUDA graph. Replaying a graph calls none of the functions by "
@@ -63,6 +66,7 @@ class _Step:
     off_clock: tuple[float, float] = (0.0, 0.0)
     waited_seconds: float = 0.0
     left_in_eval: bool = False
+    traffic: StepTraffic | None = None
     figures: Sequence[Any] = ()
     """The loss, whether the update was skipped, and the rates. A GPU's are on their way here."""
 
@@ -81,7 +85,9 @@ class Timer:
         self._waits = WaitClock(config.measures_waits)
         """It stands still in backward passes and updates, where ranks wait for each other."""
         self._has_helpers = self._was_left_in_eval = self._has_captured_gradient = False
-        self._trace: torch.profiler.profile | None = None
+        self._traffic = TrafficMeter(self._stamp)
+        self._calls = Calls() if config.profile else None
+        self._profile: Profile | None = None
 
     def drew(self, draw: Draw) -> None:
         self._beat()
@@ -93,6 +99,8 @@ class Timer:
         step = self._step
         self._waits.stop()
         self._note_gradient(loss)
+        if self._calls:
+            self._calls.note_backward()
         step.losses = step.losses if step.passes else []
         step.passes += 1
         if isinstance(loss, torch.Tensor) and loss.numel() == 1:
@@ -110,6 +118,7 @@ class Timer:
 
     def after_backward(self) -> None:
         self._step.backward_ended = self._stamp()
+        self._traffic.after_backward(self._step.backward_ended)
         self._waits.start()
 
     def before_update(self, update: Update) -> None:
@@ -143,16 +152,21 @@ class Timer:
             each.to("cpu", non_blocking=True) if isinstance(each, torch.Tensor) else each
             for each in (sum(step.losses), step.skipped, *step.learning_rates)
         ]
-        step.ended = self._stamp()
+        step.traffic, step.ended = self._traffic.end_step(), self._stamp()
         self._ended.append(step)
         self._step = _Step(step.number + 1, step.turn, began=step.ended)
         self._granted -= 1
-        if self._trace:
-            self._trace.step()
+        if self._profile:
+            self._profile.end_step(step.number)
+        if self._calls:
+            reducing_passes = step.traffic.reducing_passes if step.traffic else 0
+            self._calls.note_step(step.draws, step.passes, reducing_passes)
         if self._granted:
             self._write_finished()
         else:
             self._wait_for_turn()
+        if self._profile:
+            self._profile.begin_step(self._step.number)
         self._side_work.begin_step()
         self._waits.start()
 
@@ -200,9 +214,12 @@ class Timer:
         if self._resumed or self._side_work.inherited_file:
             self._events.record(Inherited(self._side_work.inherited_file))
         self._note_helpers(reads_a_stream)
-        if self._config.traces:
-            self._trace = tracer(self._config.folder, link.rank, steps_done=1)
-            self._trace.start()
+        is_probe = self._config.baseline or self._config.as_written
+        if link.workers > 1 and not is_probe:
+            self._traffic.start(self._device)
+        if self._config.profile and self._calls:
+            plan = ProfilePlan.of(self._config.profile)
+            self._profile = Profile(self._config.folder, link.rank, plan, self._calls.found)
         # Unlike atexit, this also runs at the end of a process that `mp.spawn` has started.
         multiprocessing.util.Finalize(None, self._at_exit, exitpriority=100)
         return link
@@ -222,9 +239,8 @@ class Timer:
     def _write_last(self) -> None:
         self._drain()
         self._write_finished()
-        if self._trace:
-            self._trace.stop()
-            self._trace = None
+        if self._profile:
+            self._profile.stop()
         peaks: Any = PeakMemory(self._device).read()
         self._events.record(Peaks(**peaks))
 
@@ -248,6 +264,9 @@ class Timer:
         data = min(whole, sum(each.seconds for each in awaited if not each.is_a_copy))
         after = self._clock.seconds(step.backward_ended or step.ended, step.ended)
         optimizer = min(after, whole - data)
+        traffic = self._traffic_fields(step, whole - data)
+        # Horovod waits for its gradients within the optimizer's step.
+        optimizer = min(optimizer, whole - data - traffic.get("communication_seconds", 0.0))
         if any(step.off_clock):
             self._events.record(OffClock(step.number, *step.off_clock))
         if step.left_in_eval and not self._was_left_in_eval:
@@ -273,7 +292,17 @@ class Timer:
             gradient_norm=math.nan,
             skipped=bool(skipped),
             gpu_reserved_bytes=torch.cuda.memory_reserved(self._device) if on_gpu else None,
+            **traffic,
         )
+
+    def _traffic_fields(self, step: _Step, most_seconds: float) -> dict[str, float]:
+        if not (traffic := step.traffic):
+            return {}
+        fields: dict[str, float] = {"reduced_bytes": 0, **traffic.bytes}
+        if traffic.waits or self._device.type == "cpu":
+            waited = sum(self._clock.seconds(*each) for each in traffic.waits)
+            fields["communication_seconds"] = round(min(waited, most_seconds), 7)
+        return fields
 
     def _stamp(self) -> Any:
         with self._on_device():

@@ -55,7 +55,8 @@ class RunOptions(BaseModel, frozen=True, extra="forbid"):
     writable: Sequence[Path] = ()
     out: Path = Path("results")
     name: str | None = None
-    profile: bool = False
+    profile: bool | None = None
+    """None profiles only the arms that differ in speed."""
 
     def request(self, **default_overrides: object) -> Request:
         counts = _numbers("--workers", self.workers, least=1)

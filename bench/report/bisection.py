@@ -4,7 +4,7 @@ from typing import Any
 
 from bench import units
 from bench.analysis.bisection import Bisection, Measurement
-from bench.report import decision, plain, terminal
+from bench.report import decision, plain, slowdowns, terminal
 from bench.report.parity import causes_data
 
 _LISTED = 20
@@ -52,6 +52,8 @@ def findings(found: Bisection) -> str:
         lines.append(f"--json lists the other {units.count(rest, 'commit')}.")
     lines += [cause["text"] for cause in _causes(found.evidence)]
     evidence = found.evidence.comparison
+    if evidence and found.first_bad:
+        lines += slowdowns.paragraphs([evidence])
     if evidence and evidence.speed:
         pair = "It against its parent" if found.first_bad else "--bad against --good"
         runs = units.count(evidence.repeats, "run")
@@ -78,6 +80,7 @@ def as_data(found: Bisection) -> dict[str, Any]:
         "reason": found.ends.reason,
         **_figures(found.evidence),
         "causes": _causes(found.evidence),
+        **slowdowns.as_data(found.evidence.comparison if found.first_bad else None),
         "skipped": found.skipped,
         "text": _headline(found),
         "measurements": [

@@ -22,6 +22,8 @@ from bench.report import (
     plain,
     scaling,
     score_charts,
+    slowdown_chart,
+    slowdowns,
     style,
     tables,
     terminal,
@@ -35,6 +37,7 @@ from bench.report.parity import cause_lines, parity_lines
 _CHARTS = {
     "headline": arm_charts.headline,
     "speed-quality": score_charts.speed_against_quality,
+    "slowdowns": slowdown_chart.walk,
     "projection": arm_charts.projection,
     "scaling": scaling.chart,
     "throughput": time_charts.throughput,
@@ -66,6 +69,8 @@ class Section:
     tuning: list[str]
     trials: tables.Table | None
     causes: list[str]
+    reasons: list[list[str]]
+    """The sentences on each gap in speed."""
     context: str
     parities: list[tuple[str, str]]
     """Each parity level, with the line that explains it."""
@@ -138,6 +143,7 @@ def _section(group: Group, number: int, out: Path, price: float | None) -> Secti
         tuning=list(tuning.findings(tuned)) if tuned else [],
         trials=tuning.trials(tuned) if tuned else None,
         causes=cause_lines(parities, harmless=False),
+        reasons=[slowdowns.lines(each.gap) for each in group.comparisons if each.gap],
         context=wording.context(group),
         parities=parity_lines(group),
         remarks=[*cause_lines(parities, harmless=True), *wording.remarks(group)],

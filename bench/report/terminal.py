@@ -13,7 +13,7 @@ from bench.analysis.comparison import Comparison
 from bench.analysis.groups import Group
 from bench.analysis.tuning import Tuning
 from bench.parity.findings import real_causes
-from bench.report import decision, parity, tables, tuning, wording
+from bench.report import decision, parity, slowdowns, tables, tuning, wording
 from bench.report.sentences import sentence
 
 _NAME_WIDTH = 30
@@ -51,9 +51,10 @@ def page(*parts: str | tables.Table) -> str:
 
 
 def lead(group: Group, decided: decision.Decision) -> list[str]:
-    """The headline, then why any arm's work differs, and then how sure the headline is."""
+    """The headline, then why any arm's work or speed differs, and then how sure it is."""
     causes = parity.cause_lines((each.parity for each in group.comparisons), harmless=False)
-    return [decided.headline, *causes, *filter(None, [" ".join(decided.details)])]
+    reasons = slowdowns.paragraphs(group.comparisons)
+    return [decided.headline, *causes, *reasons, *filter(None, [" ".join(decided.details)])]
 
 
 def findings(group: Group, folder: Path, price: float | None = None) -> str:

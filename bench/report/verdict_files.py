@@ -9,7 +9,7 @@ from bench import units
 from bench.analysis.comparison import Comparison
 from bench.analysis.verdicts import Verdict, worst
 from bench.parity.findings import LEVELS
-from bench.report import wording
+from bench.report import slowdowns, wording
 from bench.report.decision import Decision
 from bench.report.parity import cause_lines, causes_data, compared, differences, parity_line
 from bench.report.plain import bounds, markdown, markdown_table
@@ -36,8 +36,9 @@ def _scope(comparison: Comparison) -> str:
     return f" on {comparison.scope}" if comparison.scope else ""
 
 
-def remarks(comparison: Comparison) -> list[str]:
-    lines = [f"Parity of {parity_line(comparison)}", *cause_lines([comparison.parity])]
+def remarks(comparison: Comparison, with_gap: bool = True) -> list[str]:
+    lines = slowdowns.lines(comparison.gap) if with_gap and comparison.gap else []
+    lines += [f"Parity of {parity_line(comparison)}", *cause_lines([comparison.parity])]
     lines += wording.reasons(comparison)
     if job := wording.comparison_title(comparison):
         lines.insert(0, f"Job: {job}")
@@ -66,6 +67,7 @@ def check_data(comparisons: Sequence[Comparison]) -> dict[str, Any]:
         "metrics",
         "shortened",
         "auto_repeat",
+        *slowdowns.as_data(None),
     )
     each = [{k: v for k, v in _data(one).items() if k not in timed} for one in comparisons]
     level = max((one.parity.level for one in comparisons), key=LEVELS.index)
@@ -121,6 +123,7 @@ def _data(comparison: Comparison) -> dict[str, Any]:
         "shortened": example and example.training.shortened,
         **bounds(comparison.speed, "speed_ratio"),
         "speed_unit": comparison.speed_unit,
+        **slowdowns.as_data(comparison),
         "verdict": comparison.verdict,
         "parity": parity.level,
         "differences": differences(comparison.parity),

@@ -26,6 +26,17 @@ Settings = dict[str, bool | int | float | str]
 
 
 @dataclass(frozen=True)
+class Override:
+    """A change that the observer makes to an unedited script, to see whether it is faster."""
+
+    target: str
+    """A name from `CALLEES` in observer/calls.py, or from `_SPECIAL` in observer/overrides.py."""
+    arguments: dict[str, Any] = field(default_factory=dict)
+    skips: bool = False
+    """Whether the call is left out during training, where the user's own file makes it."""
+
+
+@dataclass(frozen=True)
 class ObserverConfig:
     folder: str
     """Where the ranks write their events."""
@@ -50,8 +61,10 @@ class ObserverConfig:
     as_written: bool = False
     """Whether to record each step's work, and override nothing."""
     measures_waits: bool = False
-    traces: bool = False
-    """Whether each rank saves a profiler trace in `folder`."""
+    profile: dict[str, Any] | None = None
+    """The fields of a ProfilePlan, if each rank is to save its ledger and traces in `folder`."""
+    overrides: list[dict[str, Any]] = field(default_factory=list)
+    """The fields of each Override that a remedy asks for."""
 
 
 @dataclass

@@ -7,10 +7,6 @@ from typing import Any
 PROBE_STEPS = 4
 PROBE_CLIP_LIMIT = 256.0
 """The probe clips at no more than this, so that a gradient beyond the limit still fits in fp16."""
-SKIPPED_STEPS = 2
-"""A trace leaves these out: the first creates the optimizer's state, the second DDP's buckets."""
-TRACED_STEPS = 3
-TRACE_LAST_STEP = SKIPPED_STEPS + TRACED_STEPS
 CHECKPOINT_FILES = ("model.safetensors", "optimizer.safetensors", "state.json")
 
 
@@ -32,8 +28,9 @@ class RankConfig:
     probe: bool = False
     is_trial: bool = False
     """Whether the launch only steers a search. Its runner was not yet asked for a refusal."""
-    trace_folder: str | None = None
-    """Where a profiler trace goes, in a launch that is made for one."""
+    profile: dict[str, Any] | None = None
+    """The fields of a ProfilePlan, in a launch that is made for a profile."""
+    profile_folder: str = ""
     model_class: str = "AutoModelForQuestionAnswering"
     checkpoint: str | None = None
     """The folder to go on from, which was written after step `steps_done`."""

@@ -1,14 +1,14 @@
-"""Measures the communication of a stack that gathers and reduces all through a step."""
+"""Measures the collectives that a stack or a script calls from Python."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
-
-from bench.worker.recorder import Recorder
 
 # Each method of a process group, with its kind of traffic and the position of the whole tensor
 # among its arguments. torch has renamed some, so not all exist in one release.
@@ -23,29 +23,58 @@ _METHODS = {
     "all_gather_single": ("gathered_bytes", 0),
     "_allgather_base": ("gathered_bytes", 0),
 }
+_not_compiled = torch._compile._disable_dynamo
 
 
-def watch(recorder: Recorder, device: torch.device) -> None:
+class Meter(Protocol):
+    def count(self, name: str, amount: int) -> None: ...
+
+    def communicating(self) -> AbstractContextManager[None]: ...
+
+
+def watch(meter: Meter, device: torch.device) -> None:
     """Counts the bytes of every collective call and, on a CPU, the time spent waiting for them.
-    On a GPU the host does not wait, so only a profiler's trace shows that time."""
+    On a GPU the host does not wait, so only a profile shows that time."""
 
-    def counted(method: Callable[..., Any], kind: str, position: int) -> Callable[..., Any]:
+    def counted(method: Callable[..., Any], kind: str, position: int) -> Any:
         def call(group: Any, *arguments: Any, **named: Any) -> Any:
-            recorder.count(kind, _bytes(arguments[position : position + 1]) * (group.size() > 1))
+            if group.size() > 1:
+                meter.count(kind, _bytes(arguments[position : position + 1]))
             return method(group, *arguments, **named)
 
-        return call
+        return _not_compiled(call)
 
     def timed_wait(*arguments: Any, **named: Any) -> Any:
-        with recorder.communicating():
+        with meter.communicating():
             return wait(*arguments, **named)
 
     for name, (kind, position) in _METHODS.items():
         if method := getattr(dist.ProcessGroup, name, None):
             setattr(dist.ProcessGroup, name, counted(method, kind, position))
     if device.type == "cpu":
-        wait, dist.Work.wait = dist.Work.wait, timed_wait  # type: ignore[method-assign]
+        wait, dist.Work.wait = dist.Work.wait, _not_compiled(timed_wait)  # type: ignore[method-assign]
+
+
+def watch_horovod(
+    horovod: Any,
+    began: Callable[[int, int], None],
+    wait: Callable[[int, Callable[[], Any]], Any],
+) -> None:
+    """`began` gets each all-reduce's handle and bytes. `wait` gets a handle, and the function
+    that waits for it."""
+    operations = horovod.mpi_ops
+
+    def begin(original: Callable[..., int], tensors: Any, *arguments: Any) -> int:
+        began(handle := original(tensors, *arguments), _bytes(tensors))
+        return handle
+
+    for name in ("_allreduce_async", "_grouped_allreduce_async"):
+        setattr(operations, name, partial(begin, getattr(operations, name)))
+    finish = operations.mpi_lib.horovod_torch_wait_and_clear
+    operations.mpi_lib.horovod_torch_wait_and_clear = lambda x: wait(x, partial(finish, x))
 
 
 def _bytes(tensors: Any) -> int:
-    return tensors.nbytes if torch.is_tensor(tensors) else sum(map(_bytes, tensors))
+    if torch.is_tensor(tensors):
+        return tensors.nbytes if tensors.layout == torch.strided else 0
+    return sum(map(_bytes, tensors))

@@ -5,9 +5,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from bench.wire.events import Probed
+from bench.wire.ledger import ProfilePlan
 from bench.wire.rank_config import RankConfig
 from bench.worker import checkpoint
 from bench.worker.probe import Probe
+from bench.worker.profiling.profile import Profile
 from bench.worker.protocol import Runner, Step, Workload
 from bench.worker.recipe import make_schedule
 from bench.worker.recorder import Recorder
@@ -32,10 +34,15 @@ def steps(
         with requests.memory.excluding():
             checkpoint.load_state(Path(config.checkpoint), runner, scaler)
     probe = Probe(runner, requests.model, job["max_grad_norm"]) if config.probe else None
+    profile = None
+    if config.profile:
+        profile = Profile(config.profile_folder, place.rank, ProfilePlan.of(config.profile))
     delay: float | None = None
     recorder.begin()
 
     for number, turn in _granted(config.steps_done, recorder, requests):
+        if profile:
+            profile.begin_step(number)
         began = time.perf_counter()
         batches, weight = feed.take(number)
         recorder.mark("data")
@@ -62,6 +69,10 @@ def steps(
             delay = added_delay(job["added_delay"], time.perf_counter() - began, delay)
             _spin(delay)
         recorder.end_step(number, turn)
+        if profile:
+            profile.end_step(number)
+    if profile:
+        profile.stop()
 
 
 def _granted(done: int, recorder: Recorder, requests: RequestHandler) -> Iterator[tuple[int, int]]:

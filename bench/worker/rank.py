@@ -25,7 +25,6 @@ from bench.worker.recorder import Recorder
 from bench.worker.requests import RequestHandler
 from bench.worker.step import make_scaler
 from bench.worker.tensors import DTYPES, gpu_uuid
-from bench.worker.tracing import traced
 
 
 def main(scratch: str, rank: int, descriptor: int, events_path: str) -> None:
@@ -109,10 +108,7 @@ def _run(config: RankConfig, rank: int, scratch: Path, channel: Channel, events:
         config, runner, model, scaler, eval_data, scratch, channel, events, heartbeat, memory
     )
     if train_data is not None:
-        steps = loop.steps(config, runner, train_data, recorder, requests)
-        if config.trace_folder:
-            steps = traced(steps, config.trace_folder, rank)
-        runner.train(steps)
+        runner.train(loop.steps(config, runner, train_data, recorder, requests))
     else:
         requests.until_granted()
     requests.until_granted()  # the final evaluation, for which a runner may gather its model

@@ -1,0 +1,211 @@
+"""Splits the gap between two arms' step times into kinds, and finds the places within each."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from statistics import fmean
+from typing import get_args
+
+from bench.analysis import intervals
+from bench.analysis.costs import ArmCosts, Costs, Item, Kind, ledgers_of, mean_costs
+from bench.analysis.intervals import Interval
+from bench.analysis.summary import Result
+
+_LEAST_GAP = 0.02
+"""Two launches of one script differ by about this much."""
+_PLAIN_GAP = 0.1
+"""A gap of this size in every repeat is explained, even if its interval is still wide."""
+_LEAST_PART = 0.05
+"""A smaller share of the gap stays in `unexplained`."""
+_SHOWN_BY_PROFILE = 0.4
+_FOLDS = 4
+_ONE_RANK = 0.8
+_KINDS: list[Kind] = [kind for kind in get_args(Kind) if kind != "unexplained"]
+
+Differences = dict[Kind, dict[Item, float]]
+
+
+@dataclass(frozen=True)
+class Slowdown:
+    kind: Kind
+    seconds: Interval
+    """The slower arm's extra time in a step. It is negative where that arm saves time."""
+    items: dict[Item, float] = field(default_factory=dict)
+    """What each item adds to that, the largest first."""
+    is_occasional: bool = False
+    """Whether most of it comes from slow steps, or from steps late in the run."""
+    is_uneven: bool = False
+    """Whether in each step one rank has most of it, and the others wait."""
+    late_rank: int | None = None
+    """That rank, if it is always the same."""
+    causes: Sequence["Slowdown"] = ()
+    """If this is the wait for a late rank: what that rank spends the time on."""
+
+
+@dataclass(frozen=True)
+class Gap:
+    slower: ArmCosts
+    faster: ArmCosts
+    faster_seconds: float
+    """The faster arm's time for as many samples as the slower one has in a step."""
+    seconds: Interval
+    slowdowns: list[Slowdown]
+    """The largest first. They add up to `seconds`."""
+
+    @property
+    def has_profiles(self) -> bool:
+        return bool(self.slower.steps and self.faster.steps)
+
+
+def differ(speed: Interval | None, log_ratios: Sequence[float]) -> bool:
+    """Whether there is a gap to explain."""
+    if not speed:
+        return False
+    is_sure = (speed.low or 0) > 1 or (speed.high or 1) < 1
+    if is_sure and abs(speed.estimate - 1) >= _LEAST_GAP:
+        return True
+    return bool(log_ratios) and (min(log_ratios) > _PLAIN_GAP or max(log_ratios) < -_PLAIN_GAP)
+
+
+def explain(pairs: Sequence[tuple[Result, Result]]) -> Gap:
+    """Takes the slower arm's run and the faster arm's of each repeat."""
+    sides = [list(side) for side in zip(*pairs, strict=True)]
+    ledgers = [ledgers_of(runs[-1]) for runs in sides]
+    if not all(own and own[0].steps for own in ledgers):
+        ledgers = [[], []]
+    is_coarse = any(own and not own[0].operators[1:] for own in ledgers)
+    slow, fast = (ArmCosts(*each, is_coarse) for each in zip(sides, ledgers, strict=True))
+    return explain_costs(slow, fast)
+
+
+def explain_costs(slow: ArmCosts, fast: ArmCosts) -> Gap:
+    scale = fmean(map(_batch_ratio, slow.runs, fast.runs))
+
+    def differences(a: Costs, b: Costs) -> Differences:
+        return _differences(a, _times(b, scale))
+
+    pairs = zip(slow.runs, fast.runs, strict=True)
+    repeats = [differences(slow.of_run(a), fast.of_run(b)) for a, b in pairs]
+    gaps = [a.mean_seconds - scale * b.mean_seconds for a, b in zip(slow.paces, fast.paces)]  # noqa: B905
+    folds = [differences(*each) for each in zip(_folds(slow), _folds(fast), strict=False)]
+    mean = differences(slow.mean, fast.mean)
+    usual = differences(slow.usual_as_timed, fast.usual_as_timed)
+    unscaled = differences(*_scaled_alike(slow, fast)) if slow.steps else usual
+
+    def significant(kind: Kind) -> Slowdown | None:
+        per_repeat, per_fold = ([_sum(x, kind) for x in each] for each in (repeats, folds))
+        seconds = _interval(per_repeat, per_fold)
+        sign = 1 if seconds.estimate > 0 else -1
+        is_consistent = all(sign * value > 0 for value in per_repeat + per_fold)
+        is_sure = (seconds.low or 0) > 0 or (seconds.high or 0) < 0
+        if abs(seconds.estimate) < _LEAST_PART * fmean(gaps) or not (is_consistent or is_sure):
+            return None
+        # Scaling to the timed launches spreads over all items whatever the profile has missed.
+        missed = _SHOWN_BY_PROFILE * _sum(usual, kind) - _sum(unscaled, kind)
+        is_occasional = sign * _sum(usual, kind) < abs(seconds.estimate) / 2
+        if kind != "data" and not is_occasional and sign * missed > 0:
+            return None
+        items = dict(sorted(mean[kind].items(), key=lambda each: -sign * each[1]))
+        return Slowdown(kind, seconds, items, is_occasional)
+
+    named = [_with_late_rank(x, slow, fast) for kind in _KINDS if (x := significant(kind))]
+
+    def interval_of(kinds: Sequence[Kind]) -> Interval:
+        sums = ([sum(_sum(x, k) for k in kinds) for x in each] for each in (repeats, folds))
+        return _interval(*sums)
+
+    if late := [each for each in named if each.late_rank is not None]:
+        waits = [each for each in named if each.kind == "communication"]
+        seconds = interval_of([each.kind for each in late + waits])
+        late.sort(key=lambda each: -each.seconds.estimate)
+        items = waits[0].items if waits else {}
+        waiting = Slowdown(
+            "communication", seconds, items, late_rank=late[0].late_rank, causes=late
+        )
+        shown = [waiting, *(each for each in named if each not in late + waits)]
+    else:
+        shown = [*named]
+    rest: list[Kind] = [k for k in get_args(Kind) if k not in {each.kind for each in named}]
+    is_unseen = abs(_sum(mean, "unexplained")) > abs(interval_of(rest).estimate) / 2
+    shown.append(Slowdown("unexplained", interval_of(rest), is_occasional=is_unseen))
+    shown.sort(key=lambda each: -each.seconds.estimate)
+    faster_seconds = scale * fmean(pace.mean_seconds for pace in fast.paces)
+    return Gap(slow, fast, faster_seconds, intervals.mean(gaps), shown)
+
+
+def _differences(slow: Costs, fast: Costs) -> Differences:
+    """Operator calls that both arms make are `operator`, and those that one lacks `extra_work`."""
+    found: Differences = defaultdict(dict)
+    for item in slow.seconds.keys() | fast.seconds.keys():
+        ours, theirs = slow.seconds.get(item, 0.0), fast.seconds.get(item, 0.0)
+        found[item.kind][item] = ours - theirs
+        if not item.operator:
+            continue
+        calls, their_calls = (side.calls.get(item.operator, 0.0) for side in (slow, fast))
+        if calls or their_calls:
+            shared = min(calls, their_calls)
+            same = shared and shared * (ours / calls - theirs / their_calls)
+            found["operator"][item], found["extra_work"][item] = same, ours - theirs - same
+    return found
+
+
+def _sum(differences: Differences, kind: Kind) -> float:
+    return sum(differences[kind].values())
+
+
+def _interval(per_repeat: Sequence[float], per_fold: Sequence[float]) -> Interval:
+    """The launches differ in their times, and the profile's steps in their proportions."""
+    if len(per_fold) < 2:
+        return intervals.mean(per_repeat)
+    centre = fmean(per_fold)
+    return intervals.sum_of_means([per_repeat, [value - centre for value in per_fold]])
+
+
+def _folds(arm: ArmCosts) -> list[Costs]:
+    """The arm's costs as they would be with only some of its profile's usual steps."""
+    count = min(_FOLDS, len(arm.usual_steps))
+    size = len(arm.usual_steps) / max(1, count)
+    parts = (arm.usual_steps[round(n * size) : round((n + 1) * size)] for n in range(count))
+    usuals = [mean_costs(part) for part in parts]
+    return [mean_costs([arm.of_run(run, usual) for run in arm.runs]) for usual in usuals]
+
+
+def _scaled_alike(slow: ArmCosts, fast: ArmCosts) -> tuple[Costs, Costs]:
+    """The two profiles, with one factor for the profiler's cost and the machine's speed."""
+    timed = sum(sum(arm.usual_as_timed.seconds.values()) for arm in (slow, fast))
+    factor = timed / sum(sum(arm.usual.seconds.values()) for arm in (slow, fast))
+    a, b = (replace(_times(arm.usual, factor), calls=arm.usual.calls) for arm in (slow, fast))
+    return a, b
+
+
+def _times(costs: Costs, factor: float) -> Costs:
+    seconds = {item: factor * value for item, value in costs.seconds.items()}
+    return Costs(seconds, {operator: factor * count for operator, count in costs.calls.items()})
+
+
+def _batch_ratio(slow: Result, fast: Result) -> float:
+    """Speed is in samples, so steps of different sizes are compared for the same number."""
+    sizes = [
+        (run.timing.samples_per_second or 0) / (run.timing.steps_per_second or 1)
+        for run in (slow, fast)
+    ]
+    ratio = sizes[0] / sizes[1] if all(sizes) else 1.0
+    return 1.0 if abs(ratio - 1) < 1e-6 else ratio
+
+
+def _with_late_rank(part: Slowdown, slow: ArmCosts, fast: ArmCosts) -> Slowdown:
+    if part.kind == "communication" or part.seconds.estimate < 0 or not slow.steps:
+        return part
+    kind: Kind = part.kind
+    if kind == "extra_work" and next(iter(part.items)).operator:
+        kind = "operator"
+    leads = [fmean(step.lead.get(kind, 0.0) for step in arm.steps) for arm in (slow, fast)]
+    spent = [fmean(step.of_kind(kind) for step in arm.steps) for arm in (slow, fast)]
+    if leads[0] - leads[1] <= max(0.0, spent[0] - spent[1]) / 2 or spent[0] <= spent[1]:
+        return part
+    by_rank: dict[int, float] = defaultdict(float)
+    for step in slow.steps:
+        by_rank[step.rank] += max(0.0, step.lead.get(kind, 0.0))
+    rank = max(by_rank, key=by_rank.__getitem__)
+    is_one_rank = by_rank[rank] >= _ONE_RANK * sum(by_rank.values())
+    return replace(part, is_uneven=True, late_rank=rank if is_one_rank else None)

@@ -1,0 +1,389 @@
+"""Says why one arm is slower than another, in sentences and as JSON."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+from bench import units
+from bench.analysis.comparison import Comparison
+from bench.analysis.costs import ArmCosts, Item, Kind
+from bench.analysis.intervals import Interval
+from bench.analysis.slowdowns import Gap, Slowdown
+from bench.report.plain import bounds
+from bench.wire.ledger import Traffic
+
+PHRASES: dict[Kind, str] = {
+    "data": "waiting for data",
+    "communication": "communication",
+    "recompilation": "compiling again",
+    "host": "Python and other work of the host",
+    "operator": "operators that take longer on the same shapes",
+    "extra_work": "more operators or larger shapes",
+    "optimizer": "the optimizer's update",
+    "unexplained": "unexplained",
+}
+_MOST_PLACES = 3
+_LEAST_PLACE = 0.15
+"""A place with a smaller share of its kind is left out of the sentence."""
+_NO_PROFILE = "Without a profile, only data and communication can be told apart: give --profile."
+
+
+class Detail(NamedTuple):
+    sentences: list[str]
+    where: str | None = None
+
+
+def milliseconds(seconds: float) -> str:
+    """Gives two or three digits, since the parts of a step may be well below a millisecond."""
+    if abs(seconds) >= 1:
+        return f"{seconds:.2f} s"
+    return f"{1000 * seconds:.{2 if abs(seconds) < 0.001 else 1 if abs(seconds) < 0.1 else 0}f} ms"
+
+
+def with_interval(seconds: Interval) -> str:
+    if seconds.low is None or seconds.high is None:
+        return milliseconds(seconds.estimate)
+    low, high = milliseconds(seconds.low), milliseconds(seconds.high)
+    return (
+        f"{milliseconds(seconds.estimate)} ({low.removesuffix(high[high.index(' ') :])} to {high})"
+    )
+
+
+def paragraphs(comparisons: Iterable[Comparison]) -> list[str]:
+    """With several gaps, each gets only its largest reason."""
+    gaps = [each.gap for each in comparisons if each.gap]
+    return [" ".join(lines(gap)[: 1 if gaps[1:] else None]) for gap in gaps]
+
+
+def lines(gap: Gap) -> list[str]:
+    first, *others = gap.slowdowns
+    step = milliseconds(gap.faster_seconds + gap.seconds.estimate)
+    found = [
+        f"{gap.slower.label} takes {milliseconds(gap.seconds.estimate)} longer a step than "
+        f"{gap.faster.label} ({step} against {milliseconds(gap.faster_seconds)}), and "
+        f"{with_interval(first.seconds)} of that is {_text(first, gap)}"
+    ]
+    for part in others:
+        seconds = part.seconds
+        if part.kind == "unexplained" and abs(seconds.estimate) < 0.05 * gap.seconds.estimate:
+            continue
+        if seconds.estimate > 0:
+            found.append(f"Another {with_interval(seconds)} is {_text(part, gap)}")
+        else:
+            found.append(f"It gains {milliseconds(-seconds.estimate)} in {_saving(part)}.")
+    return [*found, *_device(gap)]
+
+
+def as_data(comparison: Comparison | None) -> dict[str, Any]:
+    gap = comparison and comparison.gap
+    return {
+        "slower": gap.slower.label if gap else None,
+        "step_gap": bounds(gap.seconds, "seconds") if gap else None,
+        "slowdowns": [_part_data(part, gap) for part in gap.slowdowns] if gap else [],
+    }
+
+
+def _part_data(part: Slowdown, gap: Gap) -> dict[str, Any]:
+    seconds = part.seconds.estimate
+    text = f"{gap.slower.label} gains {milliseconds(-seconds)} a step in {_saving(part)}."
+    if seconds >= 0:
+        text = f"{milliseconds(seconds)} a step is {_text(part, gap)}"
+    where = _detail(part, gap).where if seconds > 0 else None
+    return {"kind": part.kind, "text": text, "where": where, **bounds(part.seconds, "seconds")}
+
+
+def title(part: Slowdown) -> str:
+    if part.causes:
+        return f"waiting for rank {part.late_rank}"
+    return "garbage collection" if _is_garbage(part) else PHRASES[part.kind]
+
+
+def _is_garbage(part: Slowdown) -> bool:
+    return part.items.get(Item("host", "garbage"), 0) > 0.8 * part.seconds.estimate > 0
+
+
+def _saving(part: Slowdown) -> str:
+    savings: dict[Kind, str] = {
+        "operator": "operators that are quicker on the same shapes",
+        "extra_work": "fewer operators or smaller shapes",
+        "unexplained": "ways that are unexplained",
+    }
+    return savings.get(part.kind, PHRASES[part.kind])
+
+
+def _text(part: Slowdown, gap: Gap) -> str:
+    return " ".join([f"{title(part)}.", *_detail(part, gap).sentences])
+
+
+def _detail(part: Slowdown, gap: Gap) -> Detail:
+    if part.causes:
+        cause = part.causes[0]
+        inner = _detail(cause, gap)
+        opening = f"On that rank, {milliseconds(cause.seconds.estimate)} more is {title(cause)}."
+        return Detail([opening, *inner.sentences], inner.where or f"rank {part.late_rank}")
+    if not gap.has_profiles:
+        return Detail([_NO_PROFILE] if part.kind == "unexplained" else [])
+    sentences, where = _DETAILS[part.kind](part, gap)
+    if part.is_occasional:
+        sentences = [*sentences, *rhythm(gap.slower)]
+    elif part.kind != "unexplained" and gap.slower.rhythm.growth and not gap.faster.rhythm.growth:
+        sentences = [*sentences, *rhythm(gap.slower)] if part is gap.slowdowns[0] else sentences
+    if part.is_uneven and part.late_rank is None:
+        sentences = [*sentences, "It falls on one rank at a time, and the others wait."]
+    return Detail(sentences, where)
+
+
+def rhythm(arm: ArmCosts) -> Iterator[str]:
+    found = arm.rhythm
+    if found.growth:
+        early, late = map(milliseconds, found.growth)
+        yield f"The time grows as the run goes on, from {early} a step to {late}."
+    elif found.has_slow_steps:
+        which = "Some steps take"
+        if found.period:
+            which = f"One step in {found.period} takes"
+        elif steps := found.slow_steps:
+            numbers = ", ".join(map(str, steps[:4])) + (" and others" if steps[4:] else "")
+            which = f"Steps {numbers} take" if steps[1:] else f"Step {numbers} takes"
+        yield f"{which} {milliseconds(found.slow_step_seconds)} longer than the rest."
+
+
+def place(arm: ArmCosts, item: Item) -> tuple[str, str | None]:
+    """Names an item in words, and gives its line or module."""
+    entry = arm.example(item)
+    site, line = entry.site, entry.site.line
+    at = " ".join(filter(None, [line, site.code and f"`{site.code}`"])) or "no line of the script"
+    if item.operator:
+        name = item.operator.name + (f" on {item.operator.shapes}" if item.operator.shapes else "")
+        module = f" in {site.module}" if site.module else ""
+        where = site.module.partition(" (")[0] if site.module else line
+        return f"{name}{module}" + (f" at {line}" if line else ""), where
+    match item.topic:
+        case "garbage":
+            if call := arm.setup.calls.get("collect"):
+                return f"garbage collection by gc.collect() at {call.site.line}", call.site.line
+            return "garbage collection that Python starts by itself", None
+        case "launching":
+            return "calling the model's operators" + _while_idle(arm), None
+        case "reading":
+            return f"reading values from tensors at {at}", line
+        case "thread":
+            return f"waiting for Python's lock, which another thread holds at {at}", line
+        case "stacks":
+            call = arm.setup.calls.get("anomaly")
+            return "noting a call stack for each operator", call.site.line if call else None
+        case "recomputing":
+            return f"recomputing activations in the backward pass ({line})", line
+    return at + (f", in {site.library}" if site.library else ""), line
+
+
+def _while_idle(arm: ArmCosts) -> str:
+    return " while the GPU waits" if arm.setup.has_gpu else ""
+
+
+def _largest(part: Slowdown) -> list[tuple[Item, float]]:
+    least = _LEAST_PLACE * part.seconds.estimate
+    items = list(part.items.items())
+    return [each for each in items[:_MOST_PLACES] if each[1] >= least] or items[:1]
+
+
+def _places(part: Slowdown, gap: Gap) -> Detail:
+    """A line that has only been reworded looks new, so no place is given more than its kind."""
+    largest = [(*place(gap.slower, item), seconds) for item, seconds in _largest(part)]
+    if not largest:
+        return Detail([])
+    if len(largest) == 1:
+        share = "most" if largest[0][2] > part.seconds.estimate / 2 else "the largest part"
+        return Detail([f"{share.capitalize()} of it is {largest[0][0]}."], largest[0][1])
+    listed = "; ".join(
+        f"{milliseconds(min(seconds, part.seconds.estimate))} is {text}"
+        for text, _, seconds in largest
+    )
+    return Detail([f"{listed}."], largest[0][1])
+
+
+def loader_finding(arm: ArmCosts) -> Detail:
+    if not (loader := arm.setup.calls.get("loader")):
+        return Detail([])
+    given, line = loader.arguments, loader.site.line
+    workers = given.get("num_workers", 0)
+    if not workers:
+        return Detail([f"Its loader has no workers ({line})."], line)
+    if given.get("share_between_epochs", 0) > 0.5:
+        if not given.get("persistent_workers"):
+            return Detail([f"Its loader's workers start again in each epoch ({line})."], line)
+        return Detail([f"Its loader is slow to begin each epoch ({line})."], line)
+    sentences = [f"Its loader's {units.count(workers, 'worker')} cannot keep up ({line})."]
+    if makers := given.get("made_in"):
+        sentences.append(f"The batches are made in {' and '.join(makers)}.")
+    return Detail(sentences, line)
+
+
+def _data(part: Slowdown, gap: Gap) -> Detail:
+    loader, places = loader_finding(gap.slower), _places(part, gap)
+    item = next(iter(part.items))
+    site = gap.slower.example(item).site
+    in_torch = (site.library or "").startswith("torch/utils/data")
+    if loader.sentences and (in_torch or not site.line):
+        return loader
+    if item.topic != "loader":
+        return places
+    return Detail([*loader.sentences, *places.sentences], loader.where or places.where)
+
+
+def traffic(collectives: dict[str, Traffic]) -> str:
+    largest = sorted(collectives.items(), key=lambda each: (-each[1].bytes, each[0]))
+    return (
+        " and ".join(
+            f"{each.count:.3g} {name.replace('_', '-')} {'call' if each.count == 1 else 'calls'} "
+            f"with {units.size(each.bytes)}"
+            for name, each in largest[:_MOST_PLACES]
+        )
+        or "no collective call"
+    )
+
+
+def reduces_every_pass(arm: ArmCosts) -> int | None:
+    """Returns the backward passes of a step, if there are several and DDP reduces after each."""
+    given = call.arguments if (call := arm.setup.calls.get("backward")) else {}
+    passes = given.get("passes", 0)
+    return passes if 1 < passes <= given.get("reducing_passes", 0) else None
+
+
+def _communication(part: Slowdown, gap: Gap) -> Detail:
+    slow, fast = gap.slower, gap.faster
+    ours, theirs = traffic(slow.collectives), traffic(fast.collectives)
+    sentences = [f"A step has {ours}, against {theirs}."]
+    if ours == theirs:
+        sentences = [f"Both have {ours} in a step, but here they take longer."]
+    if (passes := reduces_every_pass(slow)) and not reduces_every_pass(fast):
+        line = slow.setup.calls["backward"].site.line
+        fault = f"It reduces the gradients after each of its {passes} backward passes"
+        return Detail([f"{fault}, without no_sync ({line}).", *sentences], line)
+    places = _places(part, gap)
+    sentences += [*(places.sentences if places.where else []), *_arguments(gap, "ddp", "DDP")]
+    return Detail(sentences, places.where)
+
+
+def _arguments(gap: Gap, call: str, name: str) -> Iterator[str]:
+    ours, theirs = (arm.setup.calls.get(call) for arm in (gap.slower, gap.faster))
+    if not (ours and theirs):
+        return
+    keys = sorted((ours.arguments.keys() | theirs.arguments.keys()) - {"direct"})
+    if keys := [key for key in keys if ours.arguments.get(key) != theirs.arguments.get(key)]:
+        a, b = (", ".join(f"{k}={x.arguments.get(k)}" for k in keys) for x in (ours, theirs))
+        yield f"Its {name} has {a} ({ours.site.line}), against {b}."
+
+
+def _settings(gap: Gap) -> Iterator[str]:
+    slow, fast = gap.slower.setup, gap.faster.setup
+    if slow.threads != fast.threads and not slow.has_gpu:
+        yield f"It computes with {units.count(slow.threads, 'thread')}, against {fast.threads}."
+    for arm, own, other in ((gap.slower, slow, fast), (gap.faster, fast, slow)):
+        if switches := [each for each in own.switches if each not in other.switches]:
+            yield f"Only {arm.label} runs with {' and '.join(switches)}."
+
+
+def guards(arm: ArmCosts) -> list[str]:
+    return [f"The guard that fails is `{reason}`." for reason in arm.setup.failed_guards[-1:]]
+
+
+def _recompilation(part: Slowdown, gap: Gap) -> Detail:
+    line = gap.slower.example(next(iter(part.items))).site.line
+    sentences = [f"torch.compile compiles during training, at {line}.", *guards(gap.slower)]
+    return Detail(sentences, line)
+
+
+def _host(part: Slowdown, gap: Gap) -> Detail:
+    sentences, where = _places(part, gap)
+    if _is_garbage(part):
+        sentences = [
+            f"It calls gc.collect() at {where}." if where else "Python starts it by itself."
+        ]
+    return Detail([*sentences, *_settings(gap)], where)
+
+
+def _optimizer(part: Slowdown, gap: Gap) -> Detail:
+    if arguments := list(_arguments(gap, "optimizer", "optimizer")):
+        return Detail(arguments, gap.slower.setup.calls["optimizer"].site.line)
+    return _host(part, gap)
+
+
+def _with_backward(seconds: dict[Item, float], item: Item) -> float:
+    assert item.operator
+    wanted = item.operator.name, item.operator.shapes
+    return sum(
+        value
+        for each, value in seconds.items()
+        if each.operator and (each.operator.name, each.operator.shapes) == wanted
+    )
+
+
+def _operator(part: Slowdown, gap: Gap) -> Detail:
+    item = next(iter(part.items))
+    text, where = place(gap.slower, item)
+    ours, theirs = (_with_backward(arm.mean.seconds, item) for arm in (gap.slower, gap.faster))
+    sentences = [
+        f"The largest part is {text}, which takes {milliseconds(ours)} a step against "
+        f"{milliseconds(theirs)}."
+    ]
+    a, b = (arm.example(item).operator for arm in (gap.slower, gap.faster))
+    if a and b and a.dtype != b.dtype:
+        sentences.append(f"Its input is {a.dtype}, against {b.dtype}.")
+    return Detail([*sentences, *_settings(gap)], where)
+
+
+def _name(item: Item) -> str | None:
+    return item.operator.name if item.operator else None
+
+
+def _extra_work(part: Slowdown, gap: Gap) -> Detail:
+    """Shapes may differ from step to step, so operators are first compared by name."""
+    by_name: dict[str | None, float] = defaultdict(float)
+    for item, seconds in part.items.items():
+        by_name[_name(item)] += seconds
+    name = max(by_name, key=by_name.__getitem__)
+    named = [each for each in part.items if _name(each) == name]
+    text, where = place(gap.slower, named[0])
+    if not name:
+        return Detail([f"Most of it is {text}."], where)
+    ours, theirs = (
+        sum(n for each, n in arm.mean.calls.items() if each.name == name and not each.is_backward)
+        for arm in (gap.slower, gap.faster)
+    )
+    sentence = f"The largest part is {text}"
+    if not theirs:
+        sentence += f", which {gap.faster.label} does not call"
+    elif (lacking := named[-1].operator) and part.items[named[-1]] < 0 and lacking.shapes:
+        sentence += f", where {gap.faster.label} has {lacking.shapes}"
+    sentences = [f"{sentence}."]
+    if theirs and ours > 1.1 * theirs:
+        sentences.append(f"A step calls {name} {ours:.3g} times, against {theirs:.3g}.")
+    a, b = (arm.runs[-1].efficiency.padding_share for arm in (gap.slower, gap.faster))
+    if a is not None and b is not None and a > b + 0.05:
+        sentences.append(f"{a:.0%} of its tokens are padding, against {b:.0%}.")
+    return Detail(sentences, where)
+
+
+def _unexplained(part: Slowdown, gap: Gap) -> Detail:
+    if part.is_occasional and (gap.slower.rhythm.has_slow_steps or gap.slower.rhythm.growth):
+        return Detail(["The profile did not meet what holds it up."])
+    return Detail(list(_settings(gap)) if part is gap.slowdowns[0] else [])
+
+
+def _device(gap: Gap) -> Iterator[str]:
+    ours, theirs = gap.slower.idle_device_share, gap.faster.idle_device_share
+    if ours is not None and theirs is not None:
+        yield f"Its GPU waits for the host in {ours:.0%} of the time, against {theirs:.0%}."
+
+
+_DETAILS: dict[Kind, Callable[[Slowdown, Gap], Detail]] = {
+    "data": _data,
+    "communication": _communication,
+    "recompilation": _recompilation,
+    "host": _host,
+    "operator": _operator,
+    "extra_work": _extra_work,
+    "optimizer": _optimizer,
+    "unexplained": _unexplained,
+}

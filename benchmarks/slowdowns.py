@@ -1,0 +1,118 @@
+"""How often bench names the true reason for a slowdown.
+
+python benchmarks/slowdowns.py causes [NAME...]
+python benchmarks/slowdowns.py twins --experiments 20
+"""
+
+import os
+import re
+import shlex
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import click
+
+import bench
+
+_SCRIPT = Path(__file__).with_name("planted_script.py")
+_CASES_FOLDER = Path(os.environ.get("BENCH_TEST_CASES", _SCRIPT.parents[2] / "shared/cases"))
+_LEAST_SHARE, _MOST_UNEXPLAINED = 0.7, 0.15
+
+
+class Case(NamedTuple):
+    kind: str
+    mentions: str
+    both: str = ""
+    """The arguments that both arms get. The slow one also gets the case's name."""
+    ranks: int = 1
+    steps: int = 70
+
+
+CASES = {
+    "slow_gc": Case("host", r"gc\.collect.*b\.py:13", steps=30),
+    "slow_no_sync": Case("communication", "no_sync", ranks=2),
+    "slow_storage": Case("data", "cannot keep up"),
+    "slow_workers": Case("data", "start again"),
+    "slow-rows": Case("data", r"no workers.*time\.sleep"),
+    "always-syncs": Case("communication", "no_sync", "accumulates", ranks=2),
+    "late-rank": Case("communication", r"rank 1.*time\.sleep", ranks=2),
+    "recompiles": Case("recompilation", "phase", "compiled"),
+    "collects": Case("host", r"gc\.collect.*One step in 10"),
+    "reads": Case("host", r"value\.item"),
+    "snapshots": Case("host", "deepcopy.*One step in 80", steps=170),
+    "grows": Case("host", r"json\.dumps.*grows", steps=150),
+    "busy-thread": Case("host", "another thread", steps=20),
+    "anomaly": Case("host", "anomaly"),
+    "no-onednn": Case("operator", "conv1d.*filter.*oneDNN"),
+    "checkpointing": Case("extra_work", "recomputing"),
+    "padding": Case("extra_work", "16x72.*padding"),
+    "unfused": Case("optimizer", "fused=False"),
+}
+
+
+@click.group(help=__doc__)
+def main() -> None:
+    pass
+
+
+def _arm(label: str, script: Path, arguments: str, ranks: int) -> str:
+    launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"]
+    words = [sys.executable, *(launcher if ranks > 1 else ()), script.name, *arguments.split()]
+    return f'script:run="{shlex.join(words)}",cwd="{script.parent}",label={label}'
+
+
+def _compared(arms: list[str], steps: int, out: Path, profile: bool | None = None) -> Any:
+    options: dict[str, Any] = {"settings": {"max_steps": steps}, "repeat": 3, "profile": profile}
+    folder = bench.run(arms, out=out, **options)
+    return bench.compare(folder, baseline="a", allow=["unknown"])["comparisons"][0]
+
+
+@main.command()
+@click.argument("names", nargs=-1, type=click.Choice(list(CASES)))
+@click.option("--out", type=click.Path(path_type=Path), help="Keep the results in this folder.")
+def causes(names: tuple[str, ...], out: Path | None) -> None:
+    """Runs each planted slowdown against its sound twin."""
+    with tempfile.TemporaryDirectory() as scratch:
+        for name in names or CASES:
+            case, folder = CASES[name], _CASES_FOLDER / name
+            scripts = [(_SCRIPT, case.both), (_SCRIPT, f"{case.both} {name}")]
+            if folder.is_dir():
+                scripts = [(folder / "a.py", ""), (folder / "b.py", "")]
+            arms = [_arm(x, *each, case.ranks) for x, each in zip("ab", scripts, strict=True)]
+            found = _compared(arms, case.steps, (out or Path(scratch)) / name)
+            click.echo(f"{name}: {_judged(case, found)}")
+
+
+def _judged(case: Case, found: Any) -> str:
+    if not found["slowdowns"]:
+        return f"MISSED. No gap at a speed ratio of {found['speed_ratio']}, {found['verdict']}."
+    first, gap = found["slowdowns"][0], found["step_gap"]["seconds"]
+    share = first["seconds"] / gap
+    rest = next(x["seconds"] for x in found["slowdowns"] if x["kind"] == "unexplained") / gap
+    is_right = first["kind"] == case.kind and re.search(case.mentions, first["text"])
+    is_enough = share >= _LEAST_SHARE and abs(rest) <= _MOST_UNEXPLAINED
+    return (
+        f"{'right' if is_right and is_enough else 'MISSED'}. Speed {found['speed_ratio']:.2f}, "
+        f"{first['kind']} {share:.0%}, unexplained {rest:.0%}. {first['text']}"
+    )
+
+
+@main.command()
+@click.option("--experiments", default=20, show_default=True)
+def twins(experiments: int) -> None:
+    """Runs a script against itself, on one rank and on two in turn. Both always get a profile."""
+    named = 0
+    for number in range(experiments):
+        with tempfile.TemporaryDirectory() as scratch:
+            arms = [_arm(label, _SCRIPT, "", ranks=1 + number % 2) for label in "ab"]
+            found = _compared(arms, 50, Path(scratch), profile=True)
+        named += bool(found["slowdowns"])
+        kinds = [each["kind"] for each in found["slowdowns"]]
+        click.echo(f"twins {number + 1}: speed {found['speed_ratio']:.3f}, named {kinds}")
+    click.echo(f"Something was named in {named} of {experiments} experiments.")
+
+
+if __name__ == "__main__":
+    main()
