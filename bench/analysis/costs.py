@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from statistics import median
+from statistics import fmean, median
 from typing import Literal, TypeVar
 
 from bench.analysis.pace import SLOW_STEP, Pace, Rhythm
@@ -34,8 +34,12 @@ Topic = Literal[
 K = TypeVar("K")
 
 _READS = ("aten::item", "aten::_local_scalar_dense", "aten::is_nonzero", "aten::nonzero")
+_BUCKET_VIEW = "aten::as_strided"
+"""At the end of a backward pass, DDP takes each gradient out of its bucket with this."""
 _SEEN_SHARE = 1 / 3
 """A profile has seen the slow steps if its own are slower by this share of as much."""
+_LEAST_LEAD = 0.15
+_ONE_RANK = 0.8
 
 
 @dataclass(frozen=True)
@@ -50,7 +54,7 @@ class Item:
 
 
 Seconds = dict[Item, float]
-_LOADER, _UNSEEN = Item("data", "loader"), Item("unexplained")
+_LOADER, UNSEEN = Item("data", "loader"), Item("unexplained")
 
 
 @dataclass
@@ -116,50 +120,80 @@ class ArmCosts:
         idle = sum(step.idle_device_seconds for step in self.steps)
         return idle / sum(_total(step.seconds) for step in self.steps)
 
+    @property
+    def step_seconds(self) -> float:
+        return fmean(pace.mean_seconds for pace in self.paces)
+
+    @property
+    def is_data_occasional(self) -> bool:
+        """Whether most of the wait for the loader is in slow steps."""
+        if not self.steps:
+            return False
+        usual, everything = (
+            [self._split(x, only)[0] for x in self.paces] for only in (True, False)
+        )
+        return 2 * sum(usual) < sum(everything)
+
+    def lead(self, kind: Kind | None = None) -> dict[int, float]:
+        """By rank: its share of the time for which, in a mean step, the least busy rank waits."""
+        found: dict[int, float] = defaultdict(float)
+        for step in self.steps:
+            lead = step.lead.get(kind, 0.0) if kind else -step.lead.get("communication", 0.0)
+            found[step.rank] += lead / len(self.steps)
+        return found
+
+    def late_rank(self, kind: Kind | None = None) -> int | None:
+        """Returns the rank for which the others wait, if it is nearly always the same one."""
+        leads = self.lead(kind)
+        if not kind and _total(leads) <= _LEAST_LEAD * _total(self.usual.seconds):
+            return None
+        rank = max(leads, key=leads.__getitem__)
+        return rank if leads[rank] >= _ONE_RANK * _total(leads) else None
+
     @cached_property
     def mean(self) -> Costs:
         return mean_costs([self.of_run(run) for run in self.runs])
 
-    def of_run(self, run: Result, usual: Costs | None = None) -> Costs:
-        """Shares a launch's mean step among the items. `usual` stands in for the usual steps."""
+    def of_run(self, run: Result) -> Costs:
+        """Shares a launch's mean step among the items."""
+        anchored, ordinary_seconds = self.anchored(run)
+        ordinary = _scaled(self.ordinary(self.usual).seconds, ordinary_seconds, UNSEEN)
+        calls = _added(self.usual.calls, anchored.calls)
+        return Costs(_added(anchored.seconds, ordinary), calls)
+
+    def anchored(self, run: Result) -> tuple[Costs, float]:
+        """Returns what a timed launch itself measures, which is the wait for the loader and the
+        extra time of its slow steps, and then the seconds of a mean step that are left."""
         pace = run.pace
         assert pace
         if not self.steps:
-            return _without_a_profile(run, pace)
-        usual = usual or self.usual
+            return _without_a_profile(run, pace), 0.0
         usual_data, usual_rest = self._split(pace, only_usual=True)
         data, rest = self._split(pace, only_usual=False)
-        waits, others = self._apart(usual.seconds)
+        waits, others = self._apart(self.usual.seconds)
         unusual_waits, unusual_others = self._apart(self._unusual.seconds)
         if not self._has_seen(unusual_others):
             unusual_others = {}
         seconds = _added(
             _scaled(waits, usual_data, _LOADER),
             _scaled(unusual_waits, data - usual_data, _LOADER),
-            _scaled(others, usual_rest, _UNSEEN),
-            _scaled(unusual_others, rest - usual_rest, _UNSEEN),
+            _scaled(unusual_others, rest - usual_rest, UNSEEN),
         )
         # The unusual steps' calls count as often as their time does.
         often = 0.0
         if unusual_others and usual_rest > 0:
             often = (rest / usual_rest - 1) * _total(others) / _total(unusual_others)
-        more = {operator: often * count for operator, count in self._unusual.calls.items()}
-        return Costs(seconds, _added(usual.calls, more))
+        calls = {operator: often * count for operator, count in self._unusual.calls.items()}
+        return Costs(seconds, calls), usual_rest
+
+    def ordinary(self, usual: Costs) -> Costs:
+        """Returns the part of some usual steps that only the profile has measured."""
+        return Costs(self._apart(usual.seconds)[1], usual.calls)
 
     @cached_property
     def usual(self) -> Costs:
         """As the profile has them, without any scaling."""
         return mean_costs(self.usual_steps)
-
-    @cached_property
-    def usual_as_timed(self) -> Costs:
-        if not self.steps:
-            return self.mean
-        waits, others = self._apart(self.usual.seconds)
-        splits = [self._split(pace, only_usual=True) for pace in self.paces]
-        data, rest = (sum(each) / len(splits) for each in zip(*splits, strict=True))
-        seconds = _added(_scaled(waits, data, _LOADER), _scaled(others, rest, _UNSEEN))
-        return Costs(seconds, self.usual.calls)
 
     @cached_property
     def _unusual(self) -> Costs:
@@ -206,7 +240,7 @@ class ArmCosts:
         for steps in (each for each in by_number.values() if len(each) == len(ledgers)):
             steps.sort(key=lambda step: _total(step.seconds) - step.of_kind("communication"))
             idlest, busiest = steps[0], steps[-1]
-            kinds = {item.kind for item in busiest.seconds}
+            kinds = {item.kind for item in (*busiest.seconds, *idlest.seconds)}
             busiest.lead = {kind: busiest.of_kind(kind) - idlest.of_kind(kind) for kind in kinds}
             path.append(busiest)
         return path
@@ -251,6 +285,8 @@ def _item(entry: Entry, trained: Collection[Operator], has_gpu: bool, is_coarse:
             return Item("data", code=code)
         case _ if site.activity == "communicating" or (operator and operator.communicates):
             return Item("communication", code=code)
+        case "backward" if operator and operator.name == _BUCKET_VIEW and not operator.is_backward:
+            return Item("communication", code=code)
         case "updating":
             return Item("optimizer", code=code)
         case "other_thread":
@@ -279,7 +315,7 @@ def _without_a_profile(run: Result, pace: Pace) -> Costs:
     data = float(pace.data_seconds.mean()) if run.record.device != "cuda" else 0.0
     communication = run.efficiency.communication_seconds_per_step or 0.0
     rest = pace.mean_seconds - data - communication
-    return Costs({_LOADER: data, Item("communication"): communication, _UNSEEN: rest})
+    return Costs({_LOADER: data, Item("communication"): communication, UNSEEN: rest})
 
 
 def _total(seconds: Mapping[K, float]) -> float:

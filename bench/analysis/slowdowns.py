@@ -1,13 +1,15 @@
 """Splits the gap between two arms' step times into kinds, and finds the places within each."""
 
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import accumulate
 from statistics import fmean
 from typing import get_args
 
 from bench.analysis import intervals
-from bench.analysis.costs import ArmCosts, Costs, Item, Kind, ledgers_of, mean_costs
+from bench.analysis.costs import UNSEEN, ArmCosts, Costs, Item, Kind, ledgers_of, mean_costs
 from bench.analysis.intervals import Interval
 from bench.analysis.summary import Result
 
@@ -17,9 +19,10 @@ _PLAIN_GAP = 0.1
 """A gap of this size in every repeat is explained, even if its interval is still wide."""
 _LEAST_PART = 0.05
 """A smaller share of the gap stays in `unexplained`."""
-_SHOWN_BY_PROFILE = 0.4
+_LARGE_PART = 0.1
+_MOST_STRETCH = 0.5
+"""A part may be this much larger than the profiles have it, since the machine's speed changes."""
 _FOLDS = 4
-_ONE_RANK = 0.8
 _KINDS: list[Kind] = [kind for kind in get_args(Kind) if kind != "unexplained"]
 
 Differences = dict[Kind, dict[Item, float]]
@@ -80,31 +83,40 @@ def explain(pairs: Sequence[tuple[Result, Result]]) -> Gap:
 
 def explain_costs(slow: ArmCosts, fast: ArmCosts) -> Gap:
     scale = fmean(map(_batch_ratio, slow.runs, fast.runs))
+    is_lockstep = slow.runs[0].record.mode == "lockstep"
+    anchored, ordinary_gaps = [], []
+    for a, b in zip(slow.runs, fast.runs, strict=True):
+        (ours, our_rest), (theirs, their_rest) = slow.anchored(a), fast.anchored(b)
+        anchored.append(_differences(ours, _times(theirs, scale)))
+        ordinary_gaps.append(our_rest - scale * their_rest)
 
-    def differences(a: Costs, b: Costs) -> Differences:
-        return _differences(a, _times(b, scale))
+    def profiled(ours: Costs, theirs: Costs) -> Differences:
+        ours, theirs = slow.ordinary(ours), _times(fast.ordinary(theirs), scale)
+        if not is_lockstep:
+            ours = _without_drift(ours, theirs, fmean(ordinary_gaps))
+        return _differences(ours, theirs)
 
-    pairs = zip(slow.runs, fast.runs, strict=True)
-    repeats = [differences(slow.of_run(a), fast.of_run(b)) for a, b in pairs]
-    gaps = [a.mean_seconds - scale * b.mean_seconds for a, b in zip(slow.paces, fast.paces)]  # noqa: B905
-    folds = [differences(*each) for each in zip(_folds(slow), _folds(fast), strict=False)]
-    mean = differences(slow.mean, fast.mean)
-    usual = differences(slow.usual_as_timed, fast.usual_as_timed)
-    unscaled = differences(*_scaled_alike(slow, fast)) if slow.steps else usual
+    whole, mean_anchored = profiled(slow.usual, fast.usual), _mean(anchored)
+    repeats = [_added(x, _fitted(whole, y)) for x, y in zip(anchored, ordinary_gaps, strict=True)]
+    folds = [
+        _added(mean_anchored, _fitted(profiled(*each), fmean(ordinary_gaps)))
+        for each in zip(_folds(slow), _folds(fast), strict=False)
+    ]
+    mean = _mean(repeats)
+    gaps = [sum(_sum(each, kind) for kind in get_args(Kind)) for each in repeats]
 
     def significant(kind: Kind) -> Slowdown | None:
         per_repeat, per_fold = ([_sum(x, kind) for x in each] for each in (repeats, folds))
         seconds = _interval(per_repeat, per_fold)
         sign = 1 if seconds.estimate > 0 else -1
-        is_consistent = all(sign * value > 0 for value in per_repeat + per_fold)
+        dissenters = sum(sign * value <= 0 for value in per_repeat + per_fold)
+        is_large = abs(seconds.estimate) >= _LARGE_PART * fmean(gaps)
+        is_consistent = dissenters <= (1 if is_large and len(per_fold) == _FOLDS else 0)
         is_sure = (seconds.low or 0) > 0 or (seconds.high or 0) < 0
         if abs(seconds.estimate) < _LEAST_PART * fmean(gaps) or not (is_consistent or is_sure):
             return None
-        # Scaling to the timed launches spreads over all items whatever the profile has missed.
-        missed = _SHOWN_BY_PROFILE * _sum(usual, kind) - _sum(unscaled, kind)
-        is_occasional = sign * _sum(usual, kind) < abs(seconds.estimate) / 2
-        if kind != "data" and not is_occasional and sign * missed > 0:
-            return None
+        is_occasional = sign * _sum(mean_anchored, kind) > abs(seconds.estimate) / 2
+        is_occasional &= kind != "data" or slow.is_data_occasional
         items = dict(sorted(mean[kind].items(), key=lambda each: -sign * each[1]))
         return Slowdown(kind, seconds, items, is_occasional)
 
@@ -126,10 +138,10 @@ def explain_costs(slow: ArmCosts, fast: ArmCosts) -> Gap:
     else:
         shown = [*named]
     rest: list[Kind] = [k for k in get_args(Kind) if k not in {each.kind for each in named}]
-    is_unseen = abs(_sum(mean, "unexplained")) > abs(interval_of(rest).estimate) / 2
+    is_unseen = abs(_sum(mean_anchored, "unexplained")) > abs(interval_of(rest).estimate) / 2
     shown.append(Slowdown("unexplained", interval_of(rest), is_occasional=is_unseen))
     shown.sort(key=lambda each: -each.seconds.estimate)
-    faster_seconds = scale * fmean(pace.mean_seconds for pace in fast.paces)
+    faster_seconds = scale * fast.step_seconds
     return Gap(slow, fast, faster_seconds, intervals.mean(gaps), shown)
 
 
@@ -161,21 +173,68 @@ def _interval(per_repeat: Sequence[float], per_fold: Sequence[float]) -> Interva
     return intervals.sum_of_means([per_repeat, [value - centre for value in per_fold]])
 
 
+def _fitted(found: Differences, gap: float) -> Differences:
+    """Stretches or shrinks the profiles' differences to the gap that a repeat has measured.
+
+    Differences are what is scaled, and not whole steps: the profiler adds about the same time to
+    both arms, and that cancels. What the profiles do not show stays unexplained.
+    """
+    totals = {kind: _sum(found, kind) for kind in _KINDS}
+    size = sum(map(abs, totals.values()))
+    change = max(-1.0, min((gap - sum(totals.values())) / size, _MOST_STRETCH)) if size else 0.0
+    fitted: Differences = defaultdict(dict)
+    for kind, total in totals.items():
+        factor = 1 + change if total > 0 else 1 - max(change, -_MOST_STRETCH)
+        fitted[kind] = {item: factor * seconds for item, seconds in found[kind].items()}
+    fitted["unexplained"] = {UNSEEN: gap - sum(_sum(fitted, kind) for kind in _KINDS)}
+    return fitted
+
+
+def _without_drift(slow: Costs, fast: Costs, gap: float) -> Costs:
+    """Profiles that did not take turns may have met the machine at two speeds. So a factor by
+    which all operators differ counts only as far as the timed gap needs it."""
+    ratios = sorted(
+        (slow.seconds[item] / calls * their_calls / seconds, seconds)
+        for item, seconds in fast.seconds.items()
+        if item.operator and seconds and slow.seconds.get(item)
+        if (calls := slow.calls.get(item.operator))
+        if (their_calls := fast.calls.get(item.operator))
+    )
+    if not ratios:
+        return slow
+    weights = list(accumulate(seconds for _, seconds in ratios))
+    common = ratios[bisect_left(weights, weights[-1] / 2)][0]
+    shared = {
+        item: min(seconds / common, fast.seconds.get(item, 0.0)) * (common - 1)
+        for item, seconds in slow.seconds.items()
+    }
+    drift = sum(shared.values())
+    missing = gap - (sum(slow.seconds.values()) - drift - sum(fast.seconds.values()))
+    kept = max(0.0, min(missing / drift, 1.0)) if drift > 0 else 0.0
+    seconds = {item: value - (1 - kept) * shared[item] for item, value in slow.seconds.items()}
+    return Costs(seconds, slow.calls)
+
+
 def _folds(arm: ArmCosts) -> list[Costs]:
-    """The arm's costs as they would be with only some of its profile's usual steps."""
+    """Splits the profile's usual steps into a few runs of steps."""
     count = min(_FOLDS, len(arm.usual_steps))
     size = len(arm.usual_steps) / max(1, count)
-    parts = (arm.usual_steps[round(n * size) : round((n + 1) * size)] for n in range(count))
-    usuals = [mean_costs(part) for part in parts]
-    return [mean_costs([arm.of_run(run, usual) for run in arm.runs]) for usual in usuals]
+    return [
+        mean_costs(arm.usual_steps[round(n * size) : round((n + 1) * size)]) for n in range(count)
+    ]
 
 
-def _scaled_alike(slow: ArmCosts, fast: ArmCosts) -> tuple[Costs, Costs]:
-    """The two profiles, with one factor for the profiler's cost and the machine's speed."""
-    timed = sum(sum(arm.usual_as_timed.seconds.values()) for arm in (slow, fast))
-    factor = timed / sum(sum(arm.usual.seconds.values()) for arm in (slow, fast))
-    a, b = (replace(_times(arm.usual, factor), calls=arm.usual.calls) for arm in (slow, fast))
-    return a, b
+def _added(*parts: Differences, factor: float = 1.0) -> Differences:
+    total: Differences = defaultdict(lambda: defaultdict(float))
+    for part in parts:
+        for kind, items in part.items():
+            for item, seconds in items.items():
+                total[kind][item] += factor * seconds
+    return total
+
+
+def _mean(parts: Sequence[Differences]) -> Differences:
+    return _added(*parts, factor=1 / len(parts))
 
 
 def _times(costs: Costs, factor: float) -> Costs:
@@ -199,13 +258,8 @@ def _with_late_rank(part: Slowdown, slow: ArmCosts, fast: ArmCosts) -> Slowdown:
     kind: Kind = part.kind
     if kind == "extra_work" and next(iter(part.items)).operator:
         kind = "operator"
-    leads = [fmean(step.lead.get(kind, 0.0) for step in arm.steps) for arm in (slow, fast)]
+    leads = [sum(arm.lead(kind).values()) for arm in (slow, fast)]
     spent = [fmean(step.of_kind(kind) for step in arm.steps) for arm in (slow, fast)]
     if leads[0] - leads[1] <= max(0.0, spent[0] - spent[1]) / 2 or spent[0] <= spent[1]:
         return part
-    by_rank: dict[int, float] = defaultdict(float)
-    for step in slow.steps:
-        by_rank[step.rank] += max(0.0, step.lead.get(kind, 0.0))
-    rank = max(by_rank, key=by_rank.__getitem__)
-    is_one_rank = by_rank[rank] >= _ONE_RANK * sum(by_rank.values())
-    return replace(part, is_uneven=True, late_rank=rank if is_one_rank else None)
+    return replace(part, is_uneven=True, late_rank=slow.late_rank(kind))

@@ -22,7 +22,8 @@ from bench.cli import options, output
     "--vary",
     metavar="KEY=A,B,C",
     multiple=True,
-    help="The values to try for a setting, or for a {KEY} in a script's command. Repeatable.",
+    help="The values to try for a setting, or for a {KEY} in a script's command. Repeatable. "
+    "KEY:OTHER=A:X,B:Y links two keys.",
 )
 @click.option(
     "--allow",
@@ -50,6 +51,7 @@ def tune(
 
     \b
     bench tune --job my-job.toml --stack ddp --stack horovod --budget 10m
+    bench tune --script "python train.py"      tries bench's remedies, and prints the edits
     bench tune --script "python train.py --loaders {n}" --vary n=0,2,4
 
     Settings that are written on an arm stay as they are.

@@ -12,9 +12,8 @@ from bench.analysis.steps import Steps
 from bench.experiment.repeats import Experiment
 from bench.launch.live_run import LiveRun
 from bench.launch.turns import TimedTurns, drive
+from bench.store.tuning import LEAST_GAIN
 
-LEAST_GAIN = 1.02
-"""Two launches of the same settings differ by about this much."""
 _FEWEST_STEPS = 5
 _FEWEST_SCRIPT_STEPS = 40
 """Unlike bench's own loop, a script may have a slow step only now and then."""

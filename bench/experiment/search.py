@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from bench import units
 from bench.analysis.comparison import Comparison
@@ -18,7 +19,7 @@ from bench.launch.arm import Plan, PlannedArm
 from bench.launch.turns import TimedTurns
 from bench.planning import memory
 from bench.planning.candidates import Candidates
-from bench.planning.moves import Move, next_heat
+from bench.planning.moves import Move, changes_the_loader, next_heat
 from bench.report import tuning as words
 from bench.store.schema import Probe
 from bench.store.tuning import Changes, StackSearch, Trial, TrialOutcome
@@ -29,6 +30,15 @@ _TURN_SECONDS = 0.5
 _TURNS = 40
 _HEATS = 5
 """No heat takes more than one such share of the stack's time, unless its launches alone do."""
+_REMEDY_HEATS = 3
+
+
+class Proof(NamedTuple):
+    """A script's latest adopted settings, and the two probes that showed the same work."""
+
+    settings: Changes
+    start: list[Probe]
+    winner: list[Probe]
 
 
 class Search:
@@ -39,21 +49,30 @@ class Search:
         self._candidates, self._folder, self._display = candidates, folder, display
         self._plan = replace(candidates.plan, is_trial=True, budget_seconds=None, repeats=1)
         self._probe, self._probes = probes[-1], {candidates.start.label: probes}
+        self._waiting: list[Changes] = []
+        """The settings with which a script waits for work in the background."""
+        self._start_probes = self._best_probes = probes
+        self.proof: Proof | None = None
 
     def heats(self, state: StackSearch, seconds: float, end: float) -> Iterator[StackSearch]:
         """Yields the state after each heat. `end` is the end of the whole command's budget."""
-        deadline, moves = time.monotonic() + seconds, self._candidates.moves()
+        deadline, moves = (
+            time.monotonic() + seconds,
+            self._candidates.moves(state.suggestions or ()),
+        )
         size, shortest = self._heat_size(), 0.0
+        heats = _REMEDY_HEATS if self._candidates.takes_remedies else _HEATS
         while (left := deadline - (began := time.monotonic())) > 2 * shortest:
-            current = self._candidates.origin | state.best
+            origin = self._candidates.origin
+            current = origin | state.best
             fitting = int(min(size, left / shortest - 1)) if shortest else size
-            if not (chosen := next_heat(moves, state.trials, current, fitting)):
+            if not (chosen := next_heat(moves, state.trials, current, fitting, origin)):
                 yield state.model_copy(update={"is_exhausted": True})
                 return
             number = 1 + max((trial.heat for trial in state.trials), default=0)
             stage = f"Tuning {state.label}, heat {number}"
             self._display.forecast = Forecast(stage, deadline=end)
-            trials = self._heat(number, state.best, chosen, seconds / _HEATS, deadline)
+            trials = self._heat(number, state.best, chosen, seconds / heats, deadline)
             for trial in trials:
                 self._display.say(f"{state.label}: {words.trial_line(trial)}")
             spent = time.monotonic() - began
@@ -91,15 +110,18 @@ class Search:
             except BenchError as error:
                 end(label, "refused", detail=str(error).partition(f"{label}: ")[2] or str(error))
 
-        # bench knows which of its own settings keep the work. Of a script's it knows nothing, and
-        # one that does less work would win every race. So those are checked before it.
-        checks_first = not self._candidates.start.trains_the_job
+        # bench knows which of its own settings and remedies should keep the work. Of a script's it
+        # knows nothing, and one that does less work would win every race. So those come first.
+        start = self._candidates.start
+        checks_first = not (start.trains_the_job or self._candidates.takes_remedies)
         if checks_first and arms:
             for arm, check in zip(list(arms), self._checked(arms), strict=True):
                 if obstacle := self._obstacle(check):
                     end(arm.label, obstacle[0], detail=obstacle[1])
                     arms.remove(arm)
-        finishes = self._race(best, arms, seconds, deadline) if arms else {}
+        # In lockstep, a loader's workers would do their waiting during the other arms' turns.
+        is_apart = any(changes_the_loader(move.changes) for move in moves)
+        finishes = self._race(best, arms, is_apart, seconds, deadline) if arms else {}
         for label, finish in finishes.items():
             outcome, detail = _outcome(finish)
             ratio = finish.ratio and finish.ratio.estimate
@@ -108,16 +130,28 @@ class Search:
         for arm in sorted(gainers, key=lambda arm: -(trials[arm.label].speed_ratio or 0)):
             if checks_first or not (obstacle := self._obstacle(*self._checked([arm]))):
                 end(arm.label, "adopted")
+                if not start.trains_the_job:
+                    self._best_probes = self._probes[arm.label]
+                    self.proof = Proof(
+                        trials[arm.label].settings, self._start_probes, self._best_probes
+                    )
                 break
             end(arm.label, obstacle[0], detail=obstacle[1])
         return list(trials.values())
 
     def _race(
-        self, best: Changes, arms: Sequence[PlannedArm], seconds: float, deadline: float
+        self,
+        best: Changes,
+        arms: Sequence[PlannedArm],
+        is_apart: bool,
+        seconds: float,
+        deadline: float,
     ) -> dict[str, Finish]:
         start = self._candidates.start
         first = self._candidates.planned(best, start.label) if best else start
         plan = self._with_arms([first, *arms])
+        if is_apart or best in self._waiting:
+            plan = replace(plan, mode="sequential")
         experiment = Experiment.create(plan, self._folder, "race", self._display, Coordinator())
         experiment.probes |= self._probes
         long_turns = TimedTurns(_TURN_SECONDS, self._probe.step_seconds)
@@ -127,10 +161,14 @@ class Search:
                 shortened_steps=_TURNS * (long_turns.first() if plan.host.gpus else 1)
             )
         else:
+            experiment.probes[first.label] = self._best_probes
+            helped = experiment.arms_with_helpers()
+            for arm in arms:  # a remedy is only probed once it has won
+                experiment.probes.setdefault(arm.label, self._best_probes)
             experiment.keep_launches_brief()
-            if experiment.fall_back_if_waiting(experiment.arms_with_helpers(), deadline):
-                self._plan = replace(self._plan, mode="sequential")
-            if self._plan.mode == "sequential":
+            if experiment.fall_back_if_waiting(helped, deadline):
+                self._waiting.append(best)
+            if experiment.plan.mode == "sequential":
                 turns = long_turns
         finishes = Race(experiment, deadline).run(turns, seconds)
         del finishes[first.label]
@@ -146,6 +184,7 @@ class Search:
             self._probes |= {
                 x.candidate: x.examples[1].record.probes for x in checks if x.examples[1]
             }
+            self._start_probes = first.record.probes if (first := checks[0].examples[0]) else []
         return checks
 
     def _obstacle(self, check: Comparison) -> tuple[TrialOutcome, str | None] | None:

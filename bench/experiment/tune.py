@@ -8,17 +8,22 @@ from dataclasses import replace
 from pathlib import Path
 
 from bench import units
+from bench.analysis import remedies
+from bench.analysis.costs import ArmCosts, ledgers_of
+from bench.analysis.results import load_results
 from bench.cluster.coordinator import Coordinator
 from bench.collect.progress import Display, Forecast
 from bench.errors import BenchError, ExperimentError, suggest
+from bench.experiment import profiling
 from bench.experiment.check import probe_arms
 from bench.experiment.locking import exclusive
 from bench.experiment.repeats import Experiment, interruptible
 from bench.experiment.resume import changed_since, resupplied
 from bench.experiment.scheduling import Schedule
-from bench.experiment.search import Search
+from bench.experiment.search import Proof, Search
 from bench.job_keys import Monitoring
 from bench.jobs.arms import Arm, parse_arms, without_secrets
+from bench.launch.arm import PlannedArm
 from bench.launch.kinds import kind_of
 from bench.launch.protection import Protection
 from bench.launch.runner_arm import RunnerArm
@@ -29,10 +34,12 @@ from bench.planning.request import RunOptions
 from bench.store import write
 from bench.store.read import read_record
 from bench.store.schema import EXPERIMENT_FILE, TRIALS_FOLDER, Probe
-from bench.store.tuning import TUNING_FILE, StackSearch, TuningRecord
+from bench.store.tuning import TUNING_FILE, StackSearch, Suggestion, TuningRecord
 
 ALLOWANCES = ("precision", "compression", "unknown")
 _FINAL_SHARE = 0.4
+_FINAL_SHARE_OF_SCRIPTS = 0.3
+_DIAGNOSIS_SHARE = 0.1
 _LEAST_SEARCH_SHARE = 0.2
 _FINAL_REPEATS = 3
 _FINAL_STEPS = 8
@@ -104,6 +111,7 @@ class _Tuning:
         request = options.request(**quiet if has_job else {})
         starts = [each.with_changes({}, each.arm.label) for each in templates]
         self._request = replace(request, arms=starts)
+        self._proof: Proof | None = None
         self._budget = request.budget_seconds or 0
         self.plan = make_plan(self._request)
         self._candidates = [
@@ -172,11 +180,17 @@ class _Tuning:
                 f"Measuring the winners afresh takes {units.duration(least)}, which leaves too "
                 f"little to search in. Add at least {units.duration(1.2 * short + 1)} to --budget."
             )
-        return max(least, _FINAL_SHARE * self._budget)
+        has_job = any(arm.trains_the_job for arm in self.plan.arms)
+        return max(least, (_FINAL_SHARE if has_job else _FINAL_SHARE_OF_SCRIPTS) * self._budget)
 
     def _search(self, probes: dict[str, list[Probe]], kept: float, display: Display) -> None:
         searches, trials = list(self._record.searches), self._folder / TRIALS_FOLDER
         spent = sum(search.seconds for search in searches)
+        for number, each in enumerate(self._candidates):
+            if each.takes_remedies and searches[number].suggestions is None:
+                found = self._diagnose(each.start, probes, display)
+                searches[number] = searches[number].model_copy(update={"suggestions": found})
+                self._store(searches=searches)
         share = (self._end - time.monotonic() - kept + spent) / len(searches)
         for number, each in enumerate(self._candidates):
             search = Search(each, probes[each.start.label], trials, display)
@@ -185,13 +199,34 @@ class _Tuning:
             ):
                 searches[number] = state
                 self._store(searches=searches)
+            self._proof = search.proof
+
+    def _diagnose(
+        self, arm: PlannedArm, probes: dict[str, list[Probe]], display: Display
+    ) -> list[Suggestion]:
+        """Times a script once and profiles it, to see which remedies are worth their launches."""
+        plan = replace(self.plan, arms=[arm], budget_seconds=None, repeats=1)
+        trials = self._folder / TRIALS_FOLDER
+        experiment = Experiment.create(plan, trials, "diagnosis", display, Coordinator())
+        experiment.probes[arm.label] = probes[arm.label]
+        experiment.keep_launches_brief()
+        display.forecast = Forecast(f"Timing {arm.label}", deadline=self._end)
+        experiment.run_repeat(1, time.monotonic() + _DIAGNOSIS_SHARE * self._budget)
+        profiling.profile(experiment, every_arm=True)
+        runs = [run for run in load_results([experiment.folder]) if run.completed and run.pace]
+        if not runs or not (costs := ArmCosts(runs, ledgers_of(runs[0]))).steps:
+            raise ExperimentError(
+                f"{arm.label} could not be profiled, so bench cannot tell which remedies to try. "
+                "It must take at least three steps. Otherwise name its settings with --vary."
+            )
+        return remedies.suggestions(costs, self._record.allowed)
 
     def _measure_winners(self, probes: dict[str, list[Probe]], display: Display) -> None:
         arms, searches = list[Arm](), list(self._record.searches)
         for number, (each, search) in enumerate(zip(self._candidates, searches, strict=True)):
             arms.append(self._request.arms[number])
-            if search.best:
-                text = each.template.written(changes := each.pinned(search.best))
+            if search.winner:
+                text = each.template.written(changes := each.pinned(search.winner))
                 taken = {x.label for x in (*arms, *self._request.arms)}
                 plain = search.label == search.start_arm and text not in taken
                 label = text if plain else f"{search.label}-tuned"
@@ -203,8 +238,13 @@ class _Tuning:
         display.say("The search is over. Its results are now measured in fresh launches.")
         plan = replace(make_plan(replace(self._request, arms=arms)), assets=self.plan.assets)
         experiment = Experiment.create(plan, self._folder, "final", display, Coordinator())
-        if all(arm.trains_the_job for arm in plan.arms):
+        if len(arms) == 1 or all(arm.trains_the_job for arm in plan.arms):
             experiment.probes |= probes
+        elif len(searches) == 1 and self._proof and self._proof.settings == searches[0].winner:
+            experiment.probes |= {
+                arms[0].label: self._proof.start,
+                arms[1].label: self._proof.winner,
+            }
         # A lone arm has nothing to be compared with, and only shows its speed.
         left = (self._end - time.monotonic()) / (1 if len(arms) > 1 else 4)
         experiment.plan = replace(plan, budget_seconds=left)

@@ -4,11 +4,12 @@ import re
 import shutil
 import time
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
 from bench.analysis.probe_events import unobserved_probe
+from bench.analysis.remedies import BY_KEY, override_of
 from bench.analysis.steps import waiting_share
 from bench.errors import BenchError
 from bench.jobs.arms import Arm
@@ -48,10 +49,12 @@ class ScriptArm(PlannedArm):
     program: Program
     limits: dict[str, int]
     """The values of those `shared_keys` that were given."""
+    remedies: dict[str, str] = field(default_factory=dict)
+    """Each `remedy.NAME` with its value."""
 
     @classmethod
     def from_typed(cls, arm: Arm) -> "ScriptArm":
-        program, limits = Program.of(arm, cls.keys), {}
+        program, limits = Program.of(arm, [*cls.keys, *BY_KEY]), {}
         if _SEVERAL_HOSTS.search(" ".join(program.words)):
             raise BenchError(
                 f"{arm.label}: bench cannot yet watch a script on several hosts. Start bench on "
@@ -64,7 +67,10 @@ class ScriptArm(PlannedArm):
                     f"{key} cannot be {text!r} for a script. Give a whole number from {least}."
                 )
             limits[key] = int(text)
-        return cls(arm.label, program, limits)
+        remedies = {key: str(value) for key, value in arm.settings.items() if key in BY_KEY}
+        return cls(
+            arm.label, program, limits, {k: v for k, v in remedies.items() if override_of(k, v)}
+        )
 
     @property
     def variables(self) -> Mapping[str, str]:
@@ -83,7 +89,7 @@ class ScriptArm(PlannedArm):
             stack=self.noun,
             label=self.label,
             position=plan.arms.index(self),
-            settings=self.program.settings | self.limits,
+            settings=self.program.settings | self.limits | self.remedies,
             env=plan.stored_env(self),
         )
 
@@ -155,7 +161,7 @@ class ScriptArm(PlannedArm):
             experiment.plan.mode == "lockstep",
         )
         config = ObserverConfig(str(folder), profile=asdict(plan))
-        variables = Controls.for_scripts(is_lockstep).variables
+        variables = Controls.for_scripts(is_lockstep).for_a_profile().variables
         launch = self._launch(experiment, "profile", config, variables, plan.last_step, 0)
         return ScriptRun(launch, folder, experiment.nvml, is_lockstep)
 
@@ -170,7 +176,7 @@ class ScriptArm(PlannedArm):
             self.label,
             repeat,
             stack=self.noun,
-            options=self.program.settings,
+            options=self.program.settings | self.remedies,
             env=stored.env,
             controls=controls.recorded(),
             hosts=[experiment.record.host],
@@ -217,6 +223,8 @@ class ScriptArm(PlannedArm):
     ) -> ScriptLaunch:
         title, hang_seconds = f"{self.label} ({role})", self.limits.get("hang_seconds")
         protection, say = experiment.plan.protection, experiment.display.say
+        overrides = (override_of(key, value) for key, value in self.remedies.items())
+        config = replace(config, overrides=[asdict(each) for each in overrides if each])
         return ScriptLaunch(
             title, self.program, config, variables, steps, untimed, hang_seconds, protection, say
         )

@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
+from bench.analysis.remedies import BY_KEY
 from bench.errors import BenchError, suggest
 from bench.job_keys import Execution
 from bench.jobs.arms import JOB_PREFIX, Arm, parse_arm
@@ -12,7 +13,7 @@ from bench.launch.runner_arm import RunnerArm
 from bench.planning import moves
 from bench.planning.planner import make_plan
 from bench.planning.request import Request
-from bench.store.tuning import Changes
+from bench.store.tuning import REMEDY_OFF, Changes, Suggestion
 
 
 @dataclass(frozen=True)
@@ -25,9 +26,11 @@ class Template:
     variations: moves.Variations
 
     @property
-    def placeholders(self) -> dict[str, Sequence[str]]:
+    def placeholders(self) -> Changes:
+        """Each with its first value, which is the starting point."""
         typed = " ".join(map(str, [*self.arm.settings.values(), *self.arm.env.values()]))
-        return {key: values for key, values in self.variations.items() if f"{{{key}}}" in typed}
+        first = {key: value for choice in self.variations for key, value in choice[0].items()}
+        return {key: value for key, value in first.items() if f"{{{key}}}" in typed}
 
     def written(self, changes: Changes) -> str:
         added = [f"{k}={v}" for k, v in changes.items() if k not in self.placeholders]
@@ -40,8 +43,7 @@ class Template:
         return replace(arm, label=label, env={**arm.env, **secrets})
 
     def _filled(self, text: str, changes: Changes) -> str:
-        """The first value of each key is the starting point."""
-        values = {key: changes.get(key, own[0]) for key, own in self.placeholders.items()}
+        values = {key: changes.get(key, first) for key, first in self.placeholders.items()}
         return re.sub(r"\{([^{}]+)\}", lambda found: values.get(found[1], found[0]), text)
 
 
@@ -56,19 +58,30 @@ class Candidates:
     allowed: Sequence[str]
     origin: Changes = field(init=False)
     """The starting point's value of each setting."""
-    named: dict[str, Sequence[str]] = field(init=False)
+    named: list[moves.Choice] = field(init=False)
     """The part of --vary that applies to this arm."""
 
     def __post_init__(self) -> None:
-        self.named = self.template.placeholders
-        self.origin = {key: values[0] for key, values in self.named.items()}
+        self.origin = self.template.placeholders
         if isinstance(self.start, RunnerArm):
             self.origin = moves.settings_of(self.start) | self.origin
-            self.named |= {
-                key: values
-                for key, values in self.template.variations.items()
-                if (key in self.origin or key.startswith("env.")) and key not in self._fixed
-            }
+        self.named = [
+            [{key: changes[key] for key in keys} for changes in choice]
+            for choice in self.template.variations
+            if (keys := list(filter(self._can_vary, choice[0])))
+        ]
+        if self.takes_remedies:
+            self.origin = dict.fromkeys(BY_KEY.keys() - self._fixed, REMEDY_OFF)
+
+    @property
+    def takes_remedies(self) -> bool:
+        return self.start.is_paced and not self.start.trains_the_job and not self.named
+
+    def _can_vary(self, key: str) -> bool:
+        if key in self.template.placeholders:
+            return True
+        is_setting = key in self.origin or key.startswith("env.")
+        return self.start.trains_the_job and is_setting and key not in self._fixed
 
     @property
     def _fixed(self) -> set[str]:
@@ -76,9 +89,11 @@ class Candidates:
         keys = {key.removeprefix(JOB_PREFIX) for key in arm.settings}
         return {*keys, *arm.settings, *(f"env.{name}" for name in arm.env)}
 
-    def moves(self) -> list[moves.Move]:
+    def moves(self, suggestions: Sequence[Suggestion] = ()) -> list[moves.Move]:
+        if self.takes_remedies:
+            return moves.remedy_moves([each for each in suggestions if each.key in self.origin])
         if not isinstance(self.start, RunnerArm):
-            return moves.combinations(self.named)
+            return moves.script_moves(self.named)
         free = {k: v for k, v in moves.usual_settings(self.start).items() if k not in self._fixed}
         usual = self.planned(free, self.start.label)
         assert isinstance(usual, RunnerArm)
@@ -107,25 +122,36 @@ class Candidates:
 def check_variations(variations: moves.Variations, all_candidates: Sequence[Candidates]) -> None:
     """Refuses a --vary that no arm can use, before any time is spent."""
     for each in all_candidates:
-        if not (each.start.trains_the_job or each.named):
+        if not (each.start.trains_the_job or each.named or each.takes_remedies):
             raise BenchError(
                 f"bench does not know the settings of {each.start.label}. Write {{KEY}} in its "
                 "command, and name the values with --vary KEY=A,B,C."
             )
-    for key, values in variations.items():
-        if not (takers := [each for each in all_candidates if key in each.named]):
-            known = {key for each in all_candidates for key in each.origin} or Execution.names()
-            fix = "Leave it off the arm." if key in known else suggest(key, known)
-            raise BenchError(
-                f"--vary {key}: no arm has {{{key}}}, or a free setting of that name which leaves "
-                f"the work as it is. {fix}"
-            )
-        for value in values:
+    for choice in variations:
+        for key in choice[0]:
+            if not any(key in own[0] for each in all_candidates for own in each.named):
+                settings = (key for x in all_candidates if not x.takes_remedies for key in x.origin)
+                known = set(settings) or set(Execution.names())
+                fix = "Leave it off the arm." if key in known else suggest(key, known)
+                raise BenchError(
+                    f"--vary {key}: no arm has {{{key}}}, or a free setting of that name which "
+                    f"leaves the work as it is. {fix}"
+                )
+        for number, changes in enumerate(choice):
+            takers = [
+                (each, own[number])
+                for each in all_candidates
+                for own in each.named
+                if own[0].keys() <= changes.keys()
+            ]
             refusals = []
-            for each in takers:
+            for each, own_changes in takers:
                 try:
-                    each.planned({key: value}, each.start.label)
+                    each.planned(own_changes, each.start.label)
                 except BenchError as error:
                     refusals.append(error)
             if len(refusals) == len(takers):
-                raise BenchError(f"--vary {key}={value} cannot run. {refusals[0]}")
+                typed = f"{':'.join(changes)}={':'.join(changes.values())}"
+                raise BenchError(f"--vary {typed} cannot run. {refusals[0]}")
+    for each in (each for each in all_candidates if each.named and not each.start.trains_the_job):
+        each.moves()  # this refuses too many combinations

@@ -2,10 +2,12 @@
 
 import itertools
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from bench.analysis.remedies import BY_KEY
 from bench.collect.machine import physical_cores
 from bench.errors import BenchError
 from bench.jobs.arms import JOB_PREFIX
@@ -13,7 +15,7 @@ from bench.jobs.load import FULL_JOB, parse_assignments, read_job
 from bench.launch.runner_arm import RunnerArm
 from bench.planning.models import read_config
 from bench.store.schema import Host
-from bench.store.tuning import Changes, Trial
+from bench.store.tuning import REMEDY_OFF, Changes, Suggestion, Trial
 from bench.wire.architectures import packing_obstacle
 
 _USUALLY_BEST = ["padding", "micro_batch", "threads", "scheduling", "sort_by_length"]
@@ -23,7 +25,9 @@ _WORTH_ANOTHER_TRY = 0.85
 """A move that was slower than this is not tried again after other settings have changed."""
 _MOST_COMBINATIONS = 256
 
-Variations = Mapping[str, Sequence[str]]
+Choice = Sequence[Changes]
+"""The alternatives of one --vary. Each gives a value to every key that it links."""
+Variations = Sequence[Choice]
 
 
 @dataclass(frozen=True)
@@ -34,26 +38,64 @@ class Move:
     last: bool = False
 
 
-def parse_variations(texts: Sequence[str]) -> dict[str, list[str]]:
-    found: dict[str, list[str]] = {}
+def parse_variations(texts: Sequence[str]) -> list[list[Changes]]:
+    """Reads KEY=A,B,C, and KEY:OTHER=A:X,B:Y for keys whose values belong together."""
+    found: dict[tuple[str, ...], list[Changes]] = {}
     for text in texts:
-        ((key, values),) = parse_assignments([text], "--vary", "KEY=A,B,C").items()
-        parts = [part.strip() for part in values.split(",")]
-        if not all(parts) or set(text) & {'"', "'"}:
-            raise BenchError(f"--vary {text}: write KEY=A,B,C, with no quotes and no empty value.")
-        found[key] = list(dict.fromkeys([*found.get(key, []), *parts]))
-    return found
+        ((name, values),) = parse_assignments([text], "--vary", "KEY=A,B,C").items()
+        keys = tuple(key.strip() for key in name.split(":"))
+        choice = found.setdefault(keys, [])
+        for part in values.split(","):
+            own = [value.strip() for value in (part.split(":") if keys[1:] else [part])]
+            if not all((*own, *keys)) or set(text) & {'"', "'"}:
+                raise BenchError(
+                    f"--vary {text}: write KEY=A,B,C, with no quotes and no empty value."
+                )
+            if len(own) != len(keys):
+                raise BenchError(
+                    f"--vary {text}: {part.strip()} needs a value for each of {len(keys)} keys, "
+                    "as in --vary batch:accumulation=32:1,16:2."
+                )
+            if (changes := dict(zip(keys, own, strict=True))) not in choice:
+                choice.append(changes)
+    for key, count in Counter(key for keys in found for key in keys).items():
+        if count > 1:
+            raise BenchError(f"--vary links {key} in more than one way. Keep one.")
+    return list(found.values())
 
 
-def combinations(variations: Variations) -> list[Move]:
-    """A script's keys may only keep its work together, as batch size and accumulation do."""
-    if (count := math.prod(map(len, variations.values()))) > _MOST_COMBINATIONS:
+def script_moves(variations: Variations) -> list[Move]:
+    """Each change is first tried on top of the best settings so far, which combines the winners.
+    Whole combinations come last, for keys that keep the work only together."""
+    if (count := math.prod(map(len, variations))) > _MOST_COMBINATIONS:
         raise BenchError(
             f"--vary gives a script {count:,} combinations, and the limit is "
-            f"{_MOST_COMBINATIONS}. Name fewer values."
+            f"{_MOST_COMBINATIONS}. Name fewer values, or link keys as in --vary a:b=1:4,2:2."
         )
-    product = itertools.product(*variations.values())
-    return [Move(dict(zip(variations, values, strict=True))) for values in product]
+    singles = [Move(changes) for choice in variations for changes in choice[1:]]
+    product = itertools.product(*variations) if variations[1:] else ()
+    wholes = [
+        {key: value for changes in each for key, value in changes.items()} for each in product
+    ]
+    return [*singles, *(Move(changes, last=True) for changes in wholes[1:])]
+
+
+def remedy_moves(suggestions: Sequence[Suggestion]) -> list[Move]:
+    """The remedies for what the profile has shown are tried at once, and then each is left out,
+    which shows its own gain. If they fail together, they are tried one by one."""
+    sure = {each.key: next(iter(each.edits)) for each in suggestions if not each.is_a_guess}
+    moves = [Move(sure, alone=True)] if len(sure) > 1 else []
+    moves += [_remedy_move(key, REMEDY_OFF) for key in sure if moves]
+    return moves + [_remedy_move(each.key, value) for each in suggestions for value in each.edits]
+
+
+def changes_the_loader(changes: Changes) -> bool:
+    return any(key in BY_KEY and BY_KEY[key].call == "loader" for key in changes)
+
+
+def _remedy_move(key: str, value: str) -> Move:
+    is_slow = BY_KEY[key].override(1).target == "compile_model"
+    return Move({key: value}, alone=is_slow or changes_the_loader({key: value}), last=is_slow)
 
 
 def settings_of(arm: RunnerArm) -> Changes:
@@ -77,12 +119,12 @@ def runner_moves(
     """`usual` is the starting arm with `usual_settings`. A poor job gains most from those, so they
     come first, all at once."""
     resolved = settings_of(usual)
-    together = {k: resolved[k] for k in usual_settings(usual) if k not in {*fixed, *variations}}
-    named = [(key, value) for key, values in variations.items() for value in values]
-    own = [(k, _written(v)) for k, v in _choices(usual, host, allowed) if k not in variations]
+    varied = {key for choice in variations for key in choice[0]}
+    together = {k: resolved[k] for k in usual_settings(usual) if k not in {*fixed, *varied}}
+    own = [(k, _written(v)) for k, v in _choices(usual, host, allowed) if k not in varied]
     return [
         Move(together, alone=True),
-        *(Move({key: value}) for key, value in named),
+        *(Move(changes) for choice in variations for changes in choice),
         *(
             Move({key: value}, alone=slow, last=slow)
             for key, value in own
@@ -121,7 +163,11 @@ def _choices(arm: RunnerArm, host: Host, allowed: Collection[str]) -> Iterator[t
 
 
 def next_heat(
-    moves: Sequence[Move], trials: Sequence[Trial], current: Changes, size: int
+    moves: Sequence[Move],
+    trials: Sequence[Trial],
+    current: Changes,
+    size: int,
+    origin: Changes | None = None,
 ) -> list[Move]:
     """`current` has all of the best settings so far. Moves that gained against older settings come
     first, then untried ones, and then those that came close before the best settings changed."""
@@ -142,6 +188,8 @@ def next_heat(
         if len(move.changes) == 1 and samples.isdecimal() and int(samples) >= bound:
             return None
         if not (past := [trial for trial in trials if trial.move == move.changes]):
+            if _is_known(move, trials, origin or {}, current | move.changes):
+                return None
             return 3 if move.last else 1, 0
         ratio = past[-1].speed_ratio or 0
         if past[-1].heat > adopted or move.alone or ratio < _WORTH_ANOTHER_TRY:
@@ -155,6 +203,13 @@ def next_heat(
     if waiting and waiting[0].alone:
         return waiting[:1]
     return [move for move in waiting if not move.alone][:size]
+
+
+def _is_known(move: Move, trials: Sequence[Trial], origin: Changes, wanted: Changes) -> bool:
+    """Whether another move has already measured the settings `wanted`, which this one gives."""
+    if list(move.changes.values()) == [REMEDY_OFF]:
+        return any(x.outcome == "adopted" and x.move.keys() == move.changes.keys() for x in trials)
+    return move.last and any(origin | trial.settings == wanted for trial in trials)
 
 
 def _on_arm(arm: RunnerArm, job_key: str) -> str:

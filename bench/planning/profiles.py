@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from bench.analysis.pace import Pace, Rhythm
-from bench.wire.ledger import TRACED_STEPS, ProfilePlan, Stretch
+from bench.wire.ledger import STEPS_BETWEEN, TRACED_STEPS, ProfilePlan, Stretch
 
 _FIRST_STEP = 3
 """The first step creates the optimizer's state, and the second DDP's buckets."""
@@ -30,7 +30,7 @@ def plan_profile(arms: Sequence[Sequence[Pace]], untimed_steps: int) -> ProfileP
     first_late, reach = stretches[-1][1] + 1, min(last, first + int(_REACH_SECONDS / max(seconds)))
     rhythms = [Rhythm.of(paces) for paces in arms]
     missed = [
-        next((step for step in rhythm.slow_steps if step > first_late), None)
+        next((step for step in rhythm.slow_steps if step >= first_late + STEPS_BETWEEN), None)
         for rhythm in rhythms
         if not any(a <= step <= b for step in rhythm.slow_steps for a, b in stretches)
     ]
@@ -50,6 +50,6 @@ def launch_seconds(overhead_seconds: float, step_seconds: float, untimed_steps: 
 
 def _add(stretches: list[Stretch], first: int, count: int, last: int) -> None:
     """Adds as much of a stretch as lies behind the others, and not behind step `last`."""
-    first = max(first, stretches[-1][1] + 2)
+    first = max(first, stretches[-1][1] + STEPS_BETWEEN + 1)
     if first <= (end := min(first + count - 1, last)):
         stretches.append((first, end))

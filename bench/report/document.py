@@ -114,7 +114,7 @@ def report_on(
             "summary.csv": plain.summaries_csv(results),
         }.items():
             (out / name).write_text(text, encoding="utf-8", newline="")
-    return terminal.page(*terminal.lead(found[0], sections[0].decision))
+    return terminal.page(*terminal.lead(found[0], sections[0].decision, bool(sections[0].reasons)))
 
 
 def _remove_old_charts(out: Path) -> None:
@@ -133,6 +133,8 @@ def _section(group: Group, number: int, out: Path, price: float | None) -> Secti
     group = tuned.group if tuned else group
     decided = tuning.decide(tuned, price) if tuned else decide(group, price)
     drawings = _drawings(group) if number <= _CHARTED_GROUPS else {}
+    if tuned:  # its final experiment has no profiles, and its edits say what was slow
+        drawings.pop("slowdowns", None)
     words = " ".join([*group.arms, wording.context(group), *wording.score_names(group.runs)])
     charts = [_chart(draw, out / f"{name}{suffix}", words) for name, draw in drawings.items()]
     parities = [each.parity for each in group.comparisons]
@@ -140,10 +142,10 @@ def _section(group: Group, number: int, out: Path, price: float | None) -> Secti
     return Section(
         title=wording.title(group),
         decision=decided,
-        tuning=list(tuning.findings(tuned)) if tuned else [],
+        tuning=[*tuning.findings(tuned), *tuning.edit_lines(tuned)] if tuned else [],
         trials=tuning.trials(tuned) if tuned else None,
         causes=cause_lines(parities, harmless=False),
-        reasons=[slowdowns.lines(each.gap) for each in group.comparisons if each.gap],
+        reasons=[slowdowns.lines(each.gap) for each in group.comparisons if each.gap and not tuned],
         context=wording.context(group),
         parities=parity_lines(group),
         remarks=[*cause_lines(parities, harmless=True), *wording.remarks(group)],

@@ -8,6 +8,7 @@ from bench import units
 from bench.analysis.comparison import Comparison
 from bench.analysis.costs import ArmCosts, Item, Kind
 from bench.analysis.intervals import Interval
+from bench.analysis.remedies import unneeded_reductions
 from bench.analysis.slowdowns import Gap, Slowdown
 from bench.report.plain import bounds
 from bench.wire.ledger import Traffic
@@ -70,7 +71,9 @@ def lines(gap: Gap) -> list[str]:
         if seconds.estimate > 0:
             found.append(f"Another {with_interval(seconds)} is {_text(part, gap)}")
         else:
-            found.append(f"It gains {milliseconds(-seconds.estimate)} in {_saving(part)}.")
+            low, high = (None if end is None else -end for end in (seconds.high, seconds.low))
+            gain = with_interval(Interval(-seconds.estimate, low, high))
+            found.append(f"It gains {gain} in {_saving(part)}.")
     return [*found, *_device(gap)]
 
 
@@ -243,22 +246,15 @@ def traffic(collectives: dict[str, Traffic]) -> str:
     )
 
 
-def reduces_every_pass(arm: ArmCosts) -> int | None:
-    """Returns the backward passes of a step, if there are several and DDP reduces after each."""
-    given = call.arguments if (call := arm.setup.calls.get("backward")) else {}
-    passes = given.get("passes", 0)
-    return passes if 1 < passes <= given.get("reducing_passes", 0) else None
-
-
 def _communication(part: Slowdown, gap: Gap) -> Detail:
     slow, fast = gap.slower, gap.faster
     ours, theirs = traffic(slow.collectives), traffic(fast.collectives)
     sentences = [f"A step has {ours}, against {theirs}."]
     if ours == theirs:
         sentences = [f"Both have {ours} in a step, but here they take longer."]
-    if (passes := reduces_every_pass(slow)) and not reduces_every_pass(fast):
+    if (early := unneeded_reductions(slow)) and not unneeded_reductions(fast):
         line = slow.setup.calls["backward"].site.line
-        fault = f"It reduces the gradients after each of its {passes} backward passes"
+        fault = f"It reduces the gradients after each of its {early + 1} backward passes"
         return Detail([f"{fault}, without no_sync ({line}).", *sentences], line)
     places = _places(part, gap)
     sentences += [*(places.sentences if places.where else []), *_arguments(gap, "ddp", "DDP")]

@@ -50,10 +50,10 @@ def page(*parts: str | tables.Table) -> str:
     return "\n".join(map(units.printable, lines))
 
 
-def lead(group: Group, decided: decision.Decision) -> list[str]:
+def lead(group: Group, decided: decision.Decision, with_reasons: bool = True) -> list[str]:
     """The headline, then why any arm's work or speed differs, and then how sure it is."""
     causes = parity.cause_lines((each.parity for each in group.comparisons), harmless=False)
-    reasons = slowdowns.paragraphs(group.comparisons)
+    reasons = slowdowns.paragraphs(group.comparisons) if with_reasons else []
     return [decided.headline, *causes, *reasons, *filter(None, [" ".join(decided.details)])]
 
 
@@ -72,11 +72,14 @@ def findings(group: Group, folder: Path, price: float | None = None) -> str:
 
 def tuning_findings(found: Tuning, folder: Path, price: float | None) -> str:
     arms = [f"  --stack {shlex.quote(stack.arm)}" for stack in found.stacks]
+    edits = list(tuning.edit_lines(found))
     return page(
-        *["", *lead(found.group, tuning.decide(found, price)), "", *tuning.findings(found), ""],
+        *["", *lead(found.group, tuning.decide(found, price), with_reasons=False)],
+        *["", *tuning.findings(found), ""],
         *["Each stack at its best, to paste after the same --job and --set:", *arms],
         *(f"Note: {line}" for line in tables.warnings(found.group)),
         *["For charts, and all that was tried:", f"  bench report {shlex.quote(str(folder))}"],
+        *(["", *edits] if edits else []),
     )
 
 

@@ -8,7 +8,7 @@ from bench import units
 from bench.analysis.tuning import TunedStack, Tuning
 from bench.report import decision, plain
 from bench.report.tables import Table
-from bench.store.tuning import Changes, Trial, TrialOutcome
+from bench.store.tuning import REMEDY_PREFIX, Changes, Trial, TrialOutcome
 
 _OUTCOMES: dict[TrialOutcome, str] = {
     "adopted": "adopted",
@@ -24,7 +24,7 @@ _OUTCOMES: dict[TrialOutcome, str] = {
 
 
 def listed(changes: Changes) -> str:
-    return ",".join(f"{key}={value}" for key, value in changes.items())
+    return ",".join(f"{key.removeprefix(REMEDY_PREFIX)}={value}" for key, value in changes.items())
 
 
 def trial_line(trial: Trial) -> str:
@@ -66,9 +66,38 @@ def _finding(stack: TunedStack) -> str:
         return f"{search.label} gains {speed}, {tried}. Parity is {found.parity.level}.{more}"
     why = speed if found.valid_speed else "it failed, or did different work"
     return (
-        f"{search.label} stays as it is, {tried}. {listed(search.best)} won the search, but was "
+        f"{search.label} stays as it is, {tried}. {listed(search.winner)} won the search, but was "
         f"not confirmed: {why}.{more}"
     )
+
+
+def edits(stack: TunedStack) -> list[dict[str, Any]]:
+    """The edits that give a script its confirmed gain without bench, the largest first."""
+    search = stack.search
+    found: list[dict[str, Any]] = [
+        {
+            "remedy": each.key,
+            "where": each.where,
+            "text": each.edits[value],
+            "speed_ratio": search.gain_of(each.key),
+        }
+        for each in search.suggestions or ()
+        if stack.is_confirmed and (value := search.winner.get(each.key))
+    ]
+    return sorted(found, key=lambda edit: -(edit["speed_ratio"] or 0))
+
+
+def edit_lines(tuning: Tuning) -> Iterator[str]:
+    for stack in (stack for stack in tuning.stacks if edits(stack)):
+        yield (
+            f"To get that speed without bench, make these edits to {stack.search.label}. Each gain "
+            "is from one launch with the edit and one without."
+        )
+        for edit in edits(stack):
+            gain = "The time ran out before its own gain was measured."
+            if ratio := edit["speed_ratio"]:
+                gain = f"It gains {ratio - 1:.0%}."
+            yield f"- {edit['where'] or stack.search.label}: {edit['text']}. {gain}"
 
 
 def trials(tuning: Tuning) -> Table:
@@ -109,6 +138,7 @@ def _stack_data(stack: TunedStack) -> dict[str, Any]:
         "arm": stack.arm,
         **plain.bounds(stack.ratio, "speed_ratio"),
         "parity": found.parity.level if found and stack.is_confirmed else "identical",
+        "edits": edits(stack),
         "rejected": rejected,
         "exhausted": search.is_exhausted,
         "trials": [trial.model_dump() for trial in search.trials],

@@ -51,7 +51,7 @@ def as_data(comparisons: Sequence[Comparison], decided: Decision | None = None) 
     return {
         "pick": decided and decided.as_data(),
         "verdict": overall(comparisons),
-        "comparisons": [_data(each) for each in comparisons],
+        "comparisons": [comparison_data(each) for each in comparisons],
     }
 
 
@@ -69,7 +69,9 @@ def check_data(comparisons: Sequence[Comparison]) -> dict[str, Any]:
         "auto_repeat",
         *slowdowns.as_data(None),
     )
-    each = [{k: v for k, v in _data(one).items() if k not in timed} for one in comparisons]
+    each = [
+        {k: v for k, v in comparison_data(one).items() if k not in timed} for one in comparisons
+    ]
     level = max((one.parity.level for one in comparisons), key=LEVELS.index)
     return {"verdict": overall(comparisons), "parity": level, "comparisons": each}
 
@@ -109,7 +111,7 @@ def as_junit(comparisons: Sequence[Comparison]) -> str:
     return units.printable(ElementTree.tostring(root, "unicode", xml_declaration=True)) + "\n"
 
 
-def _data(comparison: Comparison) -> dict[str, Any]:
+def comparison_data(comparison: Comparison) -> dict[str, Any]:
     example, baseline, parity = comparison.example, comparison.examples[0], comparison.parity
     changed = comparison.changed_packages.items()
     return {

@@ -1,5 +1,6 @@
 """Defines tuning.json, which holds what `bench tune` was asked and what it has tried."""
 
+import math
 from typing import Any, Literal
 
 from pydantic import Field
@@ -7,6 +8,9 @@ from pydantic import Field
 from bench.store.schema import FORMAT_VERSION, Stored, StoredArm, StoredCommand
 
 TUNING_FILE = "tuning.json"
+REMEDY_PREFIX, REMEDY_OFF = "remedy.", "off"
+LEAST_GAIN = 1.02
+"""Two launches of the same settings differ by about this much."""
 
 Changes = dict[str, str]
 """Settings as they are written on an arm, or the values for a script's placeholders."""
@@ -36,6 +40,17 @@ class Trial(Stored):
     detail: str | None = None
 
 
+class Suggestion(Stored):
+    """A remedy that a script's profile speaks for."""
+
+    key: str
+    edits: dict[str, str]
+    """For each value to try, what to write in the script."""
+    where: str | None
+    most_seconds: float
+    is_a_guess: bool
+
+
 class StackSearch(Stored):
     label: str
     arm: str
@@ -48,10 +63,29 @@ class StackSearch(Stored):
     start_arm: str = ""
     winner_label: str | None = None
     winner_arm: str | None = None
+    suggestions: list[Suggestion] | None = None
+    """None until the script has been profiled, and for an arm whose settings are searched."""
 
     @property
     def best(self) -> Changes:
         return next((t.settings for t in reversed(self.trials) if t.outcome == "adopted"), {})
+
+    @property
+    def winner(self) -> Changes:
+        """The best settings, without the remedies that turned out to add nothing."""
+        return {k: v for k, v in self.best.items() if (self.gain_of(k) or math.inf) >= LEAST_GAIN}
+
+    def gain_of(self, key: str) -> float | None:
+        """Returns the speed with a remedy over that without it, if a heat has measured that."""
+        for trial in reversed(self.trials) if key.startswith(REMEDY_PREFIX) else ():
+            if trial.speed_ratio and trial.move == {key: REMEDY_OFF}:
+                return 1 / trial.speed_ratio
+            if trial.speed_ratio and trial.outcome == "adopted" and list(trial.move) == [key]:
+                return trial.speed_ratio * (self._before(trial).gain_of(key) or 1)
+        return None
+
+    def _before(self, trial: Trial) -> "StackSearch":
+        return self.model_copy(update={"trials": [x for x in self.trials if x.heat < trial.heat]})
 
 
 class TuningRecord(Stored):

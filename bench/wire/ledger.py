@@ -9,6 +9,10 @@ from typing import Any, Literal
 LEDGER_FILE = "rank-{rank}.ledger.json.gz"
 TRACED_STEPS = 3
 """A stretch of at most so many steps is also saved as a trace. Longer ones would be too large."""
+STEPS_BETWEEN = 2
+"""Between two stretches the profiler is off for one step, and starts in the next. torch writes to
+freed memory if a range, such as the optimizer's, begins under one profiler and ends under another.
+"""
 GARBAGE_COLLECTION = "garbage collection"
 """The name of the stand-in operator for the time in Python's collector."""
 
@@ -115,8 +119,6 @@ class Ledger:
 
 @dataclass(frozen=True)
 class ProfilePlan:
-    """Two stretches are at least one step apart, in which the profiler starts."""
-
     stretches: list[Stretch]
     first_late_step: int | None = None
 

@@ -144,7 +144,9 @@ def _failed_guards() -> list[str]:
     """A guard may compare a string, which may be a secret."""
     failures = getattr(sys.modules.get("torch._dynamo.utils"), "guard_failures", {})
     reasons = [
-        _COMPARED_TEXT.sub(r"\1'...'", re.split(r"\s+# |\n", str(each.reason).strip())[0])
+        _COMPARED_TEXT.sub(
+            r"\1'...'", re.split(r"\s+# |\n", str(getattr(each, "reason", each)).strip())[0]
+        )
         for own in failures.values()
         for each in own
     ]
