@@ -17,7 +17,8 @@ import click
 import bench
 
 _SCRIPT = Path(__file__).with_name("planted_script.py")
-_CASES_FOLDER = Path(os.environ.get("BENCH_TEST_CASES", _SCRIPT.parents[2] / "shared/cases"))
+_DATA = Path(os.environ.get("BENCH_TEST_DATA", _SCRIPT.parents[2] / "shared/data"))
+_CASES_FOLDER = _DATA.parent / "cases"
 _LEAST_SHARE, _MOST_UNEXPLAINED = 0.7, 0.15
 
 

@@ -56,7 +56,7 @@ def test_tuning_resumes_and_adopts_no_speed_that_comes_from_less_work(tmp_path):
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        (["--script", "python -V"], "Write {KEY} in its command"),
+        (["--stack", "command:run=true"], "Write {KEY} in its command"),
         (["--job=smoke", "--stack=ddp", "--vary=learning_rate=1,2"], "leaves the work as it is"),
         (["--job=smoke", "--stack=ddp", "--allow=seed"], "tuning keeps the work"),
     ],

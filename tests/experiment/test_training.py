@@ -210,7 +210,7 @@ def test_seeds_give_scores_an_interval_and_a_profile_is_no_run(tmp_path):
     names = {
         event["name"] for event in json.loads(gzip.decompress(trace.read_bytes()))["traceEvents"]
     }
-    assert {"ProfilerStep#2", "ProfilerStep#4", "aten::addmm"} <= names
+    assert {"step 3", "step 5", "aten::addmm"} <= names
     first, second = show(tmp_path)
     assert (first["seed"], second["seed"]) == (1, 2)
     assert first["final_loss"] != second["final_loss"]

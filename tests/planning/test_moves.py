@@ -5,8 +5,8 @@ import pytest
 from bench.errors import BenchError
 from bench.jobs.arms import parse_arm
 from bench.planning.candidates import Template
-from bench.planning.moves import Move, combinations, next_heat, parse_variations
-from bench.store.tuning import Trial
+from bench.planning.moves import Move, next_heat, parse_variations, remedy_moves, script_moves
+from bench.store.tuning import StackSearch, Suggestion, Trial
 
 SIZES = [Move({"micro_batch": size}) for size in ("8", "12", "24", "2")]
 CHECKPOINTING = Move({"gradient_checkpointing": "true"})
@@ -55,4 +55,48 @@ def test_a_bad_vary_is_refused(text):
 
 def test_too_many_combinations_are_refused_before_they_are_made():
     with pytest.raises(BenchError, match="the limit is 256"):
-        combinations({str(key): "abc" for key in range(40)})
+        script_moves(parse_variations([f"key{number}=a,b,c" for number in range(40)]))
+
+
+def test_linked_keys_only_ever_change_together():
+    moves = script_moves(parse_variations(["batch:passes=32:1, 16:2", "loaders=0,2"]))
+    assert moves[:2] == [Move({"batch": "16", "passes": "2"}), Move({"loaders": "2"})]
+    pairs = {(x.changes["batch"], x.changes["passes"]) for x in moves if "batch" in x.changes}
+    assert pairs == {("32", "1"), ("16", "2")}
+
+
+@pytest.mark.parametrize(
+    ("texts", "message"),
+    [
+        (["a:b=1:2,3"], "3 needs a value for each of 2 keys"),
+        (["a:b=1:2", "a=3"], "links a in more"),
+    ],
+)
+def test_badly_linked_keys_are_refused(texts, message):
+    with pytest.raises(BenchError, match=message):
+        parse_variations(texts)
+
+
+def test_a_winner_does_not_undo_an_earlier_one():
+    origin = {"loaders": "0", "fused": "no"}
+    moves = script_moves(parse_variations(["loaders=0,4", "fused=no,yes"]))
+    loaders, fused = next_heat(moves, [], origin, 2, origin)
+    trials = [tried(loaders, "adopted", 1, 2.0), tried(fused, "faster", 1, 1.1)]
+    assert next_heat(moves, trials, origin | loaders.changes, 1, origin) == [fused]
+
+
+def test_remedies_are_tried_together_and_one_that_adds_nothing_is_dropped():
+    keys = "remedy.no_collect", "remedy.fused_optimizer"
+    suggestions = [
+        Suggestion(key=key, edits={"on": ""}, where=None, most_seconds=1, is_a_guess=False)
+        for key in keys
+    ]
+    moves = remedy_moves(suggestions)
+    (together,) = next_heat(moves, [], {}, 4)
+    assert together.changes == dict.fromkeys(keys, "on")
+    trials = [tried(together, "adopted", 1, 2.0)]
+    without = next_heat(moves, trials, together.changes, 4)
+    assert [move.changes for move in without] == [{key: "off"} for key in keys]
+    trials += [tried(without[0], "no_gain", 2, 0.5), tried(without[1], "no_gain", 2, 0.999)]
+    search = StackSearch.model_construct(trials=trials)
+    assert (search.winner, search.gain_of(keys[0])) == ({keys[0]: "on"}, 2)
