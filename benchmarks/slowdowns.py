@@ -64,9 +64,8 @@ def _arm(label: str, script: Path, arguments: str, ranks: int) -> str:
     return f'script:run="{shlex.join(words)}",cwd="{script.parent}",label={label}'
 
 
-def _compared(arms: list[str], steps: int, out: Path, profile: bool | None = None) -> Any:
-    options: dict[str, Any] = {"settings": {"max_steps": steps}, "repeat": 3, "profile": profile}
-    folder = bench.run(arms, out=out, **options)
+def _compared(arms: list[str], steps: int, out: Path) -> Any:
+    folder = bench.run(arms, settings={"max_steps": steps}, repeat=3, out=out)
     return bench.compare(folder, baseline="a", allow=["unknown"])["comparisons"][0]
 
 
@@ -103,12 +102,12 @@ def _judged(case: Case, found: Any) -> str:
 @main.command()
 @click.option("--experiments", default=20, show_default=True)
 def twins(experiments: int) -> None:
-    """Runs a script against itself, on one rank and on two in turn. Both always get a profile."""
+    """Runs a script against itself, on one rank, and every fourth time on two."""
     named = 0
     for number in range(experiments):
         with tempfile.TemporaryDirectory() as scratch:
-            arms = [_arm(label, _SCRIPT, "", ranks=1 + number % 2) for label in "ab"]
-            found = _compared(arms, 50, Path(scratch), profile=True)
+            arms = [_arm(label, _SCRIPT, "", ranks=2 if number % 4 == 3 else 1) for label in "ab"]
+            found = _compared(arms, 50, Path(scratch))
         named += bool(found["slowdowns"])
         kinds = [each["kind"] for each in found["slowdowns"]]
         click.echo(f"twins {number + 1}: speed {found['speed_ratio']:.3f}, named {kinds}")

@@ -157,6 +157,16 @@ def test_a_script_with_compiled_graphs_and_a_rate_in_a_tensor_is_timed(tmp_path)
     assert steps[-1]["turn"] < 50
 
 
+@pytest.mark.gpu(part="script-timing")
+def test_a_profile_tells_the_devices_time_from_the_hosts(tmp_path):
+    changes = [("optimizer.step()", "optimizer.step(); __import__('time').sleep(0.05)")]
+    command = written(tmp_path, "kernel", "kernel", changes)
+    done = bench("explain", "--script", command, "--steps=30", "--repeat=1", "--json", cwd=tmp_path)
+    (arm,) = json.loads(done.stdout)["arms"]
+    assert arm["parts"][0]["kind"] == "host" and "sleep(0.05)" in arm["parts"][0]["text"]
+    assert 0.5 < arm["idle_gpu_share"] < 1 if HAS_GPU else arm["idle_gpu_share"] is None
+
+
 @needs_gpu
 @pytest.mark.gpu(part="script-timing")
 def test_an_update_that_is_captured_in_a_cuda_graph_is_refused(tmp_path):

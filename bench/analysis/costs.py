@@ -1,7 +1,7 @@
 """Says what an arm's step is spent on, from its profile and its timed launches together.
 
 The profile says in which proportions, and the timed launches say how long: a profiler slows the
-steps, and the machine's speed may have changed since. docs/explain.md gives the method.
+steps, and the machine's speed may have changed since. docs/slowdowns.md gives the method.
 """
 
 from collections import defaultdict
@@ -15,7 +15,16 @@ from typing import Literal, TypeVar
 from bench.analysis.pace import SLOW_STEP, Pace, Rhythm
 from bench.analysis.summary import Result
 from bench.store import profiles
-from bench.wire.ledger import GARBAGE_COLLECTION, Entry, Ledger, Operator, Setup, Site, Traffic
+from bench.wire.ledger import (
+    GARBAGE_COLLECTION,
+    NAN_CHECK,
+    Entry,
+    Ledger,
+    Operator,
+    Setup,
+    Site,
+    Traffic,
+)
 
 Kind = Literal[
     "data",
@@ -291,7 +300,7 @@ def _item(entry: Entry, trained: Collection[Operator], has_gpu: bool, is_coarse:
             return Item("optimizer", code=code)
         case "other_thread":
             return Item("host", "thread", code)
-        case "noting_stacks":
+        case _ if site.activity == "noting_stacks" or (operator and operator.name == NAN_CHECK):
             return Item("host", "stacks")
         case "forward" | "backward" | "recomputing" if is_coarse:
             return Item("host", "launching")

@@ -63,6 +63,12 @@ def _within_epochs(arm: ArmCosts) -> float:
     return _if(can_split and _workers(arm), waiting * (1 - share))
 
 
+def _has_short_epochs(arm: ArmCosts) -> bool:
+    """Workers that persist miss what a script changes in its data set between epochs. The proof
+    can only rule that out if an epoch ends within its reach."""
+    return bool(_given(arm, "loader").get("epochs", 0) > 1)
+
+
 def _workers(arm: ArmCosts) -> list[int]:
     """Enough to make a batch in the time of a step, once everything else is quick."""
     now, waiting = _given(arm, "loader").get("num_workers", 0), arm.mean.of_kind("data")
@@ -131,7 +137,16 @@ REMEDIES = [
     ),
     Remedy(
         "loader_workers",
-        _within_epochs,
+        lambda arm: _if(not _has_short_epochs(arm), _within_epochs(arm)),
+        lambda count: Override("loader", {"num_workers": count}),
+        "give the DataLoader num_workers={value}",
+        call="loader",
+        values=_workers,
+        in_trainer="dataloader_num_workers={value}",
+    ),
+    Remedy(
+        "persistent_loader_workers",
+        lambda arm: _if(_has_short_epochs(arm), _within_epochs(arm)),
         lambda count: Override("loader", {"num_workers": count, "persistent_workers": True}),
         "give the DataLoader num_workers={value} and persistent_workers=True",
         call="loader",

@@ -180,11 +180,14 @@ def _fitted(found: Differences, gap: float) -> Differences:
     both arms, and that cancels. What the profiles do not show stays unexplained.
     """
     totals = {kind: _sum(found, kind) for kind in _KINDS}
-    size = sum(map(abs, totals.values()))
-    change = max(-1.0, min((gap - sum(totals.values())) / size, _MOST_STRETCH)) if size else 0.0
+    shown, size = sum(totals.values()), sum(map(abs, totals.values()))
+    stretch = min((gap - shown) / size, _MOST_STRETCH) if size else 0.0
     fitted: Differences = defaultdict(dict)
     for kind, total in totals.items():
-        factor = 1 + change if total > 0 else 1 - max(change, -_MOST_STRETCH)
+        if stretch >= 0:
+            factor = 1 + stretch if total > 0 else 1 - stretch
+        else:  # the profiler has magnified the differences, savings included
+            factor = max(0.0, min(gap / shown, 1 + _MOST_STRETCH)) if shown else 0.0
         fitted[kind] = {item: factor * seconds for item, seconds in found[kind].items()}
     fitted["unexplained"] = {UNSEEN: gap - sum(_sum(fitted, kind) for kind in _KINDS)}
     return fitted

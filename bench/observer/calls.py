@@ -50,6 +50,7 @@ class Calls:
         self._loaders: dict[int, Call] = {}
         """The first loader of each data set, by the data set's identity."""
         self._epoch: Epoch | None = None
+        self._epochs = 0
         self._is_training = False
         self._draw_seconds = self._boundary_seconds = 0.0
         for name, callee in CALLEES.items():
@@ -67,6 +68,7 @@ class Calls:
                 if draw.epoch is not self._epoch or draw.samples == 0:
                     self._boundary_seconds += draw.seconds
             if draw.epoch is not self._epoch:
+                self._epochs += 1
                 self._epoch = draw.epoch
                 self._note_training_loader(draw.epoch)
         self._is_training = True
@@ -78,7 +80,7 @@ class Calls:
     def found(self) -> dict[str, Call]:
         if (loader := self._found.get("loader")) and self._draw_seconds:
             share = self._boundary_seconds / self._draw_seconds
-            loader.arguments["share_between_epochs"] = round(share, 3)
+            loader.arguments.update(share_between_epochs=round(share, 3), epochs=self._epochs)
         return self._found
 
     def _note(self, name: str, original: Original, *arguments: Any, **named: Any) -> Any:

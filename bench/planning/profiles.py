@@ -11,7 +11,6 @@ _RECORDED_SECONDS = 2.0
 """Of the quickest arm. Sorting the profiler's events takes up to four times as long again."""
 _MOST_RECORDED_SECONDS = 10.0
 _MOST_RECORDED_STEPS = 60
-_LATE_STEPS = 10
 _REACH_SECONDS = 60.0
 """A launch goes on for no longer than this to get to a slow step."""
 
@@ -37,7 +36,7 @@ def plan_profile(arms: Sequence[Sequence[Pace]], untimed_steps: int) -> ProfileP
     for step in sorted(filter(None, missed)):
         _add(stretches, step, 1, reach)
     if any(rhythm.growth for rhythm in rhythms):
-        _add(stretches, reach - _LATE_STEPS + 1, _LATE_STEPS, reach)
+        _add(stretches, reach - TRACED_STEPS + 1, TRACED_STEPS, reach)
     return ProfilePlan(stretches, first_late)
 
 

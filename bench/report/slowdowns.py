@@ -174,7 +174,9 @@ def place(arm: ArmCosts, item: Item) -> tuple[str, str | None]:
             return f"waiting for Python's lock, which another thread holds at {at}", line
         case "stacks":
             call = arm.setup.calls.get("anomaly")
-            return "noting a call stack for each operator", call.site.line if call else None
+            if not call or not call.arguments.get("mode"):
+                return f"noting call stacks at {at}", line
+            return f"anomaly detection, which is switched on at {call.site.line}", call.site.line
         case "recomputing":
             return f"recomputing activations in the backward pass ({line})", line
     return at + (f", in {site.library}" if site.library else ""), line
@@ -358,7 +360,7 @@ def _extra_work(part: Slowdown, gap: Gap) -> Detail:
     a, b = (arm.runs[-1].efficiency.padding_share for arm in (gap.slower, gap.faster))
     if a is not None and b is not None and a > b + 0.05:
         sentences.append(f"{a:.0%} of its tokens are padding, against {b:.0%}.")
-    return Detail(sentences, where)
+    return Detail([*sentences, *_settings(gap)], where)
 
 
 def _unexplained(part: Slowdown, gap: Gap) -> Detail:

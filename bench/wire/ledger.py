@@ -1,6 +1,6 @@
 """What a rank's profile found: for each recorded step, where each moment of it was spent.
 
-docs/explain.md gives the method. Ledgers are stored with the results, so a field is never renamed.
+docs/slowdowns.md gives the method. Ledgers are stored with results, so a field is never renamed.
 """
 
 from dataclasses import dataclass, field
@@ -8,13 +8,15 @@ from typing import Any, Literal
 
 LEDGER_FILE = "rank-{rank}.ledger.json.gz"
 TRACED_STEPS = 3
-"""A stretch of at most so many steps is also saved as a trace. Longer ones would be too large."""
+"""A stretch of at most so many steps has its own shapes, and is also saved as a trace."""
 STEPS_BETWEEN = 2
 """Between two stretches the profiler is off for one step, and starts in the next. torch writes to
 freed memory if a range, such as the optimizer's, begins under one profiler and ends under another.
 """
 GARBAGE_COLLECTION = "garbage collection"
 """The name of the stand-in operator for the time in Python's collector."""
+NAN_CHECK = "check for NaN"
+"""The same for what anomaly detection does after each backward operator."""
 
 Stretch = tuple[int, int]
 """The first and the last of some consecutive steps."""

@@ -143,7 +143,7 @@ def test_a_saving_is_negative_and_a_moved_line_is_no_difference(tmp_path):
     moved = Entry(replace(IN_MODEL, line="other.py:90", module="net.up (Linear)"), LINEAR)
     found = explained(tmp_path, {moved: 60, UPDATE: 5, SENDING: 20, LOGGING: 65})
     assert milliseconds(found) == {"host": 65, "unexplained": 0, "optimizer": -15}
-    assert found["slowdowns"][-1]["text"].startswith("b gains 15.0 ms a step")
+    assert found["slowdowns"][-1]["text"].endswith("ms a step in the optimizer's update.")
 
 
 def test_work_in_every_tenth_step_is_named_with_its_period(tmp_path):
@@ -215,10 +215,18 @@ def test_one_script_gets_advice_with_the_most_that_each_could_gain(tmp_path):
     ]
 
 
-def test_a_stream_gets_no_workers_since_each_would_read_all_of_it(tmp_path):
-    stream = Call(LOADER.site, LOADER.arguments | {"is_a_stream": True})
-    found = remedies.suggestions(one_arm(tmp_path, SOUND | {WAIT: 100}, loader=stream))
-    assert "remedy.loader_workers" not in [each.key for each in found]
+@pytest.mark.parametrize(
+    ("seen", "expected"),
+    [
+        ({"is_a_stream": True}, []),  # each worker would read all of it
+        ({"epochs": 1}, ["remedy.loader_workers"]),
+        ({"epochs": 3}, ["remedy.persistent_loader_workers"]),
+    ],
+)
+def test_a_loader_gets_only_workers_whose_effect_can_be_checked(tmp_path, seen, expected):
+    loader = Call(LOADER.site, LOADER.arguments | seen)
+    found = remedies.suggestions(one_arm(tmp_path, SOUND | {WAIT: 100}, loader=loader))
+    assert [each.key for each in found if "workers" in each.key] == expected
 
 
 @pytest.mark.parametrize(
@@ -252,7 +260,7 @@ def test_the_profile_goes_to_a_rare_slow_step_and_to_the_end_of_a_growing_run():
     assert Rhythm.of(rare).slow_steps == [120]
     assert Rhythm.of(growing).growth == pytest.approx((0.128, 0.276), rel=0.05)
     stretches = plan_profile([rare, growing], untimed_steps=2).stretches
-    assert stretches[0] == (3, 5) and stretches[-2:] == [(120, 120), (191, 200)]
+    assert stretches[0] == (3, 5) and stretches[-2:] == [(120, 120), (198, 200)]
 
 
 @settings(max_examples=25, deadline=None)

@@ -93,8 +93,8 @@ def test_a_stored_line_has_no_string_and_no_comment():
 def test_a_real_profile_finds_lines_modules_recomputation_and_garbage(tmp_path):
     model = torch.nn.Sequential(torch.nn.Linear(512, 512), torch.nn.GELU())
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
-    profile, handlers = Profile(str(tmp_path), 0, ProfilePlan([(2, 4)])), list(gc.callbacks)
-    for step in range(1, 6):
+    profile, handlers = Profile(str(tmp_path), 0, ProfilePlan([(2, 3), (6, 9)])), list(gc.callbacks)
+    for step in range(1, 11):
         profile.begin_step(step)
         checkpoint(model, torch.ones(1024, 512), use_reentrant=False).sum().backward()
         optimizer.step()
@@ -103,10 +103,10 @@ def test_a_real_profile_finds_lines_modules_recomputation_and_garbage(tmp_path):
         profile.end_step(step)
 
     (ledger,) = read_ledgers(tmp_path, 1)
-    assert [step.number for step in ledger.steps] == [2, 3, 4]
+    assert [step.number for step in ledger.steps] == [2, 3, 6, 7, 8, 9]
     assert (tmp_path / "rank-0.trace.json.gz").exists() and gc.callbacks == handlers
     linear = ledger.operators.index(Operator("aten::linear", "1024x512, 512x512, 512", "fp32"))
-    assert [step.calls[linear] for step in ledger.steps] == [1, 1, 1]
+    assert [step.calls[linear] for step in ledger.steps] == [1] * 6  # the last four borrow
     sites = [entry.site for entry in ledger.entries]
     assert {"forward", "recomputing", "backward"} <= {site.activity for site in sites}
     assert "0 (Linear)" in {site.module for site in sites}

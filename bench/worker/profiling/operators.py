@@ -7,7 +7,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from bench.wire.ledger import Operator
+import torch
+
+from bench.wire.ledger import NAN_CHECK, Operator
 from bench.worker.profiling.timeline import Collective, Kernel, Span, Timeline
 
 _BACKWARD = "autograd::engine::evaluate_function: "
@@ -15,6 +17,7 @@ _COLLECTIVE = re.compile(r"(?:gloo|nccl|mpi|ucc|xccl):_?(\w+)")
 _OPERATOR_SCOPE = 0
 """torch's RecordScope.FUNCTION. The others mark annotations, and repeat the backward functions."""
 _NO_OPERATOR = re.compile(r"CheckpointFunction$|TorchDynamo|Pregraph|AOTDispatcher|\[|cuda|cu[A-Z]")
+_ANOMALY_CHECKS = ("aten::isnan", "aten::_is_any_true")
 _MOST_SHAPES = 3
 _BYTES = {"double": 8, "long int": 8, "c10::Half": 2, "c10::BFloat16": 2, "unsigned char": 1}
 _DTYPES = {"float": "fp32", "double": "fp64", "c10::Half": "fp16", "c10::BFloat16": "bf16"}
@@ -52,6 +55,8 @@ def _outermost(events: Sequence[Any]) -> list[Span]:
             span = Span(start, _end(event), replace(forward, is_backward=True))
         elif not outer or (Operator(name).communicates and not outer.communicates):
             span = Span(start, _end(event), _operator(event))
+        elif outer.is_backward and name in _ANOMALY_CHECKS and torch.is_anomaly_enabled():
+            span = Span(start, _end(event), Operator(NAN_CHECK), is_a_call=False)
         elif outer.is_backward and number >= 0:  # only an operator with gradients has a number
             span = Span(start, _end(event), _operator(event), is_a_call=False)
         if span:

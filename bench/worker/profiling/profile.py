@@ -26,6 +26,7 @@ from bench.wire.ledger import (
 from bench.worker import collectives
 from bench.worker.profiling.operators import timeline_of
 from bench.worker.profiling.sampler import Sampler
+from bench.worker.profiling.shapes import Shapes
 from bench.worker.profiling.timeline import Collective, Timeline, Window, account
 
 _MOST_GUARDS = 3
@@ -45,7 +46,8 @@ class Profile:
         self._folder, self._rank, self._plan, self._calls = Path(folder), rank, plan, calls
         self._sampler, self._horovod = Sampler(), _HorovodCalls()
         self._profiler: torch.profiler.profile | None = None
-        self._is_recording = self._has_own_profiler = False
+        self._shapes = Shapes()
+        self._is_recording = self._has_own_profiler = self._is_detailed = False
         self._windows: dict[int, Window] = {}
         self._entries: dict[Entry, int] = {}
         self._operators: dict[Operator, int] = {}
@@ -55,9 +57,10 @@ class Profile:
 
     def begin_step(self, number: int) -> None:
         # A stretch is recorded from the step before it, in which the ranks fall into step again.
-        is_due = any(first - 1 <= number <= last for first, last in self._plan.stretches)
-        if is_due and not self._is_recording:
-            self._start()
+        for first, last in self._plan.stretches:
+            if first - 1 <= number <= last and not self._is_recording:
+                self._is_detailed = last - first < TRACED_STEPS
+                self._start()
         if self._profiler:
             self._label = torch.profiler.record_function(f"step {number}").__enter__()
         self._began = time.time_ns()
@@ -93,7 +96,7 @@ class Profile:
         # Only one profiler can run at a time. The samples still tell the larger parts apart.
         self._has_own_profiler |= torch._C._autograd._profiler_enabled()
         if not self._has_own_profiler:
-            self._profiler = torch.profiler.profile(record_shapes=True)
+            self._profiler = torch.profiler.profile(record_shapes=self._is_detailed)
             self._profiler.start()
         self._horovod.take()
         self._sampler.start()
@@ -108,11 +111,17 @@ class Profile:
         if not profiler:
             return Timeline()
         profiler.stop()
-        if 0 < len(self._windows) <= TRACED_STEPS:
+        windows = [*self._windows.values()]
+        if windows and self._is_detailed:
             step = f".step-{min(self._windows)}" if self._steps else ""
             profiler.export_chrome_trace(f"{self._folder}/rank-{self._rank}{step}.trace.json.gz")
         inner: Any = profiler.profiler
-        return timeline_of(inner.kineto_results.events())
+        timeline = timeline_of(inner.kineto_results.events())
+        if self._is_detailed:
+            self._shapes.learn(timeline, windows)
+        else:
+            self._shapes.lend(timeline, windows)
+        return timeline
 
     def _write(self) -> None:
         has_gpu = any(entry.on_device for entry in self._entries)

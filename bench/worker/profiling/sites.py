@@ -19,6 +19,7 @@ _Owner = Literal["user", "package", "torch", "python", "observer"]
 _STARTED_IN = Path.cwd()
 _BENCH = Path(__file__).parents[2]
 _LONGEST_CODE = 100
+_DYNAMO_WRAPPERS = ("torch/_compile.py", "torch/_dynamo/eval_frame.py")
 _STRING_OR_COMMENT = re.compile(r"""(["'])(?:\\.|(?!\1).)*(?:\1|$)|\s*#.*""")
 _FETCHES = re.compile(r"^_?(get|next|load|read|fetch|sample)_?\w*(batch|data)|^__getitem__$")
 
@@ -137,6 +138,7 @@ def _library(deeper: Stack, owners: Sequence[_Owner]) -> str | None:
     frames = list(zip((code for code, _ in deeper), owners, strict=False))
     of_packages = [code for code, owner in frames if owner == "package"]
     called = [code for code, owner in reversed(frames) if owner != "observer"]
+    called = [code for code in called if not code.co_filename.endswith(_DYNAMO_WRAPPERS)]
     code = next(iter(of_packages or called), None)
     return code and f"{_short(code.co_filename)}:{code.co_name}"
 
