@@ -19,6 +19,7 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
 has = set(sys.argv[1:])
 WIDTH, LENGTH, BATCH = 128, 24, 16
+WORDS = 30_000 if "many-words" in has else 2000
 PASSES = 4 if "accumulates" in has else 1
 
 
@@ -41,7 +42,7 @@ class Sentences(Dataset[Any]):
 class Classifier(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.embedding, self.head = nn.Embedding(2000, WIDTH), nn.Linear(WIDTH, 4)
+        self.embedding, self.head = nn.Embedding(WORDS, WIDTH), nn.Linear(WIDTH, 4)
         self.blocks = nn.ModuleList(
             nn.Sequential(nn.Linear(WIDTH, 4 * WIDTH), nn.GELU(), nn.Linear(4 * WIDTH, WIDTH))
             for _ in range(3)

@@ -49,7 +49,7 @@ CASES = {
     "no-onednn": Case("operator", "conv1d.*filter.*oneDNN"),
     "checkpointing": Case("extra_work", "recomputing"),
     "padding": Case("extra_work", "16x72.*padding"),
-    "unfused": Case("optimizer", "fused=False"),
+    "unfused": Case("optimizer", "fused=False", "many-words"),
 }
 
 

@@ -132,8 +132,8 @@ def _advice_lines(arm: ArmCosts) -> list[str]:
 def _advice_line(each: Advice, arm: ArmCosts) -> str:
     text = f"{each.where}: {each.text}" if each.where else each.text
     share = units.percent(each.most_seconds / arm.step_seconds, 0)
-    gain = f"It saves at most {milliseconds(each.most_seconds)} a step ({share})."
-    return f"- {text.removesuffix('.')}. {gain}"
+    gain = "At best it saves a part of" if each.is_a_guess else "It saves at most"
+    return f"- {text.removesuffix('.')}. {gain} {milliseconds(each.most_seconds)} a step ({share})."
 
 
 def _remarks(arm: ArmCosts) -> Iterator[str]:

@@ -25,7 +25,8 @@ PHRASES: dict[Kind, str] = {
 }
 _MOST_PLACES = 3
 _LEAST_PLACE = 0.15
-"""A place with a smaller share of its kind is left out of the sentence."""
+"""A place with a smaller share of its kind is left out, as are the places of so small a kind."""
+_NEGLIGIBLE = 0.05
 _NO_PROFILE = "Without a profile, only data and communication can be told apart: give --profile."
 
 
@@ -59,17 +60,22 @@ def paragraphs(comparisons: Iterable[Comparison]) -> list[str]:
 def lines(gap: Gap) -> list[str]:
     first, *others = gap.slowdowns
     step = milliseconds(gap.faster_seconds + gap.seconds.estimate)
+    share = f", and {with_interval(first.seconds)} of that"
+    if first.seconds.estimate > (1 + _NEGLIGIBLE) * gap.seconds.estimate:
+        share = f". Before what it gains elsewhere, {with_interval(first.seconds)}"
     found = [
         f"{gap.slower.label} takes {milliseconds(gap.seconds.estimate)} longer a step than "
-        f"{gap.faster.label} ({step} against {milliseconds(gap.faster_seconds)}), and "
-        f"{with_interval(first.seconds)} of that is {_text(first, gap)}"
+        f"{gap.faster.label} ({step} against {milliseconds(gap.faster_seconds)}){share} is "
+        f"{_text(first, gap)}"
     ]
     for part in others:
         seconds = part.seconds
-        if part.kind == "unexplained" and abs(seconds.estimate) < 0.05 * gap.seconds.estimate:
+        size = abs(seconds.estimate) / gap.seconds.estimate
+        if part.kind == "unexplained" and size < _NEGLIGIBLE:
             continue
         if seconds.estimate > 0:
-            found.append(f"Another {with_interval(seconds)} is {_text(part, gap)}")
+            text = _text(part, gap) if size >= _LEAST_PLACE else f"{title(part)}."
+            found.append(f"Another {with_interval(seconds)} is {text}")
         else:
             low, high = (None if end is None else -end for end in (seconds.high, seconds.low))
             gain = with_interval(Interval(-seconds.estimate, low, high))
@@ -96,6 +102,8 @@ def _part_data(part: Slowdown, gap: Gap) -> dict[str, Any]:
 
 
 def title(part: Slowdown) -> str:
+    if part.seconds.estimate < 0 and part.kind != "unexplained":
+        return _saving(part)
     if part.causes:
         return f"waiting for rank {part.late_rank}"
     return "garbage collection" if _is_garbage(part) else PHRASES[part.kind]
@@ -158,7 +166,7 @@ def place(arm: ArmCosts, item: Item) -> tuple[str, str | None]:
     at = " ".join(filter(None, [line, site.code and f"`{site.code}`"])) or "no line of the script"
     if item.operator:
         name = item.operator.name + (f" on {item.operator.shapes}" if item.operator.shapes else "")
-        module = f" in {site.module}" if site.module else ""
+        module = f" in module {site.module}" if site.module else ""
         where = site.module.partition(" (")[0] if site.module else line
         return f"{name}{module}" + (f" at {line}" if line else ""), where
     match item.topic:
@@ -179,7 +187,8 @@ def place(arm: ArmCosts, item: Item) -> tuple[str, str | None]:
             return f"anomaly detection, which is switched on at {call.site.line}", call.site.line
         case "recomputing":
             return f"recomputing activations in the backward pass ({line})", line
-    return at + (f", in {site.library}" if site.library else ""), line
+    is_telling = site.library and item.kind != "optimizer"
+    return at + (f", in {site.library}" if is_telling else ""), line
 
 
 def _while_idle(arm: ArmCosts) -> str:

@@ -8,7 +8,7 @@ from bench import units
 from bench.analysis.tuning import TunedStack, Tuning
 from bench.report import decision, plain
 from bench.report.tables import Table
-from bench.store.tuning import REMEDY_PREFIX, Changes, Trial, TrialOutcome
+from bench.store.tuning import LEAST_GAIN, REMEDY_OFF, REMEDY_PREFIX, Changes, Trial, TrialOutcome
 
 _OUTCOMES: dict[TrialOutcome, str] = {
     "adopted": "adopted",
@@ -33,6 +33,9 @@ def trial_line(trial: Trial) -> str:
 
 
 def _result(trial: Trial) -> str:
+    is_left_out = list(trial.move.values()) == [REMEDY_OFF] and trial.outcome == "no_gain"
+    if is_left_out and next(iter(trial.move)).startswith(REMEDY_PREFIX) and trial.speed_ratio:
+        return "so that remedy " + ("stays" if 1 / trial.speed_ratio >= LEAST_GAIN else "goes")
     detail = trial.detail and trial.detail.splitlines()[0]
     return ". ".join(filter(None, [_OUTCOMES[trial.outcome], detail]))
 
@@ -96,7 +99,7 @@ def edit_lines(tuning: Tuning) -> Iterator[str]:
         for edit in edits(stack):
             gain = "The time ran out before its own gain was measured."
             if ratio := edit["speed_ratio"]:
-                gain = f"It gains {ratio - 1:.0%}."
+                gain = f"That makes it {ratio:.2f} times as fast."
             yield f"- {edit['where'] or stack.search.label}: {edit['text']}. {gain}"
 
 
