@@ -126,8 +126,9 @@ def explain_costs(slow: ArmCosts, fast: ArmCosts) -> Gap:
         sums = ([sum(_sum(x, k) for k in kinds) for x in each] for each in (repeats, folds))
         return _interval(*sums)
 
-    if late := [each for each in named if each.late_rank is not None]:
-        waits = [each for each in named if each.kind == "communication"]
+    late = [each for each in named if each.late_rank is not None]
+    waits = [each for each in named if each.kind == "communication"]
+    if late and sum(x.seconds.estimate for x in late) > sum(x.seconds.estimate for x in waits):
         seconds = interval_of([each.kind for each in late + waits])
         late.sort(key=lambda each: -each.seconds.estimate)
         items = waits[0].items if waits else {}

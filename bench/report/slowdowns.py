@@ -139,8 +139,9 @@ def _detail(part: Slowdown, gap: Gap) -> Detail:
         sentences = [*sentences, *rhythm(gap.slower)]
     elif part.kind != "unexplained" and gap.slower.rhythm.growth and not gap.faster.rhythm.growth:
         sentences = [*sentences, *rhythm(gap.slower)] if part is gap.slowdowns[0] else sentences
-    if part.is_uneven and part.late_rank is None:
-        sentences = [*sentences, "It falls on one rank at a time, and the others wait."]
+    if part.is_uneven and part in gap.slowdowns:
+        rank = "one rank at a time" if part.late_rank is None else f"rank {part.late_rank}"
+        sentences = [*sentences, f"It falls on {rank}, and the others wait."]
     return Detail(sentences, where)
 
 

@@ -15,6 +15,7 @@ from bench.analysis.tuning import Tuning
 from bench.parity.findings import real_causes
 from bench.report import decision, parity, slowdowns, tables, tuning, wording
 from bench.report.sentences import sentence
+from bench.store.schema import StoredArm
 
 _NAME_WIDTH = 30
 _SEED_ALIKE = (
@@ -73,10 +74,14 @@ def findings(group: Group, folder: Path, price: float | None = None) -> str:
 def tuning_findings(found: Tuning, folder: Path, price: float | None) -> str:
     arms = [f"  --stack {shlex.quote(stack.arm)}" for stack in found.stacks]
     edits = list(tuning.edit_lines(found))
+    has_job = any(isinstance(stack.search.start, StoredArm) for stack in found.stacks)
+    pasting = "Each stack at its best, to paste after the same --job and --set:"
+    if not has_job:
+        pasting = "Each script at its best, as an arm for `bench run` or `bench check`:"
     return page(
         *["", *lead(found.group, tuning.decide(found, price), with_reasons=False)],
         *["", *tuning.findings(found), ""],
-        *["Each stack at its best, to paste after the same --job and --set:", *arms],
+        *[pasting, *arms],
         *(f"Note: {line}" for line in tables.warnings(found.group)),
         *["For charts, and all that was tried:", f"  bench report {shlex.quote(str(folder))}"],
         *(["", *edits] if edits else []),

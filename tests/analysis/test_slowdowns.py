@@ -161,6 +161,13 @@ def test_the_rank_that_holds_the_others_up_is_named_with_its_line(tmp_path):
     assert "50.0 ms a step is waiting for rank 1" in first["text"]
 
 
+def test_a_slightly_late_rank_is_not_blamed_for_slow_collectives(tmp_path):
+    spent = SOUND | {LOGGING: 10, SENDING: 60}
+    found = explained(tmp_path, spent, other_rank=SOUND | {SENDING: 70})
+    assert milliseconds(found) == {"communication": 40, "host": 10, "unexplained": 0}
+    assert found["slowdowns"][1]["text"].endswith("It falls on rank 1, and the others wait.")
+
+
 UNKNOWN_ENTRY = gzip.compress(b'{"steps": [{"number": 3, "seconds": {"7": 1}}]}', mtime=0)
 
 

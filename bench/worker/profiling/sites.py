@@ -52,9 +52,15 @@ _INNERMOST: list[tuple[Activity, str]] = [
 def stack_of(frame: FrameType | None) -> Stack:
     frames = []
     while frame:
-        frames.append((frame.f_code, frame.f_lineno or 0))
+        frames.append((frame.f_code, frame.f_lineno or _line_before(frame)))
         frame = frame.f_back
     return tuple(frames)
+
+
+def _line_before(frame: FrameType) -> int:
+    """Some instructions have no line, such as the jump back at the end of a loop."""
+    lines = (line for start, _, line in frame.f_code.co_lines() if line and start <= frame.f_lasti)
+    return [frame.f_code.co_firstlineno, *lines][-1]
 
 
 def site_of(stack: Stack, module: str | None = None) -> Site:
