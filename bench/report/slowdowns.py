@@ -54,7 +54,7 @@ def with_interval(seconds: Interval) -> str:
 def paragraphs(comparisons: Iterable[Comparison]) -> list[str]:
     """With several gaps, each gets only its largest reason."""
     gaps = [each.gap for each in comparisons if each.gap]
-    return [" ".join(lines(gap)[: 1 if gaps[1:] else None]) for gap in gaps]
+    return [line for gap in gaps for line in lines(gap)[: 1 if gaps[1:] else None]]
 
 
 def lines(gap: Gap) -> list[str]:

@@ -4,6 +4,7 @@ import functools
 import linecache
 import os
 import re
+import sys
 import sysconfig
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,6 +19,8 @@ _Owner = Literal["user", "package", "torch", "python", "observer"]
 
 _STARTED_IN = Path.cwd()
 _BENCH = Path(__file__).parents[2]
+_ALL_OF_BENCH = f"{_BENCH}/"
+_INSTRUMENTS = (f"{_BENCH}/worker/profiling/", f"{_BENCH}/worker/collectives.py")
 _LONGEST_CODE = 100
 _DYNAMO_WRAPPERS = ("torch/_compile.py", "torch/_dynamo/eval_frame.py")
 _STRING_OR_COMMENT = re.compile(r"""(["'])(?:\\.|(?!\1).)*(?:\1|$)|\s*#.*""")
@@ -127,7 +130,8 @@ def _mark(code: CodeType) -> Activity | None:
 
 @functools.cache
 def _owner(file: str) -> _Owner:
-    if file.startswith((str(_BENCH / "observer"), str(_BENCH / "worker/profiling"))):
+    is_a_script = "bench.observer" in sys.modules
+    if file.startswith(_ALL_OF_BENCH if is_a_script else _INSTRUMENTS):
         return "observer"
     if "/bench_runners/" in file or file.startswith(str(_BENCH / "worker")):
         return "user"  # for a runner, these are the training script
