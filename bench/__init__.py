@@ -3,7 +3,7 @@
 import importlib
 from typing import Any
 
-__all__ = ["BenchError", "check", "compare", "load", "report", "run"]
+__all__ = ["BenchError", "assert_same_work", "check", "compare", "load", "report", "run"]
 
 
 def __dir__() -> list[str]:

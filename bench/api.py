@@ -25,6 +25,7 @@ def run(
     job: Where | Keys | None = None,
     *,
     scripts: str | Sequence[str] = (),
+    against: str | None = None,
     settings: Mapping[str, Any] | None = None,
     workers: int | Sequence[int] | None = None,
     repeat: int | Literal["auto"] | None = None,
@@ -42,6 +43,7 @@ def run(
 
     given: dict[str, Any] = {"job": job, "workers": workers, "repeat": repeat, "seeds": seeds}
     given |= {"mode": mode, "budget": budget, "name": name, "out": out, "profile": profile}
+    given["against"] = against
     return run_in_subprocess(_options(stacks, scripts, settings, offline, writable, given))
 
 
@@ -50,6 +52,7 @@ def check(
     job: Where | Keys | None = None,
     *,
     scripts: str | Sequence[str] = (),
+    against: str | None = None,
     settings: Mapping[str, Any] | None = None,
     workers: int | None = None,
     budget: str | None = None,
@@ -59,8 +62,27 @@ def check(
     """Returns what `bench check --json` prints."""
     from bench.experiment.subprocess_run import check_in_subprocess
 
-    given = {"job": job, "workers": workers, "budget": budget}
+    given = {"job": job, "workers": workers, "budget": budget, "against": against}
     return check_in_subprocess(_options(stacks, scripts, settings, offline, writable, given))
+
+
+def assert_same_work(a: str, b: str | None = None, **options: Any) -> None:
+    """Raises AssertionError, with the causes, unless two scripts are shown to do the same work.
+
+    `a` and `b` are commands, and `options` those of `check`. With `against=`, leave `b` out.
+    """
+    __tracebackhide__ = True  # pytest then shows the caller's line
+    if b is None and options.get("against") is None:
+        raise BenchError("Give a second command, or a git revision as against=.")
+    (found,) = check(scripts=[a] if b is None else [a, b], **options)["comparisons"]
+    if found["verdict"] == "pass":
+        return
+    lines = [f"{each['kind']}: {each['text']}" for each in found["causes"]]
+    if found["parity"] == "unknown":
+        lines += [f"Not checked: {each['text']}." for each in found["not_checked"]]
+    answer = "do different work" if found["parity"] == "different" else "may do different work"
+    heading = f"{found['baseline']} and {found['candidate']} {answer}."
+    raise AssertionError("\n".join([heading, *found["reasons"], *lines]))
 
 
 def load(*paths: Where, table: str = "runs") -> "pd.DataFrame":

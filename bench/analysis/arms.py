@@ -144,6 +144,16 @@ def experiments(results: Iterable[Result]) -> list[ExperimentRuns]:
     return sorted(found, key=lambda experiment: experiment.created)
 
 
+def unfinished_last_repeat(experiment: ExperimentRuns) -> list[Result]:
+    """Returns its runs if it was interrupted or still goes on, and there are repeats before it."""
+    repeats = {run.record.repeat for run in experiment.runs}
+    last = [run for run in experiment.runs if run.record.repeat == max(repeats)]
+    if len(repeats) < 2 or any(run.status == "failed" or run.record.origin for run in last):
+        return []
+    expected = experiment.arms.keys() - set(last[0].record.stopped)
+    return last if expected - {run.record.label for run in last if run.completed} else []
+
+
 def latest_experiment(
     results: Iterable[Result], records: Iterable[ExperimentRecord]
 ) -> ExperimentRuns:

@@ -55,6 +55,13 @@ class Pick:
         return [entry for entry in self.entries if entry.standing in wanted]
 
     @property
+    def is_undecided(self) -> bool:
+        """Whether the baseline stays only because too little is known of another arm."""
+        rivals = [x for x in self.standing("unchecked") if not x.ratio or (x.ratio.high or 2) > 1]
+        stays = self.chosen is not None and self.chosen.comparison is None
+        return stays and bool(rivals or self.standing("undecided"))
+
+    @property
     def ties(self) -> list[str]:
         """The arms that did the same work, and that are not shown to be slower than the pick."""
         return [entry.label for entry in self.standing("tie", "undecided")]

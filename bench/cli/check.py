@@ -9,6 +9,7 @@ from bench.cli import options, output
 
 @click.command(cls=options.WithScripts)
 @options.arms
+@options.against
 @options.job
 @options.workers
 @options.overrides
@@ -27,6 +28,7 @@ def check(as_json: bool, **given: Any) -> None:
     \b
     bench check --script "python old.py" --script "accelerate launch new.py"
     bench check --script "torchrun --nproc-per-node 2 train.py"    the faults of one script
+    bench check --script "python train.py" --against main           your branch against main
 
     The first arm is the baseline. Exit code: 0 the same work; 1 different work, or an arm failed;
     2 bad usage; 3 unknown.

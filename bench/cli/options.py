@@ -84,6 +84,12 @@ allow_writes = click.option(
     multiple=True,
     help="Run scripts with no protection of your files.",
 )
+against = click.option(
+    "--against",
+    metavar="REV",
+    help="Compare one script in the working tree, uncommitted changes included, with this git "
+    "revision.",
+)
 job = click.option(
     "--job",
     metavar="NAME|FILE",

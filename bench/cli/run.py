@@ -1,5 +1,6 @@
 """`bench run`."""
 
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
 @click.command(cls=options.WithScripts)
 @options.job
 @options.arms
+@options.against
 @click.option(
     "--workers",
     metavar="N[,N...]",
@@ -46,13 +48,21 @@ if TYPE_CHECKING:
     help="Give each arm one more, untimed launch under a profiler, which says why one is slower. "
     "Default: only if their speeds differ.",
 )
+@click.option(
+    "--markdown",
+    type=output.ANY_PATH,
+    help="Also write the verdict as Markdown to this file.",
+)
 @click.option("--dry-run", is_flag=True, help="Print the resolved plan and stop.")
 @cluster_options
-def run(cluster: Any, dry_run: bool, price: float | None, **given: Any) -> None:
+def run(
+    cluster: Any, dry_run: bool, price: float | None, markdown: Path | None, **given: Any
+) -> None:
     """Time each script or stack, and check that they do the same work.
 
     \b
     bench run --script "torchrun --nproc-per-node 8 old.py" --script "accelerate launch new.py"
+    bench run --script "python train.py" --against main --repeat auto --markdown comment.md
     bench run --stack horovod --stack ddp
     bench run --job squad2-roberta-large --stack horovod --stack ddp --budget 20m
     bench run --stack ddp:python=/envs/old/bin/python,label=old --stack ddp:label=new
@@ -60,13 +70,16 @@ def run(cluster: Any, dry_run: bool, price: float | None, **given: Any) -> None:
     """
     from bench.experiment import run as workflow
     from bench.planning.request import RunOptions
-    from bench.report import terminal
+    from bench.report import decision, terminal, verdict_files
 
     asked = RunOptions(**given)
     if cluster.submits:
         output.exit_with(*workflow.submit(asked, cluster, dry_run))
     if not dry_run:
         outcome = workflow.run(asked, cluster)
+        if markdown:
+            decided = decision.decide(outcome.group, price)
+            output.write(markdown, verdict_files.as_markdown(outcome.group.comparisons, decided))
         output.exit_with(
             terminal.findings(outcome.group, outcome.folder, price), not outcome.all_completed
         )

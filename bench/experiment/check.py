@@ -13,13 +13,14 @@ from bench.cache import cache_dir
 from bench.cluster.coordinator import Coordinator
 from bench.collect.progress import Display
 from bench.errors import BenchError
+from bench.experiment.against import request_of
 from bench.experiment.repeats import Experiment
 from bench.launch import interrupts
 from bench.launch.arm import Plan, Reach
 from bench.launch.protection import Protection
 from bench.launch.scratch import ScratchFolder
 from bench.planning.planner import make_plan
-from bench.planning.request import RunOptions
+from bench.planning.request import Request, RunOptions
 from bench.store.schema import Probe
 
 _REACH = Reach(seconds=8.0, steps=1000)
@@ -29,7 +30,11 @@ _MOST_STEPS = 20_000
 def check(options: RunOptions) -> list[Comparison]:
     """Compares each arm with the first, or a lone arm with itself."""
     protection = Protection(options.writable)  # there is no results folder to put layers in
-    request = replace(options.request(), mode="sequential", repeats=1, protection=protection)
+    with interrupts.handled(), request_of(options) as request:
+        return _check(replace(request, mode="sequential", repeats=1, protection=protection))
+
+
+def _check(request: Request) -> list[Comparison]:
     plan = make_plan(replace(request, budget_seconds=None))
     reach = _REACH
     if request.budget_seconds:
@@ -38,7 +43,7 @@ def check(options: RunOptions) -> list[Comparison]:
     for arm in (arm for arm in plan.arms if not arm.is_paced):
         raise BenchError(f"bench cannot see inside a {arm.noun}. Give {arm.label} with --script.")
     scratch = ScratchFolder("bench-check-", _room_for_weights())
-    with scratch as folder, Display() as display, interrupts.handled():
+    with scratch as folder, Display() as display:
         for line in plan.notes:
             display.say(line)
         found = probe_arms(plan, folder, display)

@@ -29,6 +29,7 @@ from bench.store.profiles import PROFILES_FOLDER
 from bench.store.read import NewerFormat, Run, read_experiments, read_record, read_run
 from bench.store.schema import EXPERIMENT_FILE, RUN_FILE, ExperimentRecord
 from bench.wire.ledger import LEDGER_FILE
+from bench.wire.observed import COMMIT_COPY_VARIABLE
 
 
 @dataclass(frozen=True)
@@ -96,6 +97,11 @@ def _finish(
         work = unfinished_work(record, runs, repeats, options.retry_failed)
         if not work and not unsettled(record, folder):
             return False
+        if any(COMMIT_COPY_VARIABLE in each.env for each in record.commands):
+            raise BenchError(
+                "It ran a temporary copy of a commit, which is gone. Start it anew, with --repeat "
+                "auto for as many repeats as the verdict needs."
+            )
         plan = _replan(folder, options, nodes)
         here = [plan.host, *hosts.agree(plan)]
         machines = zip(here, [record.host, *record.other_hosts], strict=True)

@@ -12,6 +12,7 @@ from bench.cluster.coordinator import Coordinator, coordinating
 from bench.cluster.launchers import ClusterOptions
 from bench.collect.progress import Display
 from bench.errors import BenchError
+from bench.experiment.against import request_of
 from bench.experiment.repeats import Experiment, interruptible
 from bench.experiment.scheduling import Schedule
 from bench.launch.arm import Plan
@@ -49,12 +50,12 @@ def run(
     on_created: Callable[[Path], None] = lambda _: None,
 ) -> Outcome:
     """`on_created` is given the experiment's folder as soon as it exists."""
-    request = options.request()
-    node = cluster.node(options.out)
-    request = replace(request, hosts=node.nodes)
-    with coordinating(node, lambda: make_plan(request), Display().say) as hosts:
-        outcome = Outcome.read(run_plan(make_plan(request), options, hosts, on_created))
-        hosts.all_completed = outcome.all_completed
+    with request_of(options) as asked:
+        node = cluster.node(options.out)
+        request = replace(asked, hosts=node.nodes)
+        with coordinating(node, lambda: make_plan(request), Display().say) as hosts:
+            outcome = Outcome.read(run_plan(make_plan(request), options, hosts, on_created))
+            hosts.all_completed = outcome.all_completed
     return outcome
 
 
@@ -89,11 +90,11 @@ def _remarks_on_profiles(plan: Plan) -> list[str]:
 
 def preview(options: RunOptions, cluster: ClusterOptions) -> tuple[Plan, list[str]] | None:
     """Returns the plan and what it would download, or None on a host that need not show them."""
-    request = options.request()
-    node = cluster.node(options.out, dry_run=True)
-    if node.rank and not cluster.nnodes:
-        return None
-    plan = make_plan(replace(request, hosts=node.nodes))
+    with request_of(options) as request:
+        node = cluster.node(options.out, dry_run=True)
+        if node.rank and not cluster.nnodes:
+            return None
+        plan = make_plan(replace(request, hosts=node.nodes))
     return plan, assets.missing(arm.job for arm in RunnerArm.among(plan))
 
 

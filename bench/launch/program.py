@@ -9,7 +9,9 @@ from pathlib import Path
 
 from bench import redaction
 from bench.errors import BenchError, suggest
+from bench.git import git, new_python_files
 from bench.jobs.arms import Arm, refuse_if_empty
+from bench.store.schema import Revision
 from bench.textfile import expanded
 
 _NO_SHELL = "There is no shell: for pipes or variables, start the command with bash -c '...'."
@@ -54,6 +56,17 @@ class Program:
     @property
     def settings(self) -> dict[str, object]:
         return {"run": redaction.hide(shlex.join(self.words)), "cwd": str(self.folder)}
+
+    def revision(self) -> Revision | None:
+        """Returns None outside a git checkout, and where git cannot read it."""
+        try:
+            root = Path(git(self.folder, "rev-parse", "--show-toplevel"))
+            commit = git(root, "rev-parse", "--verify", "HEAD")
+            changes = git(root, "status", "--porcelain", "--untracked-files=no")
+            is_changed = bool(changes or new_python_files(root))
+        except BenchError:
+            return None
+        return Revision(commit=commit, has_uncommitted_changes=is_changed)
 
     def __str__(self) -> str:
         return f"{self.settings['run']} (in {self.folder})"

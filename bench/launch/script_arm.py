@@ -183,6 +183,7 @@ class ScriptArm(PlannedArm):
             planned_steps=steps,
             untimed_steps=untimed,
             probes=probes,
+            revision=self.program.revision(),
             notes=experiment.record.notes,
         )
         if seen:

@@ -40,6 +40,8 @@ class RunOptions(BaseModel, frozen=True, extra="forbid"):
     """The options of every workflow that trains, from the command line or from `bench.run`."""
 
     stacks: Sequence[str]
+    against: str | None = None
+    """A git revision, which `experiment/against.py` makes the baseline."""
     job: str | None = None
     overrides: Sequence[str] = ()
     workers: str | int | None = None

@@ -8,11 +8,13 @@ from matplotlib.figure import Figure
 from bench import units
 from bench.analysis import intervals
 from bench.analysis.groups import Group
+from bench.analysis.intervals import Interval
 from bench.analysis.summary import Result
 from bench.report import style, wording
-from bench.report.decision import STANDINGS, decide
+from bench.report.decision import decide, signed, standing
 
 _STANDING_COLOURS = {"pick": "#009E73", "tie": "#9ad8c4", "different": "#eeb1a5"}
+_PLAIN = "#c9ced6"
 _PHASES = {
     "startup": ("start-up", "#b9bec6"),
     "data": ("waiting for data", "#E69F00"),
@@ -39,17 +41,20 @@ def headline(group: Group) -> Figure | None:
     axes.axvline(100, color=style.GREY, lw=1, zorder=1)
     reach = 100 * max((each.ratio.estimate for each in entries if each.ratio), default=1)
     for row, entry in enumerate(entries):
-        facts = [STANDINGS[entry.standing]] * bool(group.comparisons and not group.imported)
+        facts = [standing(decided.pick, entry)] * bool(group.comparisons and not group.imported)
         if (ratio := entry.ratio) and (speed := (arm := group.arms[entry.label]).throughput):
-            colour = _STANDING_COLOURS.get(entry.standing, "#c9ced6")
+            colour = _STANDING_COLOURS.get(entry.standing, _PLAIN)
+            if decided.pick.is_undecided and entry.standing in ("pick", "tie"):
+                colour = _PLAIN
             axes.barh(row + 0.16, 100 * ratio.estimate, 0.42, color=colour, zorder=2)
             errors = style.whiskers(ratio, 100)
             look: Any = {"color": "black", "capsize": 3, "lw": 1, "zorder": 3}
             axes.errorbar(100 * ratio.estimate, row + 0.16, xerr=errors, **look)
-            facts.append(f"{ratio.estimate - 1:+.1%}" if entry.comparison else "baseline")
+            facts.append(signed(Interval(ratio.estimate)) if entry.comparison else "baseline")
             facts += [f"{units.number(speed.estimate)} {arm.unit}/s"] * (not style.is_narrow())
             reach = max(reach, 100 * min(ratio.high or 0, 1.5 * ratio.estimate))
-        weight = "bold" if entry.standing == "pick" and not group.imported else "normal"
+        is_chosen = entry.standing == "pick" and not (group.imported or decided.pick.is_undecided)
+        weight = "bold" if is_chosen else "normal"
         text = ", ".join(facts) or "no figure"
         style.label(axes, text, (0, row - 0.07), (4, 2), fontsize=9.5, weight=weight)
     style.label_rows(axes, style.names([each.label for each in entries]))
@@ -83,8 +88,7 @@ def wall_clock(group: Group) -> Figure | None:
         lefts = [left + width for left, width in zip(lefts, widths, strict=True)]
     for row, arm in enumerate(arms):
         if walls := [run.timing.wall_seconds or 0 for run in arm.completed]:
-            wall = intervals.mean(walls)
-            style.end_of_bar(axes, row, wall, units.duration(wall.estimate), 1 / per_unit)
+            _label_time(axes, row, intervals.mean(walls), unit, per_unit)
     _label_rows(axes, group)
     axes.set_xlabel(unit)
     style.legend(figure, [(bar, name) for name, bar in bars.items()])
@@ -107,12 +111,21 @@ def projection(group: Group) -> Figure | None:
     for row, time in enumerate(times):
         if time:
             axes.barh(row, time.estimate / per_unit, 0.6, color=style.colour(row))
-            style.end_of_bar(axes, row, time, units.duration(time.estimate), 1 / per_unit)
+            _label_time(axes, row, time, unit, per_unit)
         else:
             axes.text(0, row, " no figure", va="center", color=style.GREY)
     _label_rows(axes, group)
     axes.set_xlabel(unit)
     return figure
+
+
+def _label_time(axes: Axes, row: int, time: Interval, unit: str, per_unit: float) -> None:
+    """The label stands above the bar's own end, and not the whisker's, in the axis's unit."""
+    errors = style.whiskers(wording.if_telling(time) or time, 1 / per_unit)
+    if errors:
+        axes.errorbar(time.estimate / per_unit, row, xerr=errors, color="black", capsize=3, lw=1)
+    text = f"{units.number(time.estimate / per_unit)} {unit}"
+    style.label(axes, text, (time.estimate / per_unit, row), (4, 4), va="bottom")
 
 
 def time_unit(longest_seconds: float) -> tuple[str, float]:

@@ -23,7 +23,8 @@ STANDINGS: dict[Standing, str] = {
 }
 _NAME_WIDTH = 60
 _NAME_WORDS = 3
-_EXAMPLE_HOURS = 100
+_MULTIPLE = 2
+"""From this ratio on, a change is a multiple: "90% slower" is hard to read as tenfold."""
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,22 @@ def change(ratio: float) -> str:
 
 
 def signed(ratio: Interval | None) -> str:
-    return wording.with_interval(ratio, lambda value: f"{value - 1:+.1%}")
+    if not ratio or not is_a_multiple(ratio.estimate):
+        return wording.with_interval(ratio, lambda value: f"{value - 1:+.1%}")
+    if ratio.low is None or ratio.high is None:
+        return _faster(ratio.estimate)
+    ends = [ratio.low, ratio.high] if ratio.estimate > 1 else [1 / ratio.high, 1 / ratio.low]
+    return f"{_faster(ratio.estimate)} ({' to '.join(map(_factor, ends))})"
+
+
+def is_a_multiple(ratio: float) -> bool:
+    return max(ratio, 1 / ratio) >= _MULTIPLE
+
+
+def standing(found: Pick, entry: Entry) -> str:
+    if entry.standing == "pick" and found.is_undecided:
+        return "keep for now"
+    return STANDINGS[entry.standing]
 
 
 def listed(names: Sequence[str]) -> str:
@@ -87,11 +103,11 @@ class _Words:
         if (new := found.chosen).comparison and new.ratio:
             parity = new.comparison.parity
             same = " and does the same work" * (parity.level in LEVELS[:2] and not parity.drift)
-            return f"Use {self._name(new)}: it is {_faster(new.ratio.estimate)} than {old}{same}."
+            return f"Use {self._name(new)}: it {_speed([new.ratio.estimate], old)}{same}."
         for entry in found.standing("unchecked"):
             if entry.ratio and (entry.ratio.low or 0) > 1:
                 return (
-                    f"Keep {old} for now: {self._name(entry)} is {_faster(entry.ratio.estimate)}, "
+                    f"Keep {old} for now: {self._name(entry)} {_speed([entry.ratio.estimate])}, "
                     "but may do different work."
                 )
         return self._why_to_stay()
@@ -108,7 +124,7 @@ class _Words:
             rest = f", and {self._some(slower)} {_verb(slower, 'is', 'are')} slower" * bool(slower)
             return f"{keep}: {self._some(entries)} {_verb(entries, 'ties', 'tie')} with it{rest}."
         if slower:
-            return f"{keep}: {self._some(slower)} {_verb(slower, 'is', 'are')} {_losses(slower)}."
+            return f"{keep}: {self._some(slower)} {_losses(slower)}."
         if entries := found.standing("different"):
             its = _verb(entries, "its speed does", "their speeds do")
             return f"{keep}: {self._some(entries)} did different work, so {its} not count."
@@ -161,13 +177,12 @@ class _Words:
                 f"{new} ran at {ratio.estimate:.2f} times the speed of {old}{times}, which may be "
                 f"chance: {wording.why_no_interval(self._group, comparison)}."
             )
-        span = f"between {_faster(ratio.low)} and {_faster(ratio.high)}"
-        if ratio.low > 1:
-            span = f"{change(ratio.low)} to {_faster(ratio.high)}"
-        elif ratio.high < 1:
-            span = f"{change(ratio.high)} to {_faster(ratio.low)}"
+        if ratio.low > 1 or ratio.high < 1:
+            span = _speed([ratio.low, ratio.high], old, is_large=is_a_multiple(ratio.estimate))
+        else:
+            span = f"is between {_percent(ratio.low)} and {_percent(ratio.high)} than {old}"
         runs = units.count(comparison.repeats, "run")
-        return f"With 95% confidence, from {runs} of each, {new} is {span} than {old}{times}."
+        return f"With 95% confidence, from {runs} of each, {new} {span}{times}."
 
     def others(self) -> Iterator[str]:
         """Places each arm that the headline does not name."""
@@ -181,8 +196,7 @@ class _Words:
             yield f"It takes more runs to tell {self._all(entries)} from {best}."
         slower = found.standing("slower")
         if entries := [each for each in slower if each.label != self._group.baseline]:
-            verb = _verb(entries, "is", "are")
-            yield f"{self._all(entries)} {verb} {_losses(entries)} than {best}."
+            yield f"{self._all(entries)} {_losses(entries, best)}."
         if entries := found.standing("different"):
             yield f"{self._all(entries)} did different work, and so cannot be chosen."
         if entries := found.standing("unchecked"):
@@ -191,14 +205,12 @@ class _Words:
             yield f"{self._name(entry)} {self._ending(entry.label)}."
 
     def saving(self, price: float | None) -> Iterator[str]:
-        if not (saving := self._pick.saving) or not self._pick.chosen:
+        saving = self._pick.saving
+        if not (saving and self._pick.chosen and (whole := saving.job_seconds)):
             return
-        whole = saving.job_seconds or 3600 * _EXAMPLE_HOURS
         saved = wording.with_interval(saving.share, lambda share: units.duration(share * whole))
         rival = self._names[saving.instead_of]
         job = f"the {units.duration(whole)} that {rival} takes to train the full job"
-        if not saving.job_seconds:
-            job = f"every {_EXAMPLE_HOURS} hours that {rival} trains"
         money = ""
         if price is not None:
             cost = units.number(saving.share.estimate * whole / 3600 * price)
@@ -262,12 +274,38 @@ def _verb(entries: Sequence[Entry], one: str, several: str) -> str:
     return one if len(entries) == 1 else several
 
 
-def _faster(ratio: float) -> str:
+def _percent(ratio: float) -> str:
     return f"{change(ratio)} {'faster' if ratio >= 1 else 'slower'}"
 
 
-def _losses(entries: Sequence[Entry]) -> str:
-    ratios = sorted(
-        (each.against_pick.estimate for each in entries if each.against_pick), reverse=True
-    )
-    return " to ".join(dict.fromkeys(map(change, (ratios[0], ratios[-1])))) + " slower"
+def _factor(value: float) -> str:
+    return f"{value:.1f}" if value < 9.95 else f"{value:,.0f}"
+
+
+def _faster(ratio: float) -> str:
+    if ratio > 1:
+        return f"{_factor(ratio)} times as fast"
+    return f"{_factor(1 / ratio)} times as long"
+
+
+def _speed(
+    ratios: Sequence[float], rival: str = "", is_large: bool | None = None, several: bool = False
+) -> str:
+    """Words a ratio, or a range of them on one side of 1, from the verb on."""
+    sizes = sorted(max(ratio, 1 / ratio) for ratio in ratios)
+    is_faster, verb = ratios[0] >= 1, "are" if several else "is"
+    if is_a_multiple(sizes[-1]) if is_large is None else is_large:
+        span = " to ".join(dict.fromkeys(map(_factor, (sizes[0], sizes[-1]))))
+        words = f"{verb} {span} times as fast"
+        if not is_faster:
+            words = f"{'take' if several else 'takes'} {span} times as long"
+        return f"{words} as {rival}" if rival else words
+    ends = (size if is_faster else 1 / size for size in (sizes[0], sizes[-1]))
+    span = " to ".join(dict.fromkeys(map(change, ends)))
+    words = f"{verb} {span} {'faster' if is_faster else 'slower'}"
+    return f"{words} than {rival}" if rival else words
+
+
+def _losses(entries: Sequence[Entry], rival: str = "") -> str:
+    ratios = [each.against_pick.estimate for each in entries if each.against_pick]
+    return _speed(ratios, rival, several=len(entries) > 1)

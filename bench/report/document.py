@@ -11,6 +11,7 @@ import jinja2
 from matplotlib.figure import Figure
 
 from bench import units
+from bench.analysis.arms import experiments, unfinished_last_repeat
 from bench.analysis.groups import Group, groups
 from bench.analysis.results import Skip, load_results
 from bench.analysis.summary import Result
@@ -69,7 +70,7 @@ class Section:
     tuning: list[str]
     trials: tables.Table | None
     causes: list[str]
-    reasons: list[list[str]]
+    reasons: list[str]
     """The sentences on each gap in speed."""
     context: str
     parities: list[tuple[str, str]]
@@ -81,6 +82,10 @@ class Section:
     scaling: tables.Table
     efficiency: tables.Table
     details: tables.Table
+    work_comes_first: bool
+    """Whether the arms are scripts, of which the same work cannot be taken for granted."""
+    losses: Chart | None
+    """The chart that goes with that, and is then not among `charts`."""
     charts: list[Chart]
     charted: bool
     has_squad_scores: bool
@@ -100,7 +105,7 @@ def report_on(
             note(message)
     if price is not None:
         results = [result.priced(price) for result in results]
-    found = groups(results, baseline)
+    found = groups(_whole_repeats(results, skipped.append), baseline)
     with explain_os_errors(f"Cannot write the report to {out}", "Choose another --out."):
         out.mkdir(parents=True, exist_ok=True)
         _remove_old_charts(out)
@@ -111,10 +116,23 @@ def report_on(
             "index.html": units.printable(page),
             "report.md": _templates(html=False).get_template("report.md.j2").render(context),
             "summary.json": plain.summaries_json(results),
-            "summary.csv": plain.summaries_csv(results),
+            "summary.csv": plain.summaries_csv(results, baseline),
         }.items():
             (out / name).write_text(text, encoding="utf-8", newline="")
     return terminal.page(*terminal.lead(found[0], sections[0].decision, bool(sections[0].reasons)))
+
+
+def _whole_repeats(results: Sequence[Result], note: Skip) -> list[Result]:
+    """An interruption says nothing against the repeats before it. Only a gate must be strict."""
+    left_out = set()
+    for experiment in experiments(results):
+        if runs := unfinished_last_repeat(experiment):
+            left_out.add((experiment.id, repeat := runs[0].record.repeat))
+            note(
+                f"Repeat {repeat} of {experiment.id} is unfinished, and is left out. "
+                "`bench resume` finishes it."
+            )
+    return [run for run in results if (run.experiment, run.record.repeat) not in left_out]
 
 
 def _remove_old_charts(out: Path) -> None:
@@ -136,7 +154,9 @@ def _section(group: Group, number: int, out: Path, price: float | None) -> Secti
     if tuned:  # its final experiment has no profiles, and its edits say what was slow
         drawings.pop("slowdowns", None)
     words = " ".join([*group.arms, wording.context(group), *wording.score_names(group.runs)])
-    charts = [_chart(draw, out / f"{name}{suffix}", words) for name, draw in drawings.items()]
+    charts = {name: _chart(draw, out / f"{name}{suffix}", words) for name, draw in drawings.items()}
+    work_comes_first = bool(group.comparisons) and any(run.record.observed for run in group.runs)
+    gaps = [each.gap for each in group.comparisons if each.gap]
     parities = [each.parity for each in group.comparisons]
     latest = {label: arm.runs[-1] for label, arm in group.arms.items() if arm.runs}
     return Section(
@@ -145,7 +165,7 @@ def _section(group: Group, number: int, out: Path, price: float | None) -> Secti
         tuning=[*tuning.findings(tuned), *tuning.edit_lines(tuned)] if tuned else [],
         trials=tuning.trials(tuned) if tuned else None,
         causes=cause_lines(parities, harmless=False),
-        reasons=[slowdowns.lines(each.gap) for each in group.comparisons if each.gap and not tuned],
+        reasons=[] if tuned else [line for gap in gaps for line in slowdowns.lines(gap)],
         context=wording.context(group),
         parities=parity_lines(group),
         remarks=[*cause_lines(parities, harmless=True), *wording.remarks(group)],
@@ -155,17 +175,20 @@ def _section(group: Group, number: int, out: Path, price: float | None) -> Secti
         arms=tables.arms(group, decided.pick),
         efficiency=tables.efficiency(group),
         details=tables.details(group),
-        charts=list(filter(None, charts)),
+        work_comes_first=work_comes_first,
+        losses=charts.pop("loss", None) if work_comes_first else None,
+        charts=list(filter(None, charts.values())),
         charted=number <= _CHARTED_GROUPS,
         has_squad_scores=wording.score_names(group.runs) == wording.SCORE_NAMES,
         shifts=history.shift_notes(group),
-        versions={label: _versions(run) for label, run in latest.items() if run.record.versions},
+        versions={label: text for label, run in latest.items() if (text := _what_ran(run))},
     )
 
 
-def _versions(run: Result) -> str:
+def _what_ran(run: Result) -> str:
     facts = run.record.versions | (run.setup.conduct or {})
-    return ", ".join(f"{name} {value}" for name, value in facts.items())
+    versions = ", ".join(f"{name} {value}" for name, value in facts.items())
+    return "; ".join(filter(None, [wording.what_ran(run), versions]))
 
 
 def _drawings(group: Group) -> dict[str, Callable[[], Figure | None]]:

@@ -10,9 +10,7 @@ import numpy as np
 import pandas as pd
 from pandas.api.types import is_string_dtype
 
-from bench.analysis import measured
-from bench.analysis.arms import experiments
-from bench.analysis.parity import parity
+from bench.analysis import against_baseline, measured
 from bench.analysis.results import Skip, analyse
 from bench.analysis.summary import Result
 from bench.errors import BenchError
@@ -104,10 +102,9 @@ def _frames(paths: Iterable[Path], tables: Sequence[str], skip: Skip) -> dict[st
 
 def _joined(table: str, parts: list[Any]) -> pd.DataFrame:
     if table == "runs":
-        parities = _parities(parts)
-        return pd.DataFrame(
-            [flat(r) | _settings(r) | {"parity": parities.get(r.path)} for r in parts]
-        )
+        pairs = zip(parts, against_baseline.columns(parts), strict=True)
+        rows = pd.DataFrame([flat(run) | _settings(run) | more for run, more in pairs])
+        return rows.astype(dict.fromkeys(rows.filter(regex="^speed_ratio"), float))
     return pd.concat([part for part in parts if len(part)] or parts[:1], ignore_index=True)
 
 
@@ -120,17 +117,6 @@ def _settings(result: Result) -> dict[str, Any]:
         for prefix, table in tables.items()
         for key, value in table.items()
     }
-
-
-def _parities(results: Sequence[Result]) -> dict[str, str]:
-    """Holds each run against the run of its experiment's first arm in the same repeat."""
-    levels: dict[str, str] = {}
-    for experiment in experiments(results):
-        first, *others = experiment.arms.values()
-        baselines = {run.record.repeat: run for run in first.runs}
-        for run in (run for arm in others for run in arm.runs if run.record.repeat in baselines):
-            levels[run.path] = parity(baselines[run.record.repeat], run).level
-    return levels
 
 
 def _folder_name(part: str) -> str:

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from bench import units
+from bench.analysis import against_baseline
 from bench.analysis.intervals import Interval
 from bench.analysis.summary import Result
 from bench.report.sentences import distinct_sentences, sentence
@@ -46,9 +47,10 @@ def flat(result: Result) -> dict[str, Any]:
     return row
 
 
-def summaries_csv(results: Iterable[Result]) -> str:
+def summaries_csv(results: Sequence[Result], baseline: str | None = None) -> str:
     """Writes a row for each run. An unknown figure is an empty cell."""
-    rows = [{_cell(key): _cell(v) for key, v in flat(result).items()} for result in results]
+    pairs = zip(results, against_baseline.columns(results, baseline), strict=True)
+    rows = [{_cell(k): _cell(v) for k, v in (flat(run) | more).items()} for run, more in pairs]
     text = io.StringIO()
     writer = csv.DictWriter(text, list(dict.fromkeys(key for row in rows for key in row)))
     writer.writeheader()

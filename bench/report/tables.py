@@ -9,15 +9,17 @@ from bench import units
 from bench.analysis.arms import ArmRuns
 from bench.analysis.comparison import unchanged_environments
 from bench.analysis.groups import Group
+from bench.analysis.intervals import Interval
 from bench.analysis.memory import shown_memories
 from bench.analysis.pick import Pick
 from bench.analysis.scaling import sweeps
 from bench.analysis.summary import Log, Result
-from bench.report.decision import STANDINGS, signed
+from bench.report.decision import signed, standing
 from bench.report.plain import warnings_of
 from bench.report.sentences import sentence
 from bench.report.wording import (
     SCORE_NAMES,
+    if_telling,
     job_title,
     score_names,
     scored_after,
@@ -45,6 +47,12 @@ def arms(group: Group, found: Pick, name_width: int | None = None) -> Table:
     def speed(arm: ArmRuns) -> str:
         return signed(entries[arm.label].ratio) if arm.label != group.baseline else "baseline"
 
+    def rate(figure: Interval | None) -> str:
+        """Beside a ratio, an absolute interval would only show the machine's drift."""
+        if figure and group.comparisons:
+            return units.number(figure.estimate)
+        return with_interval(if_telling(figure))
+
     def score(name: str, arm: ArmRuns) -> str:
         return with_interval(arm.score(name), _points if names == SCORE_NAMES else units.score)
 
@@ -54,16 +62,12 @@ def arms(group: Group, found: Pick, name_width: int | None = None) -> Table:
 
     columns: dict[str, _Cell] = {
         "Arm": lambda arm: labels.get(arm.label, arm.label),
-        "Result": lambda arm: STANDINGS[entries[arm.label].standing],
+        "Result": lambda arm: standing(found, entries[arm.label]),
         "Speed (95% interval)": speed,
         "Completed": lambda arm: f"{len(arm.completed)} of {len(arm.runs)}",
-        "Tokens/s (95% interval)": lambda arm: with_interval(
-            arm.throughput if arm.unit == "tokens" else None
-        ),
-        "Samples/s (95% interval)": lambda arm: with_interval(
-            arm.throughput if arm.unit == "samples" else None
-        ),
-        "Steps/s (95% interval)": lambda arm: with_interval(
+        "Tokens/s": lambda arm: rate(arm.throughput if arm.unit == "tokens" else None),
+        "Samples/s": lambda arm: rate(arm.throughput if arm.unit == "samples" else None),
+        "Steps/s": lambda arm: rate(
             arm.figure(lambda run: run.timing.steps_per_second) if by_steps else None
         ),
         "Training": _total("timing.train_seconds", units.duration),
@@ -133,9 +137,9 @@ def _logged_rate(log: Log) -> str:
 
 
 def efficiency(group: Group) -> Table:
-    """Has a row for each figure, since they outnumber the arms. An unknown one is a dash."""
+    """Has a row for each figure, since they outnumber the arms, unless no arm has it."""
     priced = any(run.timing.cost is not None for run in group.runs)
-    cost = {f"Cost per run{'' if priced else ' (give --price)'}": _total("timing.cost")}
+    cost = {"Cost per run": _total("timing.cost")}
     duration = partial(_typical, show=units.duration)
     rows: dict[str, _Cell] = {
         "Padding share": _typical("efficiency.padding_share", units.percent),
@@ -158,9 +162,9 @@ def efficiency(group: Group) -> Table:
     if priced and any(arm.projected_seconds for arm in group.arms.values()):
         rows["Projected cost of the full job"] = _total("timing.projected_cost")
     if group.imported:  # a log gives none of the other figures
-        rows = cost if priced else {}
+        rows = cost
     cells = [[name, *map(read, group.arms.values())] for name, read in rows.items()]
-    return Table(["", *group.arms], cells)
+    return Table(["", *group.arms], [row for row in cells if set(row[1:]) != {units.UNKNOWN}])
 
 
 def _share_of_peak(group: Group, arm: ArmRuns) -> str:
@@ -231,7 +235,7 @@ def runs(results: Sequence[Result]) -> Table:
         for row, result in zip(rows, results, strict=True):
             name, quality = next(iter(result.own_scores), ""), result.scores.quality or {}
             row.append(f"{name} {units.score(quality[name])}" if name in quality else units.UNKNOWN)
-    return Table(header, rows)
+    return _without_empty_columns(Table(header, rows))
 
 
 def warnings(group: Group) -> list[str]:
@@ -310,6 +314,12 @@ def _mean(arm: ArmRuns, read: Callable[[Result], float | None]) -> float | None:
 
 def _table(columns: dict[str, _Cell], arms: Sequence[ArmRuns]) -> Table:
     """Builds a row for each arm, leaving out the columns that are unknown for every arm."""
-    cells = {name: [read(arm) for arm in arms] for name, read in columns.items()}
-    known = {name: column for name, column in cells.items() if set(column) != {units.UNKNOWN}}
-    return Table(list(known), [list(row) for row in zip(*known.values(), strict=True)])
+    rows = [[read(arm) for read in columns.values()] for arm in arms]
+    return _without_empty_columns(Table(list(columns), rows))
+
+
+def _without_empty_columns(table: Table) -> Table:
+    kept = [
+        n for n in range(len(table.header)) if {row[n] for row in table.rows} != {units.UNKNOWN}
+    ]
+    return Table([table.header[n] for n in kept], [[row[n] for n in kept] for row in table.rows])

@@ -69,6 +69,8 @@ def memory(group: Group) -> Figure | None:
 
 
 def eta(group: Group) -> Figure | None:
+    if any(run.training.steps != run.training.job_steps for run in group.runs if run.pace):
+        return None  # the line of a run that was cut never comes down
     lines = _lines(group, lambda curves: curves.eta_seconds)
     unit, per_unit = time_unit(max((curve.y.max() for _, curve in lines), default=0))
     note = "The job's training time left, as estimated at that moment."

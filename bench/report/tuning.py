@@ -66,7 +66,7 @@ def _finding(stack: TunedStack) -> str:
         f"{decision.signed(found.valid_speed)} in {units.count(found.repeats, 'fresh run')} each"
     )
     if stack.is_confirmed:
-        return f"{search.label} gains {speed}, {tried}. Parity is {found.parity.level}.{more}"
+        return f"{search.label} is tuned, {tried}: {speed}. Parity is {found.parity.level}.{more}"
     why = speed if found.valid_speed else "it failed, or did different work"
     return (
         f"{search.label} stays as it is, {tried}. {listed(search.winner)} won the search, but was "

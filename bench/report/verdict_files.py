@@ -40,6 +40,11 @@ def remarks(comparison: Comparison, with_gap: bool = True) -> list[str]:
     lines = slowdowns.lines(comparison.gap) if with_gap and comparison.gap else []
     lines += [f"Parity of {parity_line(comparison)}", *cause_lines([comparison.parity])]
     lines += wording.reasons(comparison)
+    lines += [
+        f"{run.record.label} is {wording.what_ran(run)}."
+        for run in comparison.examples
+        if run and run.record.revision
+    ]
     if job := wording.comparison_title(comparison):
         lines.insert(0, f"Job: {job}")
     if changes := wording.package_changes(comparison.changed_packages):
@@ -77,7 +82,7 @@ def check_data(comparisons: Sequence[Comparison]) -> dict[str, Any]:
 
 
 def as_markdown(comparisons: Sequence[Comparison], decided: Decision | None) -> str:
-    parts = [f"## bench: {overall(comparisons)}\n"]
+    parts = [f"## bench: {overall(comparisons)}\n"] if comparisons else []
     parts += [f"{markdown(decided.text)}\n"] if decided else []
     for comparison in comparisons:
         rows = map(wording.outcome_cells, comparison.outcomes)
@@ -118,6 +123,10 @@ def comparison_data(comparison: Comparison) -> dict[str, Any]:
         "name": _name(comparison),
         "baseline": comparison.baseline,
         "candidate": comparison.candidate,
+        "revisions": {
+            side: run and run.record.revision and run.record.revision.model_dump()
+            for side, run in zip(("baseline", "candidate"), comparison.examples, strict=True)
+        },
         "job": example and example.setup.job,
         "model": example and example.setup.model,
         "baseline_model": baseline and baseline.setup.model,

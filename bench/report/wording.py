@@ -19,6 +19,7 @@ SCORE_NAMES = {"exact": "EM", "f1": "F1"}
 _DOMINANT = 0.5
 """The share of a step from which communication gets a remark."""
 _NO_SCORE = re.compile(r"total$|_thresh$|^(?:HasAns|NoAns|teacher)_")
+_WIDEST_INTERVAL = 4
 
 
 def is_score(name: str) -> bool:
@@ -121,7 +122,7 @@ def setting(group: Group) -> str:
 def projections(group: Group) -> list[str]:
     return [
         f"{arm.label} would train the full job's {arm.completed[0].training.job_steps:,} steps in "
-        f"{with_interval(seconds, units.duration)}"
+        f"{with_interval(if_telling(seconds), units.duration)}"
         for arm in group.arms.values()
         if (seconds := arm.projected_seconds)
     ]
@@ -156,6 +157,13 @@ def with_interval(interval: Interval | None, show: Callable[[float], str] = unit
     return f"{show(interval.estimate)} ({show(interval.low)} to {show(interval.high)})"
 
 
+def if_telling(figure: Interval | None) -> Interval | None:
+    """Drops an absolute figure's interval if it is too wide to say anything."""
+    if figure and figure.low and figure.high and figure.high > _WIDEST_INTERVAL * figure.low:
+        return Interval(figure.estimate)
+    return figure
+
+
 def outcome_cells(outcome: Outcome) -> list[str]:
     """Gives a table row: the metric, the estimate with its interval, the limit and the verdict."""
     metric = outcome.metric
@@ -177,6 +185,16 @@ def outcome_cells(outcome: Outcome) -> list[str]:
         f"at {'least' if higher else 'most'} {limit}",
         outcome.verdict + ("" if outcome.gates else aside),
     ]
+
+
+def what_ran(run: Result) -> str | None:
+    """Gives a script's command and commit."""
+    if not (command := run.record.options.get("run")):
+        return None
+    if not (revision := run.record.revision):
+        return f"`{command}`"
+    state = "with" if revision.has_uncommitted_changes else "without"
+    return f"`{command}` at commit {revision.commit[:10]}, {state} uncommitted changes"
 
 
 def comparison_title(comparison: Comparison) -> str | None:

@@ -103,9 +103,9 @@ class Probe(Stored):
     peak_flops_per_second: float | None = None
     """The peak rate of matrix products in this precision, summed over the ranks."""
     observed: Observation | None = None
+    """What the probe of a script saw, beyond the figures of `steps`."""
     as_script: "Probe | None" = None
     """A runner's probe by the observer, which it takes if it is to be compared with a script."""
-    """What the probe of a script saw, beyond the figures of `steps`."""
     has_helpers: bool = False
     """Whether a script had work in the background, for which it may have to wait."""
 
@@ -117,6 +117,13 @@ class Origin(Stored):
     file: str
     given: dict[str, Any] = {}
     """The facts about the run that the user supplied."""
+
+
+class Revision(Stored):
+    """The state of the git checkout in which a script starts."""
+
+    commit: str
+    has_uncommitted_changes: bool
 
 
 class RunRecord(Stored):
@@ -167,6 +174,7 @@ class RunRecord(Stored):
     python: str | None = None
     versions: dict[str, str] = {}
     packages: dict[str, str] = {}
+    revision: Revision | None = None
     probes: list[Probe] = []
     notes: list[str] = []
     owner: Owner | None = None

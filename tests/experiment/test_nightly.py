@@ -107,7 +107,7 @@ def test_the_workflows_pass_actionlint():
         )
     workflows = sorted((ROOT / ".github/workflows").glob("*.yml"))
     done = subprocess.run([program, *workflows], cwd=ROOT, capture_output=True, text=True)
-    assert (len(workflows), done.returncode, done.stdout) == (2, 0, "")
+    assert (len(workflows), done.returncode, done.stdout) == (4, 0, "")
 
 
 def test_a_frozen_torch_build_brings_the_index_that_has_it(tmp_path):

@@ -39,6 +39,11 @@ def write_arms(results, speeds, **own):
             "Use new: it is 20% faster than old and does the same work.",
         ),
         ({"ratios": [0.95, 0.951, 0.949]}, "Keep old: new is 5.0% slower."),
+        ({"ratios": [0.1, 0.1001, 0.0999]}, "Keep old: new takes 10 times as long."),
+        (
+            {"ratios": [7.6, 7.61, 7.59]},
+            "Use new: it is 7.6 times as fast as old and does the same work.",
+        ),
         ({}, "Keep old: new ties with it."),
         (
             {"ratios": [0.9, 1, 1.1]},
@@ -52,8 +57,8 @@ def write_arms(results, speeds, **own):
             "Keep old: new did different work, so its speed does not count.",
         ),
         (
-            {"ratios": [2, 2.001, 1.999], "probes": []},
-            "Keep old for now: new is 100% faster, but may do different work.",
+            {"ratios": [3, 3.001, 2.999], "probes": []},
+            "Keep old for now: new is 3.0 times as fast, but may do different work.",
         ),
     ],
 )

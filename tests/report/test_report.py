@@ -1,22 +1,27 @@
 import csv
+import io
 import json
 import re
 import sys
 from xml.etree import ElementTree
 
+import pandas as pd
 import pytest
 
+import bench as api
+from bench import units
 from bench.analysis.explanation import Explanation, Factor
 from bench.analysis.groups import groups
 from bench.analysis.pick import pick
 from bench.cli.output import load
-from bench.report import exports, history, tables, wording
+from bench.report import exports, history, plain, tables, wording
 from bench.report.decision import decide
 from tests.commands import BENCH, bench, compare, invoke, show
 from tests.made_up import HOST, JOB, WOBBLE, probe, write_experiment, write_run
 
 MODEL = JOB.recipe.model
-CHARTS = ["headline", "speed-quality", "throughput", "loss", "memory", "eta", "wall-clock"]
+CHARTS = ["headline", "speed-quality", "slowdowns", "throughput", "loss", "memory", "eta"]
+CHARTS += ["wall-clock"]
 
 
 def report(results, *arguments):
@@ -44,6 +49,37 @@ def test_the_report_has_all_its_files_and_stands_alone(tmp_path):
     with (out / "summary.csv").open() as file:
         row = next(csv.DictReader(file))
     assert (row["label"], row["quality.f1"], row["peak_gpu_memory_bytes"]) == ("old", "80.0", "")
+
+
+def test_the_flat_tables_hold_each_run_against_the_baseline(tmp_path):
+    write_experiment(tmp_path, [1.2 * ratio for ratio in WOBBLE])
+    found = compare(tmp_path, "--baseline", "old")["new"]
+    expected = [found[key] for key in ("speed_ratio", "low", "high")]
+    columns = ["speed_ratio", "speed_ratio_low", "speed_ratio_high"]
+    written = pd.read_csv(io.StringIO(plain.summaries_csv(load([tmp_path]))))
+    for table in (api.load(tmp_path), written):
+        old, new = table.iloc[0], table.iloc[1]
+        assert list(new[columns]) == pytest.approx(expected) and old[columns].isna().all()
+        assert (new["baseline"], new["parity"]) == ("old", "identical")
+
+
+def test_an_interrupted_repeat_voids_the_gate_but_not_the_report(tmp_path):
+    write_experiment(tmp_path, [1.2 * ratio for ratio in WOBBLE])
+    write_run(tmp_path, "old", status="interrupted", repeat=7, arms=["old", "new"])
+    assert compare(tmp_path, "--baseline", "old")["new"]["verdict"] == "invalid"
+    text = (report(tmp_path) / "report.md").read_text()
+    assert text.startswith("# Use new") and "from 6 runs of each" in text
+    assert "Repeat 7 of e is unfinished, and is left out." in text
+
+
+def test_no_table_has_an_empty_row_or_column_or_a_wide_absolute_interval(tmp_path):
+    (group,) = groups(load([write_experiment(tmp_path, [0.9, 1.1], both={"f1": None})]))
+    arms = tables.arms(group, pick(group))
+    assert [row[1] for row in arms.rows if row[0] == "old"] == ["keep for now"]
+    assert [row[arms.header.index("Samples/s")] for row in arms.rows] == ["141", "141"]
+    for table in (arms, tables.efficiency(group), tables.runs(group.runs)):
+        lines = [*(row[1:] for row in table.rows), *zip(*table.rows, strict=True)]
+        assert {units.UNKNOWN} not in map(set, lines)
 
 
 @pytest.mark.parametrize(

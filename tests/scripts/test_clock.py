@@ -276,7 +276,7 @@ def test_without_a_sure_count_speed_is_by_the_step_and_the_batch_still_differs(t
     invoke("report", results, "--out", results.with_name("report"))
     for text in (printed, (results.with_name("report") / "index.html").read_text()):
         assert "compared by the time per step" in text
-        assert "Samples/s (95%" not in text
+        assert "Samples/s" not in text
 
 
 @pytest.mark.slow

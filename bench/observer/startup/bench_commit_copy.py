@@ -32,9 +32,12 @@ class _CommitCopy:
     def __init__(self, checkout: str, copy: str, tracked: list[str], changed: list[str]) -> None:
         self._checkout, self._copy = Path(checkout), Path(copy)
         self._tracked, self._changed = set(tracked), changed
+        self._is_working_tree = checkout == copy
 
     def counterpart(self, path: str) -> Path | None:
         """Returns the place in the copy of a file or folder that the checkout tracks."""
+        if self._is_working_tree:
+            return None
         real = os.path.realpath(path)
         if not f"{real}/".startswith(f"{self._checkout}/") or f"{real}/".startswith(f"{_BENCH}/"):
             return None
@@ -62,7 +65,8 @@ class _CommitCopy:
         is_package = installed.name == "__init__.py"
         ending = "/" + name.replace(".", "/") + ("" if is_package else ".py")
         matching = [each for each in self._changed if f"/{each}".endswith(ending)]
-        if not matching or self._copy in installed.parents:
+        is_in_environment = self._is_working_tree and "-packages/" in str(installed)
+        if not matching or (self._copy in installed.parents and not is_in_environment):
             return None
         if is_package:
             return self._source_of_package(installed.parent, matching)
