@@ -15,6 +15,7 @@ from bench.analysis.parity import own_faults, parity, parity_of_pairs
 from bench.analysis.summary import Result
 from bench.analysis.verdicts import MOST_REPEATS, Metric, Rules, Verdict
 from bench.errors import BenchError, suggest
+from bench.parity.findings import Parity
 
 _Read = Callable[[Result], float | None]
 _VERDICTS: dict[str, Verdict] = {"different": "invalid", "unknown": "inconclusive"}
@@ -85,6 +86,14 @@ def compare_probed(a: Result, b: Result) -> Comparison:
     comparison = conclude(labels, [first], [second], found, [], failures, Rules(), (a, b))
     verdict = "invalid" if failures else _VERDICTS.get(found.level, "pass")
     return replace(comparison, verdict=verdict, reasons=failures, cautions=([], []))
+
+
+def of_parity(labels: tuple[str, str], found: Parity, failure: str | None = None) -> Comparison:
+    """For a check that leaves no runs."""
+    faults = [Note.of("stored_text", text=failure)] if failure else []
+    comparison = conclude(labels, [], [], found, [], faults, Rules(), (None, None))
+    verdict = "invalid" if failure else _VERDICTS.get(found.level, "pass")
+    return replace(comparison, verdict=verdict, reasons=faults)
 
 
 def compare_unpaired(

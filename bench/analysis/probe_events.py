@@ -9,7 +9,7 @@ import numpy as np
 from pydantic import TypeAdapter
 
 from bench.analysis.steps import has_all_samples, join_ranks, replicas_agree
-from bench.parity import own_samples
+from bench.parity import own_samples, resuming
 from bench.parity.joining import join_observations, leaders
 from bench.parity.summing_up import sum_up
 from bench.store.events import Events, RankEvents
@@ -18,6 +18,7 @@ from bench.store.schema import Probe, ProbeStep
 from bench.wire.as_written import AsWritten, Draw, OwnBatch, Place, StepDetail
 from bench.wire.observed import LOSS_FACTORS, Observation, ObservedStep
 from bench.wire.rank_config import RankConfig
+from bench.wire.resuming import STEPS_FILE, TrainingState
 
 T = TypeVar("T")
 _PRECISIONS = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
@@ -101,6 +102,13 @@ def read_as_written(folder: Path, data_ranks: Sequence[int], first_script: Path)
     found.samples = {p: own for p in get_args(Place) if (own := own_samples.joined(batches, p))}
     found.stream_draws = (folder / "stream-draws").exists()
     return found
+
+
+def read_training(folder: Path, workers: int) -> list[resuming.Step]:
+    files = [folder / STEPS_FILE.format(rank=rank) for rank in range(workers)]
+    steps = zip(*(_lines(file, TrainingState) for file in files), strict=False)
+    losses = join_ranks(read_events(folder, workers).ranks).table["loss"].tolist()
+    return [resuming.Step(*each) for each in zip(steps, losses, strict=False)]
 
 
 def _lines(file: Path, kind: type[T]) -> list[T]:

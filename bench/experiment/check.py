@@ -42,7 +42,7 @@ def _check(request: Request) -> list[Comparison]:
     plan = replace(plan, reach=replace(reach, is_alone=len(plan.arms) == 1))
     for arm in (arm for arm in plan.arms if not arm.is_paced):
         raise BenchError(f"bench cannot see inside a {arm.noun}. Give {arm.label} with --script.")
-    scratch = ScratchFolder("bench-check-", _room_for_weights())
+    scratch = ScratchFolder("bench-check-", room_for_weights())
     with scratch as folder, Display() as display:
         for line in plan.notes:
             display.say(line)
@@ -52,7 +52,7 @@ def _check(request: Request) -> list[Comparison]:
     return found
 
 
-def _room_for_weights() -> Path | None:
+def room_for_weights() -> Path | None:
     """A check has no results to put them beside, and /tmp is often small or in memory."""
     folder = cache_dir() / "checks"
     with suppress(OSError):

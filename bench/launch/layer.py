@@ -44,11 +44,20 @@ class Layer:
             list(map(str, used)),
         )
 
-    def start_from(self, other: "Layer") -> None:
-        """Takes over what another layer holds. Its files are linked, since they may be huge."""
+    def copy(self) -> "Layer":
+        """Returns a layer that later writes to this one do not reach."""
+        (copy := Layer(self.path.parent)).start_from(self, is_in_use=True)
+        return copy
+
+    def start_from(self, other: "Layer", is_in_use: bool = False) -> None:
+        """Takes over what another layer holds. Files are linked, since they may be huge, unless
+        that layer `is_in_use`."""
 
         def link(source: str, target: str) -> None:
-            if not os.path.lexists(target):
+            if is_in_use and Path(source).is_file():
+                with contextlib.suppress(FileNotFoundError):  # a helper has just removed it
+                    shutil.copy2(source, target)
+            elif not os.path.lexists(target):
                 os.link(source, target)
 
         if (upper := other.path / "upper").exists():

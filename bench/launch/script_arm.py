@@ -148,7 +148,7 @@ class ScriptArm(PlannedArm):
         if cap and deadline:  # a budget may give later repeats more steps than the first
             cap = max(cap, _FEWEST_STEPS_FOR_WAITS)
         steps, untimed = self._lengths(experiment, cap)
-        launch = self._launch(experiment, "looking for waits", config, {}, steps, untimed)
+        launch = self.launch(experiment, "looking for waits", config, {}, steps, untimed)
         # With a deadline, the launch gets ten chances to stop.
         run = _run_alone(experiment, launch, max(1, steps // 10) if deadline else steps, deadline)
         if run.is_cut_short and run.steps_done < _FEWEST_STEPS_FOR_WAITS:
@@ -162,7 +162,7 @@ class ScriptArm(PlannedArm):
         )
         config = ObserverConfig(str(folder), profile=asdict(plan))
         variables = Controls.for_scripts(is_lockstep).variables
-        launch = self._launch(experiment, "profile", config, variables, plan.last_step, 0)
+        launch = self.launch(experiment, "profile", config, variables, plan.last_step, 0)
         return ScriptRun(launch, folder, experiment.nvml, is_lockstep)
 
     def open_run(self, experiment: ExperimentState, repeat: int) -> ScriptRun:
@@ -200,7 +200,7 @@ class ScriptArm(PlannedArm):
             earlier_launches=earlier,
         )
         role = f"repeat {repeat}"
-        launch = self._launch(experiment, role, config, controls.variables, steps, untimed)
+        launch = self.launch(experiment, role, config, controls.variables, steps, untimed)
         run = ScriptRun(launch, folder, experiment.nvml, lockstep)
         run.on_end.enter_context(owner.hold(folder))
         return run
@@ -213,7 +213,7 @@ class ScriptArm(PlannedArm):
         steps = min(filter(None, lengths), default=1)
         return steps, min(self.limits.get("untimed_steps", UNTIMED_STEPS), most_untimed(steps))
 
-    def _launch(
+    def launch(
         self,
         experiment: ExperimentState,
         role: str,
@@ -232,7 +232,7 @@ class ScriptArm(PlannedArm):
 
     def _run_aligned(self, experiment: ExperimentState, config: ObserverConfig) -> AlignedRun:
         experiment.before_launch()
-        launch = self._launch(experiment, "probe", config, _PROBE_VARIABLES, ALIGNED_STEPS, 1)
+        launch = self.launch(experiment, "probe", config, _PROBE_VARIABLES, ALIGNED_STEPS, 1)
         run = AlignedRun(launch, Path(config.folder), experiment.nvml, lockstep=False)
         drive([run], launch.last_step, experiment.display)
         return run
@@ -241,7 +241,7 @@ class ScriptArm(PlannedArm):
         experiment.before_launch()
         config, reach = ObserverConfig(str(folder), as_written=True), experiment.plan.reach
         steps = max(ALIGNED_STEPS, min(reach.steps, self.limits.get("max_steps", reach.steps)))
-        launch = self._launch(experiment, "as written", config, _SEEDED, steps, 1)
+        launch = self.launch(experiment, "as written", config, _SEEDED, steps, 1)
         run = AsWrittenRun(launch, experiment.nvml, reach.seconds)
         drive([run], 1, experiment.display)
         return run

@@ -201,6 +201,11 @@ class ScriptRanks(LocalRanks):
             self._layer = None
             self.changed_places = self._protection.lift(layer, self._program.folder)
 
+    def copy_of_files(self) -> Layer:
+        """Returns all that the script has changed so far. The caller discards it."""
+        assert self._layer
+        return self._layer.copy()
+
     def tracing_seconds(self) -> float:
         return self._layer.tracing_seconds() if self._layer else 0.0
 

@@ -145,7 +145,7 @@ class Recorder(Instrument):
                 self._changed_buffers[name] = first
         dynamo = sys.modules.get("torch._dynamo.utils")
         step.compiled = bool(dynamo and dynamo.counters["stats"]["unique_graphs"])
-        append_line(self._folder / f"steps-{rank_and_workers()[0]}.jsonl", step)
+        self._write_step(step)
         self._step, self._number = StepDetail(), self._number + 1
         self._states, self._draws_of_passes = draws.states(), 0
 
@@ -178,6 +178,9 @@ class Recorder(Instrument):
         if self._callers and self._model and self._model.names.get(module) == self._callers[-1]:
             result = next((tensor for _, tensor in tensors_in(output)), None)
             self._note_activation(self._callers.pop(), result)
+
+    def _write_step(self, step: StepDetail) -> None:
+        append_line(self._folder / f"steps-{rank_and_workers()[0]}.jsonl", step)
 
     def _write_batch(self, batch: OwnBatch) -> None:
         append_line(self._folder / f"batches-{rank_and_workers()[0]}.jsonl", batch)

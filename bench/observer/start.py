@@ -19,6 +19,7 @@ from bench.observer.as_written import Recorder
 from bench.observer.instrument import Instrument
 from bench.observer.loop import Loop
 from bench.observer.patching import AfterImport, around
+from bench.observer.resuming import StateRecorder
 from bench.observer.timer import Timer
 from bench.wire.observed import ObserverConfig, Override
 
@@ -35,6 +36,8 @@ def start(scratch: Path, after_import: AfterImport) -> None:
     instrument = Instrument()
     if config.baseline:
         instrument = Aligned(config, scratch, after_import)
+    elif config.checks_resuming:
+        instrument = StateRecorder(Path(config.folder), after_import)
     elif config.as_written:
         instrument = Recorder(Path(config.folder), after_import)
     Loop(Timer(config, scratch, after_import), instrument, after_import)

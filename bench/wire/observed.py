@@ -60,6 +60,8 @@ class ObserverConfig:
     compares_layers: bool = True
     as_written: bool = False
     """Whether to record each step's work, and override nothing."""
+    checks_resuming: bool = False
+    """Whether to record, in place of that, what a checkpoint must hold."""
     measures_waits: bool = False
     profile: dict[str, Any] | None = None
     """The fields of a ProfilePlan, if each rank is to save its ledger and traces in `folder`."""
