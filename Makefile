@@ -50,6 +50,7 @@ quick: .venv/installed lint
 thorough: setup $(TRITON)/installed $(OLDEST_TORCH)/installed $(TRACKERS)/installed
 	BENCH_TEST_THOROUGH=1 $(BIN)/pytest tests/scripts/test_causes.py tests/sandbox/test_workflows.py \
 		tests/scripts/test_environments.py \
+		tests/experiment/test_nightly.py::test_of_five_changed_packages_the_one_that_slowed_a_script_is_named \
 		tests/cluster/test_hosts.py::test_lightning_starts_its_own_ranks_in_a_batch_job
 	$(TRACKERS)/bin/python -m pytest tests/publishing
 

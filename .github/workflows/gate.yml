@@ -25,19 +25,23 @@ on:
         type: string
         default: bench
       stack:
-        description: The arm to run in both environments
+        description: The arm to run in both environments, if there is no script
         type: string
         default: ddp
-      run-args:
-        description: More arguments for bench run
+      script:
+        description: The command of your own script
         type: string
-        default: --job smoke
+        default: ""
+      run-args:
+        description: More arguments for bench run. For a stack the default is --job smoke
+        type: string
+        default: ""
       compare-args:
         description: More arguments for bench compare
         type: string
         default: ""
       extra:
-        description: The time that an inconclusive verdict may spend on more repeats
+        description: The time that an inconclusive verdict may spend on more repeats, and a failure on finding its package
         type: string
         default: 30m
       runs-on:
@@ -95,6 +99,7 @@ jobs:
           LOCK: ${{ inputs.lock }}
           CANDIDATE: ${{ inputs.candidate }}
           STACK: ${{ inputs.stack }}
+          SCRIPT: ${{ inputs.script }}
           EXTRA: ${{ inputs.extra }}
           RUN_ARGS: ${{ inputs.run-args }}
           COMPARE_ARGS: ${{ inputs.compare-args }}
@@ -103,8 +108,9 @@ jobs:
           # Outside the workspace, which the checkout cleans.
           ENVS: ${{ runner.tool_cache }}/bench-gate/${{ github.repository }}/${{ inputs.name }}
         run: |
+          if [ -n "$SCRIPT" ]; then arm="--script=$SCRIPT"; else arm="--stack=$STACK"; fi
           .bench/.venv/bin/bench nightly --lock "$LOCK" --candidate "$CANDIDATE" \
-            --envs "$ENVS" --stack "$STACK" --extra "$EXTRA" --run-args "$RUN_ARGS" \
+            --envs "$ENVS" "$arm" --extra "$EXTRA" ${RUN_ARGS:+"--run-args=$RUN_ARGS"} \
             --compare-args "$COMPARE_ARGS"
       - name: Keep tonight for later nights
         if: ${{ !cancelled() }}

@@ -9,6 +9,7 @@ from bench.analysis.summary import Result, work
 from bench.parity.evidence import Evidence
 from bench.parity.findings import Parity, doubt, worst_of
 from bench.parity.judge import judge, judge_alone
+from bench.wire.observed import COMMIT_COPY_VARIABLE
 
 
 def parity_of_pairs(pairs: Iterable[tuple[Result, Result]]) -> Parity:
@@ -104,4 +105,5 @@ def _arguments(run: Result) -> list[str]:
         if options and options[-1].startswith("-") and not word.startswith("--"):
             word = f"{options.pop()} {word}"
         options.append(word)
-    return [*options, *(f"{name}={value}" for name, value in run.record.env.items())]
+    variables = {k: v for k, v in run.record.env.items() if k != COMMIT_COPY_VARIABLE}
+    return [*options, *(f"{name}={value}" for name, value in variables.items())]

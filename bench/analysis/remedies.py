@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from bench.analysis.costs import ArmCosts, Item
+from bench.analysis.costs import ArmCosts, Item, Topic
 from bench.errors import BenchError
 from bench.store.tuning import REMEDY_OFF, REMEDY_PREFIX, Suggestion
 from bench.wire.observed import Override
@@ -99,8 +99,8 @@ def _communication(arm: ArmCosts) -> float:
     return arm.mean.of_kind("communication") - _early_reductions(arm)
 
 
-def _garbage(arm: ArmCosts) -> float:
-    return arm.mean.seconds.get(Item("host", "garbage"), 0.0)
+def _topic(arm: ArmCosts, topic: Topic) -> float:
+    return arm.mean.seconds.get(Item("host", topic), 0.0)
 
 
 def _on_the_line_of(call: str) -> Callable[[ArmCosts], float]:
@@ -113,7 +113,7 @@ def _on_the_line_of(call: str) -> Callable[[ArmCosts], float]:
 
 
 def _model(arm: ArmCosts) -> float:
-    return arm.mean.of_kind("operator") + arm.mean.seconds.get(Item("host", "launching"), 0.0)
+    return arm.mean.of_kind("operator") + _topic(arm, "launching")
 
 
 def _threads(arm: ArmCosts) -> list[int]:
@@ -218,14 +218,14 @@ REMEDIES = [
     ),
     Remedy(
         "no_collect",
-        lambda arm: _if("collect" in arm.setup.calls, _garbage(arm)),
+        lambda arm: _if("collect" in arm.setup.calls, _topic(arm, "garbage")),
         lambda _: Override("collect", skips=True),
         "delete the call of gc.collect()",
         call="collect",
     ),
     Remedy(
         "freeze_garbage",
-        lambda arm: _if("collect" not in arm.setup.calls, _garbage(arm)),
+        lambda arm: _if("collect" not in arm.setup.calls, _topic(arm, "garbage")),
         lambda _: Override("freeze_garbage"),
         "call gc.freeze() once, before the loop that has this line",
     ),
@@ -238,7 +238,7 @@ REMEDIES = [
     ),
     Remedy(
         "no_anomaly_detection",
-        lambda arm: _if(_given(arm, "anomaly").get("mode"), arm.mean.of_kind("host")),
+        lambda arm: _if(_given(arm, "anomaly").get("mode"), _topic(arm, "stacks")),
         lambda _: Override("anomaly", {"mode": False}),
         "switch anomaly detection off",
         call="anomaly",
@@ -247,7 +247,7 @@ REMEDIES = [
         "threads",
         lambda arm: _if(_threads(arm), _model(arm)),
         lambda count: Override("set_threads", {"count": count}),
-        "call torch.set_num_threads({value}) before training, in place of any other count",
+        "call torch.set_num_threads({value}) before the loop, in place of any other count",
         call="threads",
         values=_threads,
         is_a_guess=True,
@@ -292,10 +292,15 @@ def suggestions(arm: ArmCosts, allowed: Collection[str] = ()) -> list[Suggestion
     }
     left, found = sum(arm.mean.seconds.values()), []
     for key in sorted(gains, key=lambda key: (BY_KEY[key].is_a_guess, -gains[key])):
-        if gains[key] >= _LEAST_GAIN * left:
+        if is_worth_it(gains[key], left, arm):
             found.append(_suggestion(key, arm, gains[key]))
             left -= 0 if BY_KEY[key].is_a_guess else gains[key]
     return found
+
+
+def is_worth_it(seconds: float, left: float, arm: ArmCosts) -> bool:
+    """`left` is what the larger gains would leave of a step, at least the model's own time."""
+    return seconds > _LEAST_GAIN * max(left, _model(arm), 0.0)
 
 
 def _suggestion(key: str, arm: ArmCosts, most_seconds: float) -> Suggestion:

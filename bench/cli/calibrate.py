@@ -12,7 +12,7 @@ from bench.cli import options, output
 
 @click.command()
 @options.job
-@click.option("--stack", metavar="ARM", default="ddp", show_default=True, help="The arm to test.")
+@options.one_arm
 @options.workers
 @click.option(
     "--repeat", type=click.IntRange(2), default=6, show_default=True, help="Launches per arm."

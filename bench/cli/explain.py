@@ -54,6 +54,8 @@ def explain(steps: int | None, dry_run: bool, as_json: bool, **given: Any) -> No
         return _explain_settings(RunOptions(**given), steps or _RUNNER_STEPS, dry_run, as_json)
     if dry_run:
         raise BenchError("--dry-run lists the changes between two stacks. Drop it for a script.")
+    if steps and any(each.startswith("max_steps=") for each in given["overrides"]):
+        raise BenchError("--steps and --set max_steps say the same. Give one of them.")
     given["overrides"] += (f"max_steps={steps}",) if steps else ()
     _explain_scripts(RunOptions(**given), as_json)
 

@@ -6,6 +6,8 @@ from typing import Any
 
 import click
 
+from bench.cli import options
+
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _FOLDER = click.Path(file_okay=False, path_type=Path, resolve_path=True)
 
@@ -13,12 +15,17 @@ _FOLDER = click.Path(file_okay=False, path_type=Path, resolve_path=True)
 @click.command()
 @click.option("--lock", type=_FILE, required=True, help="The baseline's exact versions.")
 @click.option("--candidate", type=_FILE, required=True, help="Requirements, at their newest.")
-@click.option("--stack", default="ddp", show_default=True, help="The arm to run in both.")
+@options.one_arm
 @click.option(
     "--repeat", type=click.IntRange(1), default=6, show_default=True, help="The fewest repeats."
 )
-@click.option("--extra", default="30m", show_default=True, help="The time for added repeats.")
-@click.option("--run-args", default="--job smoke", show_default=True, help="For `bench run`.")
+@click.option(
+    "--extra",
+    default="30m",
+    show_default=True,
+    help="The time for added repeats, and to find the package.",
+)
+@click.option("--run-args", help="For `bench run`.  [default: --job smoke, or none for a script]")
 @click.option("--compare-args", default="", help="For `bench compare`.")
 @click.option("--state", type=_FOLDER, default="nightly/state", help="Kept from night to night.")
 @click.option("--envs", type=_FOLDER, default="nightly/envs", help="For the two environments.")

@@ -44,7 +44,8 @@ def arms(command: Any) -> Any:
         multiple=True,
         expose_value=False,
         help="The command that launches your own PyTorch script, once per arm. It is short for "
-        "--stack 'script:run=\"COMMAND\"', which also takes label, cwd and env.NAME.",
+        "--stack 'script:run=\"COMMAND\"', which also takes label, cwd, python, env.NAME "
+        "and remedy.NAME.",
     )
     stack = click.option(
         "--stack",
@@ -55,6 +56,24 @@ def arms(command: Any) -> Any:
         "runner's options, or any job key.",
     )
     return script(stack(command))
+
+
+def one_arm(command: Callable[..., None]) -> Callable[..., None]:
+    """Adds --stack and --script, and passes either on as `stack`."""
+
+    @functools.wraps(command)
+    def with_arm(stack: str | None, script: str | None, **given: Any) -> None:
+        from bench.jobs.arms import script_arm
+
+        if stack is not None and script is not None:
+            raise BenchError("Give either --stack or --script.")
+        command(stack=(stack or "ddp") if script is None else script_arm(script), **given)
+
+    script = click.option(
+        "--script", metavar="COMMAND", help="Your own script, in place of --stack."
+    )
+    stack = click.option("--stack", metavar="ARM", help="The arm to run.  [default: ddp]")
+    return stack(script(with_arm))
 
 
 def writable(command: Callable[..., None]) -> Callable[..., None]:

@@ -30,7 +30,8 @@ from bench.cli import options, output
     "allowed",
     metavar="WHAT",
     multiple=True,
-    help="Also try other `precision` or gradient `compression`, or accept `unknown` parity.",
+    help="Also try other `precision` or gradient `compression`, accept `unknown` parity, or let "
+    "a script's `writes` through.",
 )
 @options.writable
 @options.workers
@@ -47,7 +48,7 @@ def tune(
     as_json: bool,
     **given: Any,
 ) -> None:
-    """Find each stack's fastest settings that do the same work, and measure them afresh.
+    """Make a script or a stack faster without changing its work, and measure that afresh.
 
     \b
     bench tune --job my-job.toml --stack ddp --stack horovod --budget 10m

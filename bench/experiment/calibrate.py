@@ -25,9 +25,10 @@ class Calibration:
 
 
 def calibrate(options: RunOptions, delay: float, rules: Rules) -> Calibration:
-    request = options.request(max_eval_examples=0)
-    (arm,) = request.arms
-    if not (kind := kind_of(arm.stack)).trains_the_job:
+    (arm,) = options.request().arms
+    kind = kind_of(arm.stack)
+    request = options.request(**{"max_eval_examples": 0} if kind.trains_the_job else {})
+    if not kind.is_paced:
         fix = "Run it as two arms with `bench run`."
         raise BenchError(f"bench cannot slow a {kind.noun} down. {fix}")
     arms = [

@@ -12,18 +12,34 @@ import re
 import shlex
 import subprocess
 import sys
+import tempfile
+import time
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from bench import handover, units
+from bench.analysis.results import load_results
 from bench.checksums import file_sha256
-from bench.errors import BenchError
-from bench.jobs.arms import parse_arm, resupply_name
+from bench.errors import BenchError, suggest
+from bench.experiment import narrowing
+from bench.jobs.arms import Arm, parse_arm, resupply_name, script_arm
+from bench.launch.kinds import kind_of
+from bench.launch.scratch import ScratchFolder
+from bench.plugins import references
 from bench.redaction import hide
+from bench.report.plain import markdown
+from bench.store.read import read_record
+from bench.store.schema import EXPERIMENT_FILE, ExperimentRecord
 from bench.textfile import read_text
 
 BENCH = [sys.executable, "-P", "-m", "bench"]
 INCONCLUSIVE_NIGHTS = 3
+_ERROR_LINES = 12
+_LAUNCHERS = ("python", "torchrun", "accelerate", "deepspeed", "horovodrun")
+_INDEX_OPTION = r"(?m)^(?:-[if]|--(?:extra-)?index-url|--find-links|--no-index|--pre)\b.*"
 
 
 class Broken(Exception):
@@ -51,10 +67,24 @@ def call(command: list[Any], accept: tuple[int, ...] = (0,), capture: bool = Fal
     if words[: len(BENCH)] == BENCH:
         shown, variables = handover.split(words[len(BENCH) - 1 :])
         words, env = [*BENCH[:-1], *shown], env | variables
-    done = subprocess.run(words, env=env, text=True, stdout=subprocess.PIPE if capture else None)
-    if done.returncode not in accept:
-        raise Broken(f"`{shlex.join(words[:5])} ...` exited with {done.returncode}")
-    return done.stdout
+    last_lines: deque[str] = deque(maxlen=_ERROR_LINES)
+    with tempfile.TemporaryFile("w+") as printed:
+        streams: Any = {"stdout": printed if capture else None, "stderr": subprocess.PIPE}
+        with subprocess.Popen(words, env=env, text=True, errors="replace", **streams) as child:
+            for line in child.stderr or ():
+                print(line, end="", file=sys.stderr)
+                last_lines.append(line.strip())
+        if child.returncode not in accept:
+            starts = [n for n, line in enumerate(last_lines) if line.lower().startswith("error")]
+            error = " ".join([*last_lines][starts[0] if starts else -3 :])
+            raise Broken(f"`{_step_name(command)}` exited with {child.returncode}. {error}")
+        printed.seek(0)
+        return printed.read()
+
+
+def _step_name(command: list[Any]) -> str:
+    """Gives the module and its command, as in `pip install`."""
+    return " ".join(map(str, command[command.index("-m") + 1 :][:2]))
 
 
 def indexes_for(requirements: Path) -> list[str]:
@@ -74,9 +104,123 @@ def build(folder: Path, requirements: Path, stack: str, locked: bool) -> Path:
         options = ["--quiet", "--requirement", requirements, *indexes_for(requirements)]
         call([python, "-m", "pip", "install", *options])
         stamp.write_text(digest)
+    _build_horovod(python, stack)
+    return python
+
+
+def _build_horovod(python: Path, stack: str) -> None:
     if stack.partition(":")[0] == "horovod":
         call([*BENCH, "setup", "horovod", "--python", python])
-    return python
+
+
+@dataclass(frozen=True)
+class Gate:
+    """How the two environments are compared."""
+
+    stack: str
+    envs: Path
+    repeat: int
+    running: list[str]
+    judging: list[str]
+    """The user's arguments for `bench run` and for `bench compare`."""
+
+    def python(self, label: str) -> Path:
+        return self.envs / label / "bin/python"
+
+    def refuse_if_wrong(self) -> None:
+        """Tries the request out on a stand-in, since building the environments takes minutes."""
+        arm = parse_arm(self.stack)
+        if arm.python or not (kind := kind_of(arm.stack)).is_paced:
+            raise BenchError(
+                "The gate chooses the Python. Give a stack or --script, with no python="
+            )
+        stand_in = "ddp" if kind.trains_the_job else script_arm(sys.executable)
+        if kind.trains_the_job and arm.stack not in (known := references("stack")):
+            raise BenchError(f"There is no stack {arm.stack!r}. {suggest(arm.stack, known)}")
+        if not kind.trains_the_job:
+            _refuse_a_wrong_script(arm)
+        words = ["--stack", stand_in, "--repeat=auto", *rules_among(self.judging), *self.running]
+        call([*BENCH, "run", *words, "--dry-run"], capture=True)
+
+    def run(self, results: Path, extra_seconds: float) -> Path:
+        """Returns the experiment's folder."""
+        separator, arms = "," if ":" in self.stack else ":", []
+        for label in ("baseline", "candidate"):
+            arms += [
+                "--stack",
+                f'{self.stack}{separator}python="{self.python(label)}",label={label}',
+            ]
+        earlier = set(results.iterdir())
+        options = [
+            "--repeat=auto",
+            f"--least-repeats={self.repeat}",
+            f"--extra={extra_seconds:.0f}s",
+        ]
+        options += [f"--out={results}", *rules_among(self.judging), *self.running]
+        call([*BENCH, "run", *arms, *options], accept=(0, 1))
+        if len(made := set(results.iterdir()) - earlier) != 1:
+            raise Broken(f"`bench run` did not add one experiment to {results}")
+        return made.pop()
+
+
+def _refuse_a_wrong_script(arm: Arm) -> None:
+    program, *words = shlex.split(str(arm.settings.get("run", ""))) or [""]
+    if not program or (os.sep in program and Path(program).name.startswith(_LAUNCHERS)):
+        raise BenchError(
+            "Begin --script with a plain `python` or launcher, so each environment uses its own"
+        )
+    folder = Path(str(arm.settings.get("cwd", ".")))
+    script = next((word for word in words if word.endswith(".py") and "=" not in word), None)
+    if script and Path(program).name.startswith(_LAUNCHERS) and not (folder / script).exists():
+        raise BenchError(f"There is no {script} in {folder.absolute()}. Check the path")
+
+
+def blame(gate: Gate, files: Sequence[Path], out: Path, seconds: float) -> str:
+    """Puts packages of the candidate's environment back, until the failure follows one of them."""
+    old, new = (narrowing.installed(gate.python(label)) for label in ("baseline", "candidate"))
+    if not (changed := sorted(name for name in old.keys() & new if old[name] != new[name])):
+        return "No package has another version in the candidate's environment."
+    failure, deadline, longest = _symptom(out), time.monotonic() + seconds, 0.0
+    indexes = [line for file in files for line in re.findall(_INDEX_OPTION, read_text(file, 1))]
+    indexes += [option for file in files for option in indexes_for(file)]
+    brief = replace(gate, repeat=1, running=[*gate.running, "--no-profile"])
+    present = dict(new)
+
+    def trial(upgraded: Sequence[str]) -> narrowing.Outcome:
+        nonlocal longest
+        if (left := deadline - (began := time.monotonic())) <= longest:
+            return "out_of_time"
+        print(f"Trying the upgrade of only {', '.join(upgraded)}.", file=sys.stderr)
+        wanted = old | {name: new[name] for name in upgraded}
+        lines = [line for name, line in wanted.items() if present.get(name) != line]
+        with ScratchFolder() as folder:
+            (file := folder / "requirements.txt").write_text("\n".join([*indexes, *lines]))
+            (results := folder / "results").mkdir()
+            try:
+                python = gate.python("candidate")
+                call([python, "-m", "pip", "install", "--quiet", "--no-deps", "-r", file])
+                present.update(wanted)
+                _build_horovod(python, gate.stack)
+                verdict = verdict_on(brief.run(results, max(1, left / 2)), folder, gate.judging)
+                is_the_same = _symptom(folder) == failure
+            except Broken:
+                verdict, is_the_same = "invalid", False
+        longest = max(longest, time.monotonic() - began)
+        return "fails" if is_the_same else "passes" if verdict == "pass" else "unclear"
+
+    return narrowing.finding(narrowing.narrow(changed, trial), old, new)
+
+
+def _has_a_sound_baseline(experiment: Path) -> bool:
+    return any(
+        run.completed and run.record.label == "baseline" for run in load_results([experiment])
+    )
+
+
+def _symptom(out: Path) -> tuple[str, bool]:
+    """Tells other work from a crash, which packages that do not fit together may also cause."""
+    (found,) = json.loads((out / "verdict.json").read_text())["comparisons"]
+    return found["verdict"], found["parity"] == "different"
 
 
 def inconclusive_nights(file: Path, verdict: str, today: str) -> int:
@@ -114,43 +258,40 @@ def run_night(
     stack: str,
     repeat: int,
     extra: str,
-    run_args: str,
+    run_args: str | None,
     compare_args: str,
     state: Path,
     envs: Path,
     out: Path,
 ) -> tuple[str, int]:
     """Returns the text for the CI log, and the exit code."""
-    results, details = state / "results", ""
+    results, details, cause = state / "results", "", ""
     for folder in (results, out):
         folder.mkdir(parents=True, exist_ok=True)
     try:
-        units.parse_duration(extra)  # a mistake is refused before the environments are built
-        for name, value in parse_arm(stack).env.items():  # for `bench resume`
+        extra_seconds, arm = units.parse_duration(extra), parse_arm(stack)
+        if run_args is None:
+            run_args = "--job smoke" if kind_of(arm.stack).trains_the_job else ""
+        gate = Gate(stack, envs, repeat, shlex.split(run_args), shlex.split(compare_args))
+        gate.refuse_if_wrong()
+        for name, value in arm.env.items():  # for `bench resume`
             os.environ.update({resupply_name(number, name): value for number in (1, 2)})
-        arms = []
         for label, file in (("baseline", lock), ("candidate", candidate)):
-            python = build(envs / label, file, stack, locked=label == "baseline")
-            arms += [
-                "--stack",
-                f'{stack}{"," if ":" in stack else ":"}python="{python}",label={label}',
-            ]
-        earlier, judging = set(results.iterdir()), shlex.split(compare_args)
-        options = ["--repeat=auto", f"--least-repeats={repeat}", f"--extra={extra}"]
-        options += [f"--out={results}", *rules_among(judging), *shlex.split(run_args)]
-        call([*BENCH, "run", *arms, *options], accept=(0, 1))
-        if len(made := set(results.iterdir()) - earlier) != 1:
-            raise Broken(f"`bench run` did not add one experiment to {results}")
-        verdict = verdict_on(experiment := made.pop(), out, judging)
+            build(envs / label, file, stack, locked=label == "baseline")
+        verdict = verdict_on(experiment := gate.run(results, extra_seconds), out, gate.judging)
         details = (out / "verdict.md").read_text()
         publish(results, experiment, out)
-    except (Broken, BenchError) as error:
+        if verdict in ("regression", "invalid") and _has_a_sound_baseline(experiment):
+            left = read_record(experiment / EXPERIMENT_FILE, ExperimentRecord).seconds_left
+            cause = blame(gate, (lock, candidate), out, extra_seconds if left is None else left)
+    except (Broken, BenchError, ValueError) as error:  # shlex raises the last
         verdict = f"invalid: {units.printable(hide(str(error))).rstrip('.')}"
 
     today = datetime.datetime.now(datetime.timezone.utc).date().isoformat()
     nights = inconclusive_nights(state / "inconclusive-nights.json", verdict, today)
     code, level, message = outcome(verdict, nights)
-    summary = f"**{message}**\n\n{details}"
+    message = f"{message} {cause}".strip()
+    summary = f"**{markdown(message)}**\n\n{details}"
     (out / "summary.md").write_text(summary)
     if path := os.environ.get("GITHUB_STEP_SUMMARY"):
         with Path(path).open("a") as file_:

@@ -22,7 +22,7 @@ from bench.planning.candidates import Candidates
 from bench.planning.moves import Move, changes_the_loader, next_heat
 from bench.report import tuning as words
 from bench.store.schema import Probe
-from bench.store.tuning import Changes, StackSearch, Trial, TrialOutcome
+from bench.store.tuning import Changes, StackSearch, Trial, TrialOutcome, is_leaving_out
 
 _LARGEST_HEAT = 4
 _TURN_SECONDS = 0.5
@@ -126,7 +126,9 @@ class Search:
             outcome, detail = _outcome(finish)
             ratio = finish.ratio and finish.ratio.estimate
             end(label, outcome, detail=detail, speed_ratio=ratio, steps=finish.steps)
+        # Leaving a remedy out only measures it. `StackSearch.winner` then decides whether it stays.
         gainers = [arm for arm in arms if finishes[arm.label].gains]
+        gainers = [arm for arm in gainers if not is_leaving_out(trials[arm.label].move)]
         for arm in sorted(gainers, key=lambda arm: -(trials[arm.label].speed_ratio or 0)):
             if checks_first or not (obstacle := self._obstacle(*self._checked([arm]))):
                 end(arm.label, "adopted")

@@ -1,5 +1,6 @@
 """The script arm: a user's own training script, unedited, which bench watches from inside."""
 
+import os
 import re
 import shutil
 import time
@@ -23,6 +24,7 @@ from bench.launch.turns import drive
 from bench.parity.evidence import BLIND_SPOTS
 from bench.store import owner, write
 from bench.store.schema import Probe, StoredCommand
+from bench.textfile import expanded
 from bench.wire.ledger import ProfilePlan
 from bench.wire.observed import ALIGNED_STEPS, ObserverConfig
 
@@ -43,7 +45,7 @@ class ScriptArm(PlannedArm):
     trains_the_job, is_paced = False, True
     description = "Your own PyTorch script, unedited and watched from inside; see --script"
     shared_keys = ("max_steps", "untimed_steps", "hang_seconds")
-    keys = ("run", "cwd", *shared_keys)
+    keys = ("run", "cwd", "added_delay", *shared_keys)
 
     label: str
     program: Program
@@ -51,10 +53,15 @@ class ScriptArm(PlannedArm):
     """The values of those `shared_keys` that were given."""
     remedies: dict[str, str] = field(default_factory=dict)
     """Each `remedy.NAME` with its value."""
+    python: Path | None = None
+    """The interpreter of the environment that is activated for it."""
+    added_delay: float = 0.0
 
     @classmethod
     def from_typed(cls, arm: Arm) -> "ScriptArm":
-        program, limits = Program.of(arm, [*cls.keys, *BY_KEY]), {}
+        python = _interpreter(arm) if arm.python else None
+        activated = replace(arm, python=None, env={**arm.env, **_activation(python)})
+        program, limits = Program.of(activated, [*cls.keys, "python", *BY_KEY]), {}
         if _SEVERAL_HOSTS.search(" ".join(program.words)):
             raise BenchError(
                 f"{arm.label}: bench cannot yet watch a script on several hosts. Start bench on "
@@ -68,13 +75,25 @@ class ScriptArm(PlannedArm):
                 )
             limits[key] = int(text)
         remedies = {key: str(value) for key, value in arm.settings.items() if key in BY_KEY}
-        return cls(
-            arm.label, program, limits, {k: v for k, v in remedies.items() if override_of(k, v)}
-        )
+        remedies = {key: value for key, value in remedies.items() if override_of(key, value)}
+        delay = str(arm.settings.get("added_delay", 0))
+        if not re.fullmatch(r"(\d|10)(\.\d*)?(e-\d+)?", delay):
+            raise BenchError(f"added_delay cannot be {delay!r}. Give a number from 0 to 10.")
+        return cls(arm.label, program, limits, remedies, python, float(delay))
+
+    @classmethod
+    def as_typed(cls, stored: StoredCommand, env: Mapping[str, str], keep_seed: bool) -> Arm:
+        settings = dict(stored.settings)
+        return Arm(stored.label, stored.stack, settings.pop("python", None), env, settings)
 
     @property
     def variables(self) -> Mapping[str, str]:
-        return self.program.env
+        return {k: v for k, v in self.program.env.items() if k not in _activation(self.python)}
+
+    @property
+    def _options(self) -> dict[str, object]:
+        own = {"python": self.python and str(self.python), "added_delay": self.added_delay}
+        return self.program.settings | self.remedies | {k: v for k, v in own.items() if v}
 
     @property
     def is_open_ended(self) -> bool:
@@ -89,7 +108,7 @@ class ScriptArm(PlannedArm):
             stack=self.noun,
             label=self.label,
             position=plan.arms.index(self),
-            settings=self.program.settings | self.limits | self.remedies,
+            settings=self._options | self.limits,
             env=plan.stored_env(self),
         )
 
@@ -105,6 +124,12 @@ class ScriptArm(PlannedArm):
         run, probe = self.watch(experiment)
         if not probe:
             return self._without_a_probe(experiment, run)
+        used = Path(probe.observed.python or "") if probe.observed else None
+        if self.python and used and used.parent.resolve() != self.python.parent.resolve():
+            raise BenchError(
+                f"{self.label} was to run under {self.python}, but its command started {used}. "
+                "Start it with a plain `python` or launcher, which that environment must have."
+            )
         write.write_record(saved, probe)
         return [probe]
 
@@ -176,7 +201,7 @@ class ScriptArm(PlannedArm):
             self.label,
             repeat,
             stack=self.noun,
-            options=self.program.settings | self.remedies,
+            options=self._options,
             env=stored.env,
             controls=controls.recorded(),
             hosts=[experiment.record.host],
@@ -198,6 +223,7 @@ class ScriptArm(PlannedArm):
             samples_per_pass=seen.samples_per_pass if seen else None,
             counts_samples=not seen or seen.counts_samples is not False,
             earlier_launches=earlier,
+            added_delay=self.added_delay,
         )
         role = f"repeat {repeat}"
         launch = self.launch(experiment, role, config, controls.variables, steps, untimed)
@@ -245,6 +271,21 @@ class ScriptArm(PlannedArm):
         run = AsWrittenRun(launch, experiment.nvml, reach.seconds)
         drive([run], 1, experiment.display)
         return run
+
+
+def _interpreter(arm: Arm) -> Path:
+    if not (found := shutil.which(expanded(str(arm.python)))):
+        raise BenchError(f"The arm {arm.label}: python={arm.python} is not a program.")
+    if "PATH" in arm.env:
+        raise BenchError(f"The arm {arm.label}: python= sets PATH. Drop env.PATH, or python=.")
+    return Path(found).absolute()
+
+
+def _activation(python: Path | None) -> dict[str, str]:
+    if not python:
+        return {}
+    path = os.pathsep.join([str(python.parent), *os.get_exec_path()])
+    return {"PATH": path, "VIRTUAL_ENV": str(python.parent.parent)}
 
 
 def _earlier_launches(experiment: Path) -> tuple[float, float] | None:

@@ -37,6 +37,7 @@ from bench.wire.events import (
 from bench.wire.ledger import ProfilePlan
 from bench.wire.observed import ObserverConfig
 from bench.worker.clock import Clock, CudaClock, HostClock
+from bench.worker.delay import added_delay, spin
 from bench.worker.peak_memory import PeakMemory
 from bench.worker.profiling.profile import Profile
 from bench.worker.tensors import gpu_uuid, local
@@ -88,6 +89,7 @@ class Timer:
         self._traffic = TrafficMeter(self._stamp)
         self._calls = Calls() if config.profile else None
         self._profile: Profile | None = None
+        self._delay: float | None = None
 
     def drew(self, draw: Draw) -> None:
         self._beat()
@@ -152,6 +154,8 @@ class Timer:
             each.to("cpu", non_blocking=True) if isinstance(each, torch.Tensor) else each
             for each in (sum(step.losses), step.skipped, *step.learning_rates)
         ]
+        if self._config.added_delay:
+            self._add_delay()
         step.traffic, step.ended = self._traffic.end_step(), self._stamp()
         self._ended.append(step)
         self._step = _Step(step.number + 1, step.turn, began=step.ended)
@@ -169,6 +173,13 @@ class Timer:
             self._profile.begin_step(self._step.number)
         self._side_work.begin_step()
         self._waits.start()
+
+    def _add_delay(self) -> None:
+        now = self._stamp()
+        self._drain()
+        seconds = self._clock.seconds(self._step.began, now) - sum(self._step.off_clock)
+        self._delay = added_delay(self._config.added_delay, max(0.0, seconds), self._delay)
+        spin(self._delay)
 
     def _kept(self, number: torch.Tensor) -> float | torch.Tensor:
         """Copies a number that the script may change in place. Reading it would stall a GPU."""

@@ -130,6 +130,11 @@ def check_variations(variations: moves.Variations, all_candidates: Sequence[Cand
     for choice in variations:
         for key in choice[0]:
             if not any(key in own[0] for each in all_candidates for own in each.named):
+                if not any(each.start.trains_the_job for each in all_candidates):
+                    raise BenchError(
+                        f"--vary {key}: the command has no {{{key}}}. Write that where the value "
+                        "goes, or drop --vary to have bench try its own remedies."
+                    )
                 settings = (key for x in all_candidates if not x.takes_remedies for key in x.origin)
                 known = set(settings) or set(Execution.names())
                 fix = "Leave it off the arm." if key in known else suggest(key, known)

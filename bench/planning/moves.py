@@ -15,7 +15,7 @@ from bench.jobs.load import FULL_JOB, parse_assignments, read_job
 from bench.launch.runner_arm import RunnerArm
 from bench.planning.models import read_config
 from bench.store.schema import Host
-from bench.store.tuning import REMEDY_OFF, Changes, Suggestion, Trial
+from bench.store.tuning import REMEDY_OFF, Changes, Suggestion, Trial, is_doubtful, is_leaving_out
 from bench.wire.architectures import packing_obstacle
 
 _USUALLY_BEST = ["padding", "micro_batch", "threads", "scheduling", "sort_by_length"]
@@ -44,6 +44,8 @@ def parse_variations(texts: Sequence[str]) -> list[list[Changes]]:
     for text in texts:
         ((name, values),) = parse_assignments([text], "--vary", "KEY=A,B,C").items()
         keys = tuple(key.strip() for key in name.split(":"))
+        if len(set(keys)) < len(keys):
+            raise BenchError(f"--vary {text} names a key twice. Link different keys.")
         choice = found.setdefault(keys, [])
         for part in values.split(","):
             own = [value.strip() for value in (part.split(":") if keys[1:] else [part])]
@@ -191,6 +193,8 @@ def next_heat(
             if _is_known(move, trials, origin or {}, current | move.changes):
                 return None
             return 3 if move.last else 1, 0
+        if is_leaving_out(move.changes):
+            return (0, 0) if is_doubtful(past) else None
         ratio = past[-1].speed_ratio or 0
         if past[-1].heat > adopted or move.alone or ratio < _WORTH_ANOTHER_TRY:
             return None
@@ -207,7 +211,7 @@ def next_heat(
 
 def _is_known(move: Move, trials: Sequence[Trial], origin: Changes, wanted: Changes) -> bool:
     """Whether another move has already measured the settings `wanted`, which this one gives."""
-    if list(move.changes.values()) == [REMEDY_OFF]:
+    if is_leaving_out(move.changes):
         return any(x.outcome == "adopted" and x.move.keys() == move.changes.keys() for x in trials)
     return move.last and any(origin | trial.settings == wanted for trial in trials)
 

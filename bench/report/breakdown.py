@@ -1,6 +1,7 @@
 """Says where one script's time goes and what is worth changing, for `bench explain`."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from statistics import fmean
 from typing import Any, NamedTuple, get_args
 
@@ -18,7 +19,7 @@ _NAMES: dict[Kind, str] = slowdowns.PHRASES | {
     "extra_work": "recomputing activations",
 }
 _LEAST_SHOWN = 0.005
-_LEAST_ADVICE = 0.03
+_UNSTEADY = 1.5
 
 
 class Part(NamedTuple):
@@ -43,6 +44,8 @@ def parts(arm: ArmCosts) -> list[Part]:
     for kind in get_args(Kind):
         if arm.mean.of_kind(kind) >= _LEAST_SHOWN * arm.step_seconds:
             seconds = intervals.mean([run.of_kind(kind) for run in runs])
+            if seconds.low is not None and seconds.low < 0:
+                seconds = replace(seconds, low=0.0)
             found.append(Part(kind, seconds, *_largest(arm, kind)))
     return sorted(found, key=lambda part: -part.seconds.estimate)
 
@@ -72,7 +75,7 @@ def advice(arm: ArmCosts) -> list[Advice]:
     has_remedy = {each.where for each in found if not each.is_a_guess}
     left = arm.step_seconds - sum(each.most_seconds for each in found if not each.is_a_guess)
     for item, seconds in arm.mean.seconds.items():
-        text = _own_advice(arm, item) if seconds >= _LEAST_ADVICE * max(left, seconds) else None
+        text = _own_advice(arm, item) if remedies.is_worth_it(seconds, left, arm) else None
         where = slowdowns.place(arm, item)[1]
         if text and not (item.topic == "line" and where in has_remedy):
             found.append(Advice(text, where, seconds))
@@ -92,8 +95,8 @@ def _own_advice(arm: ArmCosts, item: Item) -> str | None:
         case "host", "thread":
             return f"move {code} from its thread to a process"
         case "host", "line" if site.line:
-            inside = f", which spends its time in {site.library}" if site.library else ""
-            return f"do less, or less often, in {code}{inside}"
+            inside = f" (its time is in {site.library})" if site.library else ""
+            return f"run {code} less often, or make it cheaper{inside}"
         case "data", "line" if not (site.library or "").startswith("torch/utils/data"):
             return f"prepare batches ahead of time, in place of {code}"
     return None
@@ -110,9 +113,8 @@ def findings(arm: ArmCosts, with_advice: bool) -> list[str | Table]:
     ]
     lines: list[str | Table] = [f"{arm.label} takes {milliseconds(arm.step_seconds)} a step.", ""]
     lines += [Table(["Spent on", "Per step (95% interval)", "Share"], rows), ""]
-    lines += [
-        f"Of {_NAMES[x.kind]}, the largest part is {x.largest}." for x in parts(arm) if x.largest
-    ]
+    if largest := [f"- {_NAMES[x.kind]}: {x.largest}" for x in parts(arm) if x.largest]:
+        lines += ["The largest part of each:", *largest]
     lines += _remarks(arm)
     if not arm.steps:
         return [*lines, "Its profile failed, so only data and communication could be told apart."]
@@ -132,11 +134,17 @@ def _advice_lines(arm: ArmCosts) -> list[str]:
 def _advice_line(each: Advice, arm: ArmCosts) -> str:
     text = f"{each.where}: {each.text}" if each.where else each.text
     share = units.percent(each.most_seconds / arm.step_seconds, 0)
-    gain = "At best it saves a part of" if each.is_a_guess else "It saves at most"
+    gain = "It may shorten what now takes" if each.is_a_guess else "It saves at most"
     return f"- {text.removesuffix('.')}. {gain} {milliseconds(each.most_seconds)} a step ({share})."
 
 
 def _remarks(arm: ArmCosts) -> Iterator[str]:
+    quickest, *_, slowest = sorted(2 * [pace.mean_seconds for pace in arm.paces])
+    if slowest > _UNSTEADY * quickest:
+        yield (
+            f"Its launches took from {milliseconds(quickest)} to {milliseconds(slowest)} a step, "
+            "so these figures are rough. Run it again with nothing else on the machine."
+        )
     yield from slowdowns.rhythm(arm)
     if (rank := arm.late_rank()) is not None:
         yield f"Rank {rank} holds the others up, so these are that rank's figures."

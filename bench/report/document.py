@@ -12,6 +12,7 @@ from matplotlib.figure import Figure
 
 from bench import units
 from bench.analysis.arms import experiments, unfinished_last_repeat
+from bench.analysis.costs import ArmCosts, ledgers_of
 from bench.analysis.groups import Group, groups
 from bench.analysis.results import Skip, load_results
 from bench.analysis.summary import Result
@@ -19,6 +20,7 @@ from bench.analysis.tuning import tuning_of
 from bench.errors import explain_os_errors
 from bench.report import (
     arm_charts,
+    breakdown,
     history,
     plain,
     scaling,
@@ -69,6 +71,8 @@ class Section:
     decision: Decision
     tuning: list[str]
     trials: tables.Table | None
+    findings: list[str | tables.Table]
+    """Where a lone arm's time goes, or the edits that tuning ends with."""
     causes: list[str]
     reasons: list[str]
     """The sentences on each gap in speed."""
@@ -162,7 +166,8 @@ def _section(group: Group, number: int, out: Path, price: float | None) -> Secti
     return Section(
         title=wording.title(group),
         decision=decided,
-        tuning=[*tuning.findings(tuned), *tuning.edit_lines(tuned)] if tuned else [],
+        tuning=[*tuning.findings(tuned)] if tuned else [],
+        findings=[*tuning.edit_lines(tuned)] if tuned else _breakdown(group),
         trials=tuning.trials(tuned) if tuned else None,
         causes=cause_lines(parities, harmless=False),
         reasons=[] if tuned else [line for gap in gaps for line in slowdowns.lines(gap)],
@@ -183,6 +188,14 @@ def _section(group: Group, number: int, out: Path, price: float | None) -> Secti
         shifts=history.shift_notes(group),
         versions={label: text for label, run in latest.items() if (text := _what_ran(run))},
     )
+
+
+def _breakdown(group: Group) -> list[str | tables.Table]:
+    runs = [run for run in group.arms[group.baseline].completed if run.pace]
+    is_alone = all(run.record.label == group.baseline for run in group.runs)
+    if not is_alone or not runs or not (ledgers := ledgers_of(runs[-1])):
+        return []
+    return list(filter(None, breakdown.findings(ArmCosts(runs, ledgers), with_advice=True)))
 
 
 def _what_ran(run: Result) -> str:
@@ -224,5 +237,7 @@ def _templates(html: bool) -> jinja2.Environment:
         keep_trailing_newline=True,
     )
     environment.filters["md"] = plain.markdown
+    environment.filters["md_with_code"] = plain.markdown_with_code
+    environment.filters["split_at_code"] = plain.split_at_code
     environment.filters["table"] = lambda table: plain.markdown_table(*table)
     return environment

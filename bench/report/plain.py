@@ -64,6 +64,18 @@ def markdown(text: object) -> str:
     return line.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
 
 
+def markdown_with_code(text: str) -> str:
+    """What stands between backticks is shown as it is, and so needs no escaping."""
+    pieces = split_at_code(units.printable(text).replace("\n", " "))
+    return "".join(f"`{piece}`" if is_code else markdown(piece) for piece, is_code in pieces)
+
+
+def split_at_code(text: str) -> list[tuple[str, bool]]:
+    """Returns the pieces of a sentence, each with whether it is code."""
+    pieces = re.split(r"(?<![^\s(])`([^`]+)`(?![^\s.,;:)])", text)
+    return [(piece, number % 2 == 1) for number, piece in enumerate(pieces)]
+
+
 def markdown_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     lines = [map(markdown, header), ["---"] * len(header), *(map(markdown, row) for row in rows)]
     return "".join(f"| {' | '.join(line)} |\n" for line in lines)

@@ -18,9 +18,11 @@ def walk(group: Group) -> Figure | None:
     rows = [len(gap.slowdowns) + 2 for gap in gaps]
     title = "Where the extra time of a step goes"
     figure = style.new_figure(title, 1.2 + 0.5 * len(gaps) + 0.45 * sum(rows), _NOTE)
-    panels = figure.subplots(len(gaps), squeeze=False, height_ratios=rows).flat
+    panels = figure.subplots(len(gaps), sharex=True, squeeze=False, height_ratios=rows)[:, 0]
     for axes, gap in zip(panels, gaps, strict=True):
         _draw(axes, gap, list(group.arms))
+    panels[-1].set_xlim(0, 1.25 * panels[-1].get_xlim()[1])
+    panels[-1].set_xlabel("time per step, ms")
     return figure
 
 
@@ -47,5 +49,3 @@ def _draw(axes: Axes, gap: Gap, labels: list[str]) -> None:
     width = 15 if style.is_narrow() else 28
     reasons = [style.wrapped(slowdowns.title(part), width) for part in gap.slowdowns]
     style.label_rows(axes, [first, *reasons, final])
-    axes.set_xlim(0, 1.25 * axes.get_xlim()[1])
-    axes.set_xlabel("time per step, ms")

@@ -62,7 +62,7 @@ def lines(gap: Gap) -> list[str]:
     step = milliseconds(gap.faster_seconds + gap.seconds.estimate)
     share = f", and {with_interval(first.seconds)} of that"
     if first.seconds.estimate > (1 + _NEGLIGIBLE) * gap.seconds.estimate:
-        share = f". Before what it gains elsewhere, {with_interval(first.seconds)}"
+        share = f". Before what it saves elsewhere, {with_interval(first.seconds)}"
     found = [
         f"{gap.slower.label} takes {milliseconds(gap.seconds.estimate)} longer a step than "
         f"{gap.faster.label} ({step} against {milliseconds(gap.faster_seconds)}){share} is "
@@ -79,7 +79,7 @@ def lines(gap: Gap) -> list[str]:
         else:
             low, high = (None if end is None else -end for end in (seconds.high, seconds.low))
             gain = with_interval(Interval(-seconds.estimate, low, high))
-            found.append(f"It gains {gain} in {_saving(part)}.")
+            found.append(f"It saves {gain} in {_saving(part)}.")
     return [*found, *_device(gap)]
 
 
@@ -94,7 +94,7 @@ def as_data(comparison: Comparison | None) -> dict[str, Any]:
 
 def _part_data(part: Slowdown, gap: Gap) -> dict[str, Any]:
     seconds = part.seconds.estimate
-    text = f"{gap.slower.label} gains {milliseconds(-seconds)} a step in {_saving(part)}."
+    text = f"{gap.slower.label} saves {milliseconds(-seconds)} a step in {_saving(part)}."
     if seconds >= 0:
         text = f"{milliseconds(seconds)} a step is {_text(part, gap)}"
     where = _detail(part, gap).where if seconds > 0 else None
@@ -169,6 +169,7 @@ def place(arm: ArmCosts, item: Item) -> tuple[str, str | None]:
         name = item.operator.name + (f" on {item.operator.shapes}" if item.operator.shapes else "")
         module = f" in module {site.module}" if site.module else ""
         where = site.module.partition(" (")[0] if site.module else line
+        where = line if where and where.isdecimal() else where
         return f"{name}{module}" + (f" at {line}" if line else ""), where
     match item.topic:
         case "garbage":
@@ -203,17 +204,17 @@ def _largest(part: Slowdown) -> list[tuple[Item, float]]:
 
 
 def _places(part: Slowdown, gap: Gap) -> Detail:
-    """A line that has only been reworded looks new, so no place is given more than its kind."""
-    largest = [(*place(gap.slower, item), seconds) for item, seconds in _largest(part)]
+    """A line that has only been reworded looks new, so the places may add up to more than their
+    kind. They are then scaled down alike."""
+    found = _largest(part)
+    scale = min(1, part.seconds.estimate / (sum(seconds for _, seconds in found) or 1))
+    largest = [(*place(gap.slower, item), scale * seconds) for item, seconds in found]
     if not largest:
         return Detail([])
     if len(largest) == 1:
         share = "most" if largest[0][2] > part.seconds.estimate / 2 else "the largest part"
         return Detail([f"{share.capitalize()} of it is {largest[0][0]}."], largest[0][1])
-    listed = "; ".join(
-        f"{milliseconds(min(seconds, part.seconds.estimate))} is {text}"
-        for text, _, seconds in largest
-    )
+    listed = "; ".join(f"{milliseconds(seconds)} is {text}" for text, _, seconds in largest)
     return Detail([f"{listed}."], largest[0][1])
 
 
@@ -283,12 +284,13 @@ def _arguments(gap: Gap, call: str, name: str) -> Iterator[str]:
         yield f"Its {name} has {a} ({ours.site.line}), against {b}."
 
 
-def _settings(gap: Gap) -> Iterator[str]:
+def _settings(gap: Gap, of_garbage: bool = False) -> Iterator[str]:
     slow, fast = gap.slower.setup, gap.faster.setup
-    if slow.threads != fast.threads and not slow.has_gpu:
+    if slow.threads != fast.threads and not (slow.has_gpu or of_garbage):
         yield f"It computes with {units.count(slow.threads, 'thread')}, against {fast.threads}."
     for arm, own, other in ((gap.slower, slow, fast), (gap.faster, fast, slow)):
-        if switches := [each for each in own.switches if each not in other.switches]:
+        switches = [each for each in own.switches if each not in other.switches]
+        if switches := [each for each in switches if each.startswith("gc.") == of_garbage]:
             yield f"Only {arm.label} runs with {' and '.join(switches)}."
 
 
@@ -305,9 +307,10 @@ def _recompilation(part: Slowdown, gap: Gap) -> Detail:
 def _host(part: Slowdown, gap: Gap) -> Detail:
     sentences, where = _places(part, gap)
     if _is_garbage(part):
-        sentences = [
-            f"It calls gc.collect() at {where}." if where else "Python starts it by itself."
-        ]
+        sentence = f"It calls gc.collect() at {where}." if where else "Python starts it by itself."
+        if where and "collect" in gap.faster.setup.calls:
+            sentence = f"Both call gc.collect(), but here it costs more ({where})."
+        return Detail([sentence, *_settings(gap, of_garbage=True)], where)
     return Detail([*sentences, *_settings(gap)], where)
 
 

@@ -42,6 +42,10 @@ def loss(group: Group) -> Figure | None:
     if not (lines := _lines(group, lambda curves: curves.loss)):
         return None
     note = "Arms that do the same work lie on top of each other."
+    if any(each.parity.level == "equivalent" for each in group.comparisons):
+        note = (
+            "Arms that do the same work lie together, or close if they shuffle or round otherwise."
+        )
     if any(run.record.origin for run in group.runs):
         note = "As logged. Tools define and average the loss in different ways."
     figure = style.new_figure("Loss", 3.3, note)

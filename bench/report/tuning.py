@@ -8,7 +8,14 @@ from bench import units
 from bench.analysis.tuning import TunedStack, Tuning
 from bench.report import decision, plain
 from bench.report.tables import Table
-from bench.store.tuning import LEAST_GAIN, REMEDY_OFF, REMEDY_PREFIX, Changes, Trial, TrialOutcome
+from bench.store.tuning import (
+    LEAST_GAIN,
+    REMEDY_PREFIX,
+    Changes,
+    Trial,
+    TrialOutcome,
+    is_leaving_out,
+)
 
 _OUTCOMES: dict[TrialOutcome, str] = {
     "adopted": "adopted",
@@ -24,6 +31,8 @@ _OUTCOMES: dict[TrialOutcome, str] = {
 
 
 def listed(changes: Changes) -> str:
+    if is_leaving_out(changes):
+        return f"without {next(iter(changes)).removeprefix(REMEDY_PREFIX)}"
     return ",".join(f"{key.removeprefix(REMEDY_PREFIX)}={value}" for key, value in changes.items())
 
 
@@ -33,9 +42,9 @@ def trial_line(trial: Trial) -> str:
 
 
 def _result(trial: Trial) -> str:
-    is_left_out = list(trial.move.values()) == [REMEDY_OFF] and trial.outcome == "no_gain"
-    if is_left_out and next(iter(trial.move)).startswith(REMEDY_PREFIX) and trial.speed_ratio:
-        return "so that remedy " + ("stays" if 1 / trial.speed_ratio >= LEAST_GAIN else "goes")
+    if is_leaving_out(trial.move) and trial.speed_ratio and not trial.detail:
+        helps = 1 / trial.speed_ratio >= LEAST_GAIN
+        return "so that remedy helps" if helps else "so that remedy may add nothing"
     detail = trial.detail and trial.detail.splitlines()[0]
     return ". ".join(filter(None, [_OUTCOMES[trial.outcome], detail]))
 
@@ -92,12 +101,9 @@ def edits(stack: TunedStack) -> list[dict[str, Any]]:
 
 def edit_lines(tuning: Tuning) -> Iterator[str]:
     for stack in (stack for stack in tuning.stacks if edits(stack)):
-        yield (
-            f"To get that speed without bench, make these edits to {stack.search.label}. Each gain "
-            "is from one launch with the edit and one without."
-        )
+        yield f"To get that speed without bench, make these edits to {stack.search.label}:"
         for edit in edits(stack):
-            gain = "The time ran out before its own gain was measured."
+            gain = "A larger --budget would measure its own gain."
             if ratio := edit["speed_ratio"]:
                 gain = f"That makes it {ratio:.2f} times as fast."
             yield f"- {edit['where'] or stack.search.label}: {edit['text']}. {gain}"

@@ -12,7 +12,7 @@ from bench.parity.findings import LEVELS
 from bench.report import slowdowns, wording
 from bench.report.decision import Decision
 from bench.report.parity import cause_lines, causes_data, compared, differences, parity_line
-from bench.report.plain import bounds, markdown, markdown_table
+from bench.report.plain import bounds, markdown, markdown_table, markdown_with_code
 
 OUTCOME_HEADER = ("Metric", "Candidate against baseline (95% interval)", "Limit", "Verdict")
 
@@ -43,7 +43,7 @@ def remarks(comparison: Comparison, with_gap: bool = True) -> list[str]:
     lines += [
         f"{run.record.label} is {wording.what_ran(run)}."
         for run in comparison.examples
-        if run and run.record.revision
+        if run and (run.record.revision or (wording.is_numbered(run) and run.record.observed))
     ]
     if job := wording.comparison_title(comparison):
         lines.insert(0, f"Job: {job}")
@@ -87,7 +87,7 @@ def as_markdown(comparisons: Sequence[Comparison], decided: Decision | None) -> 
     for comparison in comparisons:
         rows = map(wording.outcome_cells, comparison.outcomes)
         parts += [f"### {markdown(heading(comparison))}\n", markdown_table(OUTCOME_HEADER, rows)]
-        parts.append("".join(f"- {markdown(line)}\n" for line in remarks(comparison)))
+        parts.append("".join(f"- {markdown_with_code(line)}\n" for line in remarks(comparison)))
     return "\n".join(parts)
 
 

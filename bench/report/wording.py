@@ -187,6 +187,11 @@ def outcome_cells(outcome: Outcome) -> list[str]:
     ]
 
 
+def is_numbered(run: Result) -> bool:
+    """Whether its script has the file name of another, so that the label says little."""
+    return any("#" in label for label in run.record.arms)
+
+
 def what_ran(run: Result) -> str | None:
     """Gives a script's command and commit."""
     if not (command := run.record.options.get("run")):

@@ -1,6 +1,7 @@
 """Defines tuning.json, which holds what `bench tune` was asked and what it has tried."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, Literal
 
 from pydantic import Field
@@ -11,6 +12,8 @@ TUNING_FILE = "tuning.json"
 REMEDY_PREFIX, REMEDY_OFF = "remedy.", "off"
 LEAST_GAIN = 1.02
 """Two launches of the same settings differ by about this much."""
+_SURPRISE = 1.05
+"""If leaving a remedy out gains more than this, one of the two launches was probably disturbed."""
 
 Changes = dict[str, str]
 """Settings as they are written on an arm, or the values for a script's placeholders."""
@@ -51,6 +54,15 @@ class Suggestion(Stored):
     is_a_guess: bool
 
 
+def is_leaving_out(move: Changes) -> bool:
+    return list(move.values()) == [REMEDY_OFF] and next(iter(move)).startswith(REMEDY_PREFIX)
+
+
+def is_doubtful(trials: Sequence[Trial]) -> bool:
+    """Takes the trials that left one remedy out. A surprise counts only once it is repeated."""
+    return len(trials) == 1 and (trials[0].speed_ratio or 0) > _SURPRISE
+
+
 class StackSearch(Stored):
     label: str
     arm: str
@@ -77,9 +89,10 @@ class StackSearch(Stored):
 
     def gain_of(self, key: str) -> float | None:
         """Returns the speed with a remedy over that without it, if a heat has measured that."""
+        without = [x for x in self.trials if x.speed_ratio and x.move == {key: REMEDY_OFF}]
         for trial in reversed(self.trials) if key.startswith(REMEDY_PREFIX) else ():
-            if trial.speed_ratio and trial.move == {key: REMEDY_OFF}:
-                return 1 / trial.speed_ratio
+            if trial.speed_ratio and trial in without:
+                return None if is_doubtful(without) else 1 / trial.speed_ratio
             if trial.speed_ratio and trial.outcome == "adopted" and list(trial.move) == [key]:
                 return trial.speed_ratio * (self._before(trial).gain_of(key) or 1)
         return None

@@ -63,6 +63,8 @@ class ObserverConfig:
     checks_resuming: bool = False
     """Whether to record, in place of that, what a checkpoint must hold."""
     measures_waits: bool = False
+    added_delay: float = 0.0
+    """The share of its time by which each step is made longer, for `bench calibrate`."""
     profile: dict[str, Any] | None = None
     """The fields of a ProfilePlan, if each rank is to save its ledger and traces in `folder`."""
     overrides: list[dict[str, Any]] = field(default_factory=list)

@@ -8,6 +8,7 @@ from bench.wire.events import Probed
 from bench.wire.ledger import ProfilePlan
 from bench.wire.rank_config import RankConfig
 from bench.worker import checkpoint
+from bench.worker.delay import added_delay, spin
 from bench.worker.probe import Probe
 from bench.worker.profiling.profile import Profile
 from bench.worker.protocol import Runner, Step, Workload
@@ -67,7 +68,7 @@ def steps(
         elif job["added_delay"]:
             recorder.drain()
             delay = added_delay(job["added_delay"], time.perf_counter() - began, delay)
-            _spin(delay)
+            spin(delay)
         recorder.end_step(number, turn)
         if profile:
             profile.end_step(number)
@@ -86,20 +87,3 @@ def _granted(done: int, recorder: Recorder, requests: RequestHandler) -> Iterato
         turn += 1
         yield from ((number, turn) for number in range(done + 1, done + count + 1))
         done += count
-
-
-def added_delay(fraction: float, seconds: float, previous: float | None) -> float:
-    """Returns how long to wait after a step that took `seconds` on this rank.
-
-    Those include any wait for another rank's delay, which would make the delays grow from step to
-    step. The time since the previous step's work ended is the same on all ranks, and limits them.
-    """
-    shared = seconds if previous is None else (seconds + previous) / (1 + fraction)
-    return fraction * min(seconds, shared)
-
-
-def _spin(seconds: float) -> None:
-    """Sleeping would overshoot, and would let the core cool down for the next step."""
-    end = time.perf_counter() + seconds
-    while time.perf_counter() < end:
-        pass

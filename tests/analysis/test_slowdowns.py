@@ -187,7 +187,7 @@ def test_the_reason_is_in_each_report_and_a_line_of_code_stays_text(tmp_path):
     printed = " ".join(invoke("compare", results, "--baseline", "a", code=1).stdout.split())
     for text in (page, markdown, printed):
         assert "b takes 50.0 ms longer a step than a" in text and "train.py:33" in text
-    assert "a<script>b" not in page
+    assert "<code>log(a&lt;script&gt;b)</code>" in page and "`log(a<script>b)`" in markdown
     assert (tmp_path / "report/slowdowns.png").exists()
 
 
@@ -220,6 +220,25 @@ def test_one_script_gets_advice_with_the_most_that_each_could_gain(tmp_path):
         ("remedy.no_sync", "train.py:29", 60),
         (None, "train.py:33", 30),
     ]
+
+
+def test_gains_that_fill_the_step_bring_no_remedy_that_does_not_apply(tmp_path):
+    noting = Entry(Site("noting_stacks"))
+    calls = {"collect": Call(GARBAGE.site), "anomaly": Call(LOGGING.site, {"mode": True})}
+    arm = one_arm(tmp_path, {GARBAGE: 200, noting: 20, WAIT: 100}, loader=LOADER, **calls)
+    assert [(x.remedy, round(1000 * x.most_seconds)) for x in breakdown.advice(arm)] == [
+        ("remedy.no_collect", 200),
+        ("remedy.loader_workers", 100),
+        ("remedy.no_anomaly_detection", 20),
+    ]
+    invoke("report", tmp_path, "--out", tmp_path / "report")
+    assert "delete the call of gc.collect()" in (tmp_path / "report/index.html").read_text()
+
+
+def test_the_places_of_a_kind_add_up_to_no_more_than_it(tmp_path):
+    other, old = (Entry(Site("python", "train.py:9", code)) for code in ("new()", "old()"))
+    found = explained(tmp_path, SOUND | {LOGGING: 60, other: 40}, sound=SOUND | {old: 50})
+    assert "30.0 ms is train.py:33 `log(loss)`; 20.0 ms is" in found["slowdowns"][0]["text"]
 
 
 @pytest.mark.parametrize(

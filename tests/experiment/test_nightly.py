@@ -1,17 +1,25 @@
 """The nightly script, with real environments, and its workflows."""
 
+import itertools
 import json
+import os
 import shutil
 import subprocess
+import sysconfig
+import zipfile
 from pathlib import Path
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from bench.cache import cache_dir
 from bench.experiment import nightly
+from bench.experiment.narrowing import Narrowed, narrow
 from tests.commands import ROOT, bench, show
 from tests.logs import check_real_trainer_logs
 from tests.made_up import WOBBLE, write_experiment
+from tests.scripts.variants import written
 
 ENVIRONMENTS = Path(__file__).parents[1] / "fixtures"
 
@@ -62,6 +70,73 @@ def test_an_environment_that_cannot_be_built_fails_the_night(tmp_path):
     done = bench("nightly", *arguments, cwd=tmp_path, code=1)
     assert "::error::The verdict is invalid" in done.stdout
     assert "pip install" in (tmp_path / "nightly/out/summary.md").read_text()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["--script", "/usr/bin/python3 lock.txt"], "plain `python` or launcher"),
+        (["--script", "python missing.py"], "There is no missing.py"),
+        (["--stack", "dpp"], "There is no stack 'dpp'"),
+        (["--script", "python -m train", "--run-args=--job smoke"], "brings its own job"),
+    ],
+)
+def test_a_bad_request_is_refused_before_anything_is_built(tmp_path, words, message):
+    (tmp_path / "lock.txt").write_text("")
+    bench("nightly", "--lock=lock.txt", "--candidate=lock.txt", *words, cwd=tmp_path, code=1)
+    assert message in (tmp_path / "nightly/out/summary.md").read_text().replace("\\", "")
+    assert not (tmp_path / "nightly/envs").exists()
+
+
+@given(st.integers(1, 40).flatmap(lambda n: st.tuples(*[st.integers(0, n - 1)] * 2, st.just(n))))
+def test_one_guilty_package_is_named_even_if_it_needs_another_to_run(numbers):
+    guilty, needed = (f"p{number}" for number in numbers[:2])
+    changed = [f"p{number}" for number in range(numbers[2])]
+
+    def trial(upgraded):
+        if guilty not in upgraded:
+            return "passes"
+        return "fails" if needed in upgraded else "unclear"
+
+    assert narrow(changed, trial) == Narrowed([guilty], is_sure=True)
+
+
+def test_no_package_is_named_without_a_trial_that_confirms_it():
+    outcomes = iter(["passes", "out_of_time"])
+    assert narrow(list("abcd"), lambda _: next(outcomes)) == Narrowed(["c", "d"], False, True)
+    assert not narrow(list("abcd"), lambda _: "unclear").is_sure
+
+
+def write_wheel(folder, name, version, files):
+    info = f"{name}-{version}.dist-info"
+    files |= {
+        f"{info}/METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n",
+        f"{info}/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
+        f"{info}/RECORD": "",
+    }
+    with zipfile.ZipFile(folder / f"{name}-{version}-py3-none-any.whl", "w") as wheel:
+        for path, text in files.items():
+            wheel.writestr(path, text)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not os.environ.get("BENCH_TEST_THOROUGH"), reason="`make thorough` runs it")
+def test_of_five_changed_packages_the_one_that_slowed_a_script_is_named(tmp_path):
+    names = ["alpha", "bravo", "charlie", "delta", "echo"]
+    write_wheel(tmp_path, "borrowed", "1", {"borrowed.pth": sysconfig.get_path("purelib")})
+    for name, version in itertools.product(names, "12"):
+        seconds = 0.05 if (name, version) == ("delta", "2") else 0.002
+        write_wheel(tmp_path, name, version, {f"{name}.py": f"SECONDS = {seconds}"})
+    for file, pin in (("lock.txt", "==1"), ("new.txt", "")):
+        lines = ["--no-index", f"--find-links {tmp_path}", "borrowed", *(x + pin for x in names)]
+        (tmp_path / file).write_text("\n".join(lines))
+    waits = f"time.sleep(sum(__import__(name).SECONDS for name in {names}))"
+    written(tmp_path, "tiny", "train", [("time.sleep(0.01)", waits)])
+    words = ["--lock=lock.txt", "--candidate=new.txt", "--script=python train.py", "--repeat=3"]
+    words += ["--run-args=--set max_steps=12", "--compare-args=--threshold 0.4"]
+    printed = bench("nightly", *words, cwd=tmp_path, code=1).stdout
+    assert "is regression. The cause is the change of delta (1 to 2)." in printed
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ EXAMPLE = ROOT / "examples/scripts/resumable.py"
 
 def step(number, loss_factor=1.0, **changes):
     sketch = [float(number), 1.0, -1.0]
-    weights = {name: sketch for name in ("embedding.weight", "head.weight", "head.bias")}
+    weights = dict.fromkeys(("embedding.weight", "head.weight", "head.bias"), sketch)
     state = TrainingState(
         weights,
         sketch,

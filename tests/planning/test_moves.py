@@ -100,3 +100,15 @@ def test_remedies_are_tried_together_and_one_that_adds_nothing_is_dropped():
     trials += [tried(without[0], "no_gain", 2, 0.5), tried(without[1], "no_gain", 2, 0.999)]
     search = StackSearch.model_construct(trials=trials)
     assert (search.winner, search.gain_of(keys[0])) == ({keys[0]: "on"}, 2)
+
+
+def test_a_remedy_goes_for_a_surprising_loss_only_if_that_is_repeated():
+    together = Move({"remedy.no_collect": "on", "remedy.no_sync": "4"})
+    without = Move({"remedy.no_collect": "off"})
+    trials = [tried(together, "adopted", 1, 3.0), tried(without, "faster", 2, 1.5)]
+    assert StackSearch.model_construct(trials=trials).winner == together.changes
+    assert next_heat([without], trials, together.changes, 4) == [without]
+    for ratio, stays in ((0.5, True), (1.4, False)):
+        both = [*trials, tried(without, "no_gain", 3, ratio)]
+        assert ("remedy.no_collect" in StackSearch.model_construct(trials=both).winner) == stays
+        assert next_heat([without], both, together.changes, 4) == []

@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 
 from bench.wire.events import EventFile
 from bench.wire.rank_config import RankConfig
-from bench.worker import checkpoint, faults, initial_state, loop, recipe, recorder, sharing
+from bench.worker import checkpoint, faults, initial_state, recipe, recorder, sharing
 from bench.worker.arithmetic import Arithmetic
+from bench.worker.delay import added_delay
 from bench.worker.digests import SampleHasher, sample_digest
 from bench.worker.peak_memory import PeakMemory
 from bench.worker.place import Place
@@ -239,7 +240,7 @@ def test_an_added_delay_does_not_grow_by_waiting_for_another_ranks(fraction):
     for _ in range(40):
         before, ended = ended, max(began) + 1  # the work takes a second, once both ranks are there
         delays = [
-            loop.added_delay(fraction, ended - own, delay)
+            added_delay(fraction, ended - own, delay)
             for own, delay in zip(began, delays, strict=True)
         ]
         began = [ended + delay for delay in delays]

@@ -1,5 +1,6 @@
 """Records some stretches of a rank's steps, and writes their ledger and traces."""
 
+import gc
 import gzip
 import json
 import re
@@ -144,6 +145,8 @@ def _switches(has_own_profiler: bool) -> list[str]:
         "oneDNN (mkldnn) off": not torch.backends.mkldnn.enabled,
         "cuDNN off": not torch.backends.cudnn.enabled,
         "cuDNN's benchmark mode on": torch.backends.cudnn.benchmark,
+        "gc.freeze()": gc.get_freeze_count() > 0,
+        "gc.disable()": not gc.isenabled(),
         "a profiler of its own on": has_own_profiler,
     }
     return [phrase for phrase, value in is_on.items() if value]

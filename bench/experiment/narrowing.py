@@ -1,0 +1,68 @@
+"""Finds which of the changed packages makes the nightly gate fail."""
+
+import re
+import subprocess
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+Outcome = Literal["fails", "passes", "unclear", "out_of_time"]
+Trial = Callable[[Sequence[str]], Outcome]
+"""Upgrades only these packages, and says whether the gate then fails as it did with all."""
+_REQUIREMENT = re.compile(r"([\w.-]+)(?:==| @ )")
+
+
+@dataclass(frozen=True)
+class Narrowed:
+    suspects: list[str]
+    is_sure: bool
+    """Whether a trial has confirmed the only suspect."""
+    is_out_of_time: bool = False
+
+
+def installed(python: Path) -> dict[str, str]:
+    """Returns the requirement that installs each package again. bench builds Horovod itself."""
+    frozen = subprocess.check_output([python, "-m", "pip", "freeze"], text=True).splitlines()
+    found = ((_REQUIREMENT.match(line), line) for line in frozen)
+    lines = {re.sub(r"[-_.]+", "-", name[1]).lower(): line for name, line in found if name}
+    return {name: line for name, line in lines.items() if name != "horovod"}
+
+
+def narrow(changed: Sequence[str], trial: Trial) -> Narrowed:
+    """Halves the suspects. One half may not run without the other, and then the other decides."""
+    suspects, is_sure = list(changed), True
+    while len(suspects) > 1:
+        first, second = suspects[: len(suspects) // 2], suspects[len(suspects) // 2 :]
+        outcome = trial(first)
+        if outcome == "unclear":
+            first, second = second, first
+            outcome = trial(first)
+        if outcome not in ("fails", "passes"):
+            return Narrowed(suspects, False, outcome == "out_of_time")
+        suspects, is_sure = (first, True) if outcome == "fails" else (second, False)
+    if is_sure:
+        return Narrowed(suspects, True)
+    # So far it is only what is left. It may need another upgrade to run, or to do harm.
+    outcome = trial(suspects)
+    if outcome in ("fails", "out_of_time"):
+        return Narrowed(suspects, outcome == "fails", outcome == "out_of_time")
+    outcome = trial([name for name in changed if name not in suspects])
+    if outcome == "passes":
+        return Narrowed(suspects, True)
+    return Narrowed(list(changed), False, outcome == "out_of_time")
+
+
+def finding(found: Narrowed, old: dict[str, str], new: dict[str, str]) -> str:
+    changes = ", ".join(
+        f"{name} ({_version(old[name])} to {_version(new[name])})" for name in found.suspects
+    )
+    if found.is_sure:
+        return f"The cause is the change of {changes}."
+    why = "The time ran out: raise --extra." if found.is_out_of_time else "Trials could not tell."
+    return f"The cause is probably among these changes: {changes}. {why}"
+
+
+def _version(requirement: str) -> str:
+    """An address may hold a password, so only its last part is shown."""
+    return re.split(r"==|/", requirement.partition("#")[0])[-1]
