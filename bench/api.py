@@ -58,28 +58,38 @@ def check(
     budget: str | None = None,
     offline: bool = False,
     writable: Where | Sequence[Where] = (),
+    resume: bool = False,
+    resume_with: str | None = None,
+    save: Where | None = None,
+    full: bool = False,
+    baseline: Where | None = None,
 ) -> dict[str, Any]:
     """Returns what `bench check --json` prints."""
     from bench.experiment.subprocess_run import check_in_subprocess
+    from bench.planning.request import CheckOptions
 
     given = {"job": job, "workers": workers, "budget": budget, "against": against}
-    return check_in_subprocess(_options(stacks, scripts, settings, offline, writable, given))
+    shared = _options(stacks, scripts, settings, offline, writable, given).model_dump()
+    files = {k: _path(v) for k, v in {"save": save, "baseline": baseline}.items() if v is not None}
+    shared |= files | {"resume": bool(resume), "resume_with": resume_with, "full": bool(full)}
+    return check_in_subprocess(CheckOptions(**shared))
 
 
 def assert_same_work(a: str, b: str | None = None, **options: Any) -> None:
     """Raises AssertionError, with the causes, unless two scripts are shown to do the same work.
 
-    `a` and `b` are commands, and `options` those of `check`. With `against=`, leave `b` out.
+    `a` and `b` are commands, and `options` those of `check`. With `against=`, `baseline=` or
+    `resume=`, leave `b` out.
     """
     __tracebackhide__ = True  # pytest then shows the caller's line
-    if b is None and options.get("against") is None:
-        raise BenchError("Give a second command, or a git revision as against=.")
+    if b is None and not any(map(options.get, ("against", "baseline", "resume", "resume_with"))):
+        raise BenchError("Give a second command, or against=, baseline= or resume=.")
     (found,) = check(scripts=[a] if b is None else [a, b], **options)["comparisons"]
     if found["verdict"] == "pass":
         return
     lines = [f"{each['kind']}: {each['text']}" for each in found["causes"]]
     if found["parity"] == "unknown":
-        lines += [f"Not checked: {each['text']}." for each in found["not_checked"]]
+        lines += found["differences"]
     answer = "do different work" if found["parity"] == "different" else "may do different work"
     heading = f"{found['baseline']} and {found['candidate']} {answer}."
     raise AssertionError("\n".join([heading, *found["reasons"], *lines]))

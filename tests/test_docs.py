@@ -27,7 +27,7 @@ from tests.made_up import WOBBLE, write_experiment, write_run
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 ONLY_PARSED = re.compile(
-    r"^(setup|fetch|resume|score|nightly|tune|bisect)|--check|--offline|--against|--resume|one-bucket"
+    r"^(setup|fetch|resume|score|nightly|tune|bisect)|--check|--offline|--against|--resume|\.bench|one-bucket"
 )
 """These commands download gigabytes, install packages or need a real run. Other tests run them."""
 STACKS = ("ddp", "horovod", "fsdp", "deepspeed", "accelerate", "trainer")

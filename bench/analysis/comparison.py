@@ -64,9 +64,10 @@ class Comparison:
 
     @property
     def has_gap(self) -> bool:
-        """Whether one arm is slower, and bench has timed the steps of both."""
+        """Whether one arm is slower, and bench has timed the steps of both. That holds for
+        different work too: whoever meant to change it still wants to know what it costs."""
         is_timed = bool(self.timed_pairs) and all(a.pace and b.pace for a, b in self.timed_pairs)
-        return is_timed and slowdowns.differ(self.valid_speed, self.log_speed_ratios)
+        return is_timed and slowdowns.differ(self.speed, self.log_speed_ratios)
 
     @cached_property
     def gap(self) -> slowdowns.Gap | None:

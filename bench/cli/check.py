@@ -18,6 +18,9 @@ from bench.cli import options, output
 @click.option(
     "--resume-with", metavar="COMMAND", help="The same, if it takes another command to resume."
 )
+@click.option("--save", type=output.ANY_PATH, help="Keep one script's evidence in this file.")
+@click.option("--full", is_flag=True, help="With --save, keep its initial weights too.")
+@click.option("--baseline", type=output.ANY_PATH, help="Check one script against such a file.")
 @options.job
 @options.workers
 @options.overrides
@@ -31,7 +34,7 @@ from bench.cli import options, output
 @options.writable
 @options.offline
 @options.as_json
-def check(as_json: bool, resume: bool, resume_with: str | None, **given: Any) -> None:
+def check(as_json: bool, **given: Any) -> None:
     """Say whether scripts or stacks do the same work, and why not. Nothing is timed or stored.
 
     \b
@@ -39,19 +42,17 @@ def check(as_json: bool, resume: bool, resume_with: str | None, **given: Any) ->
     bench check --script "torchrun --nproc-per-node 2 train.py"    the faults of one script
     bench check --script "python train.py" --against main           your branch against main
     bench check --script "python train.py" --resume                 what its checkpoint loses
+    bench check --script "python train.py" --baseline golden.bench  against an earlier --save
 
     The first arm is the baseline. Exit code: 0 the same work; 1 different work, or an arm failed;
     2 bad usage; 3 unknown.
     """
     from bench.analysis.verdicts import EXIT_CODES
     from bench.experiment import check as workflow
-    from bench.experiment.check_resume import check_resume
-    from bench.planning.request import RunOptions
+    from bench.planning.request import CheckOptions
     from bench.report import plain, terminal, verdict_files
 
-    asked = RunOptions(**given)
-    is_resume = resume or resume_with is not None
-    found = check_resume(asked, resume_with) if is_resume else workflow.check(asked)
+    found = workflow.check(CheckOptions(**given))
     text = (
         plain.to_json(verdict_files.check_data(found))
         if as_json

@@ -9,20 +9,17 @@ from bench.analysis.pairing import of_parity
 from bench.cluster.coordinator import Coordinator
 from bench.collect.progress import Display
 from bench.errors import BenchError
-from bench.experiment.check import room_for_weights
 from bench.experiment.repeats import Experiment
-from bench.launch import interrupts
 from bench.launch.arm import Plan
 from bench.launch.protection import Protection
 from bench.launch.resuming_runs import COMPARED_SECONDS, COMPARED_STEPS, RecordedRun, UnbrokenRun
-from bench.launch.scratch import ScratchFolder
 from bench.launch.script_arm import ScriptArm
 from bench.launch.script_run import ScriptLaunch
 from bench.launch.turns import drive
 from bench.parity import resuming
 from bench.parity.findings import Parity, doubt
 from bench.planning.planner import make_plan
-from bench.planning.request import RunOptions
+from bench.planning.request import CheckOptions
 from bench.wire.observed import ObserverConfig
 
 _LABELS = "unbroken", "resumed"
@@ -30,23 +27,14 @@ _SECONDS_TO_SAVE = 60.0
 _MOST_STEPS = 20_000
 
 
-def check_resume(options: RunOptions, resume_with: str | None) -> list[Comparison]:
-    plan, seconds = _planned(options, resume_with)
-    scratch = ScratchFolder("bench-check-", room_for_weights())
-    with scratch as folder, Display() as display, interrupts.handled(), ExitStack() as cleanup:
-
-        def failure(run: RecordedRun) -> Comparison | None:
-            if run.status == "completed" or run.is_out_of_time:
-                return None
-            scratch.keep()  # the error names a log in this folder
-            parity = Parity.of([doubt("run", "a launch failed")])
-            return of_parity(_LABELS, parity, f"{run.title} failed: {run.error}")
-
+def check_resume(options: CheckOptions, folder: Path, display: Display) -> list[Comparison]:
+    plan, seconds = _planned(options)
+    with ExitStack() as cleanup:
         experiment = Experiment.create(plan, folder, "check", display, Coordinator())
         first = UnbrokenRun(_launch(experiment, 0), seconds)
         cleanup.callback(first.discard_files)
         drive([first], 1, display)
-        if failed := failure(first):
+        if failed := _failure(first):
             return [failed]
         if not (first.checkpoint and first.files):
             return [of_parity(_LABELS, resuming.nothing_saved(first.training()))]
@@ -55,25 +43,30 @@ def check_resume(options: RunOptions, resume_with: str | None) -> list[Compariso
         launch = replace(_launch(experiment, 1), last_step=COMPARED_STEPS)
         with plan.protection.building(Path("/"), first.files):
             drive([second := RecordedRun(launch, None, COMPARED_SECONDS)], 1, display)
-        if failed := failure(second):
+        if failed := _failure(second):
             return [failed]
         parity = resuming.judge(first.training(), first.checkpoint, second.training())
     return [of_parity(_LABELS, parity)]
 
 
-def _planned(options: RunOptions, resume_with: str | None) -> tuple[Plan, float]:
+def _failure(run: RecordedRun) -> Comparison | None:
+    if run.status == "completed" or run.is_out_of_time:
+        return None
+    parity = Parity.of([doubt("run", "a launch failed")])
+    return of_parity(_LABELS, parity, f"{run.title} failed: {run.error}")
+
+
+def _planned(options: CheckOptions) -> tuple[Plan, float]:
     """Also returns how long the script may take to save."""
     request = options.request()
-    if options.against or [arm.stack for arm in request.arms] != ["script"]:
-        raise BenchError("--resume compares a script with itself. Give one --script, no --against.")
     if options.writable:
         raise BenchError(
             "--resume starts the script on a copy of what it has written, so it needs all writes "
             "to be held back. Drop --writable and --allow writes."
         )
     unbroken, resumed = (replace(request.arms[0], label=label) for label in _LABELS)
-    if resume_with is not None:
-        resumed = replace(resumed, settings={**resumed.settings, "run": resume_with})
+    if options.resume_with is not None:
+        resumed = replace(resumed, settings={**resumed.settings, "run": options.resume_with})
     both = replace(request, arms=[unbroken, resumed], mode="sequential", repeats=1)
     plan = make_plan(replace(both, budget_seconds=None, protection=Protection()))
     return plan, request.budget_seconds or _SECONDS_TO_SAVE

@@ -98,13 +98,19 @@ class Experiment:
         write.write_record(folder / EXPERIMENT_FILE, record)
         return cls(plan, folder, record, display, hosts)
 
-    def probe(self, labels: Collection[str]) -> None:
+    @property
+    def baseline_folder(self) -> Path:
+        """Where the first script leaves its weights and rows for the others."""
+        return self.folder / "probes" / BASELINE_FOLDER
+
+    def probe(self, labels: Collection[str], keeps_evidence: bool = False) -> None:
         """Each probe is a launch of its own, so that it leaves nothing behind in a timed run."""
         for arm in self.plan.arms_of(1):
             wanted = arm.label in labels and arm.label not in self.probes
             if wanted and (probes := arm.probe(self)) is not None:
                 self.probes[arm.label] = probes
-        shutil.rmtree(self.folder / "probes" / BASELINE_FOLDER, ignore_errors=True)
+        if not (keeps_evidence and self.probes):
+            shutil.rmtree(self.baseline_folder, ignore_errors=True)
 
     def fall_back_if_too_large(self) -> None:
         probes = [probes[-1] for probes in self.probes.values() if probes]

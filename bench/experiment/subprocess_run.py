@@ -18,7 +18,7 @@ from bench import handover
 from bench.cluster.launchers import ClusterOptions
 from bench.errors import BenchError, ExperimentError
 from bench.exits import exit_on_error
-from bench.planning.request import RunOptions
+from bench.planning.request import CheckOptions, RunOptions
 from bench.redaction import hide
 
 _MODULE = "bench.experiment.subprocess_run"
@@ -78,9 +78,10 @@ def _main(workflow: str, mark: str, options: str) -> None:
         os.write(1, f"{mark}{json.dumps(fields)}\n".encode())
 
     try:
-        asked = RunOptions(**json.loads(options))
         if workflow == "check":
-            return tell(answer=json.loads(plain.to_json(verdict_files.check_data(check(asked)))))
+            found = check(CheckOptions(**json.loads(options)))
+            return tell(answer=json.loads(plain.to_json(verdict_files.check_data(found))))
+        asked = RunOptions(**json.loads(options))
         cluster = ClusterOptions([_MODULE, workflow, mark, options])
         outcome = run(asked, cluster, lambda folder: tell(folder=str(folder)))
     except BenchError as error:

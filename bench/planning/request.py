@@ -95,6 +95,27 @@ class RunOptions(BaseModel, frozen=True, extra="forbid"):
         )
 
 
+class CheckOptions(RunOptions, frozen=True):
+    """What only `bench check` takes."""
+
+    resume: bool = False
+    resume_with: str | None = None
+    save: Path | None = None
+    full: bool = False
+    baseline: Path | None = None
+
+    def require_one_mode(self) -> None:
+        is_resume = self.resume or self.resume_with is not None
+        modes = {"--resume": is_resume, "--save": self.save, "--baseline": self.baseline}
+        given = [flag for flag, value in (modes | {"--against": self.against}).items() if value]
+        if given[1:]:
+            raise BenchError(f"{given[0]} and {given[1]} are different checks. Give one of them.")
+        if given and [arm.stack for arm in parse_arms(self.stacks)] != ["script"]:
+            raise BenchError(f"{given[0]} takes exactly one --script.")
+        if self.full and not self.save:
+            raise BenchError("--full says what --save stores. Add --save FILE, or drop it.")
+
+
 def swept(arms: Sequence[Arm], workers: Sequence[int]) -> list[Arm]:
     """Repeats each arm for each of several worker counts, unless it has a count of its own."""
     found = []

@@ -19,7 +19,7 @@ from pydantic import TypeAdapter
 from bench.analysis.parity import evidence
 from bench.experiment.check import check
 from bench.parity.evidence import Evidence
-from bench.planning.request import RunOptions
+from bench.planning.request import CheckOptions
 from bench.store.schema import Probe
 from tests.commands import ROOT
 from tests.scripts.variants import FLAWS, HONEST, SECOND_CHANGES, SHARDINGS, sharded, written
@@ -45,7 +45,7 @@ def _stored(file):
 def record(group, commands, steps, folder=FOLDER):
     """`commands` are by label, and the first is the baseline."""
     stacks = [f'script:run="{command}",label={label}' for label, command in commands.items()]
-    found = check(RunOptions(stacks=stacks, overrides=[f"max_steps={steps}"], budget="1h"))
+    found = check(CheckOptions(stacks=stacks, overrides=[f"max_steps={steps}"], budget="1h"))
     file = folder / f"{group}.json.xz"
     arms = _stored(file) if file.exists() else {}
     runs = [found[0].examples[0], *(each.examples[1] for each in found)]

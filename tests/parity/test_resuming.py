@@ -81,7 +81,7 @@ def test_gradients_that_differ_under_equal_losses_are_no_pass():
 
 @pytest.mark.parametrize(
     ("words", "message"),
-    [(["--script=true"], "Give one --script"), (["--allow=writes"], "Drop --writable")],
+    [(["--script=true"], "exactly one --script"), (["--allow=writes"], "Drop --writable")],
 )
 def test_a_bad_request_is_refused(words, message):
     printed = invoke("check", "--script=true", "--resume", *words, code=2).output

@@ -25,6 +25,7 @@ from bench.wire.ledger import (
     Setup,
 )
 from bench.worker import collectives
+from bench.worker.profiling.heap import Heap
 from bench.worker.profiling.operators import timeline_of
 from bench.worker.profiling.sampler import Sampler
 from bench.worker.profiling.shapes import Shapes
@@ -47,7 +48,7 @@ class Profile:
         self._folder, self._rank, self._plan, self._calls = Path(folder), rank, plan, calls
         self._sampler, self._horovod = Sampler(), _HorovodCalls()
         self._profiler: torch.profiler.profile | None = None
-        self._shapes = Shapes()
+        self._shapes, self._heap = Shapes(), Heap()
         self._is_recording = self._has_own_profiler = self._is_detailed = False
         self._windows: dict[int, Window] = {}
         self._entries: dict[Entry, int] = {}
@@ -61,6 +62,7 @@ class Profile:
         for first, last in self._plan.stretches:
             if first - 1 <= number <= last and not self._is_recording:
                 self._is_detailed = last - first < TRACED_STEPS
+                self._heap.prepare(last - first + 2)
                 self._start()
         if self._profiler:
             self._label = torch.profiler.record_function(f"step {number}").__enter__()
@@ -80,6 +82,7 @@ class Profile:
             return
         self._is_recording = False
         self._end_label()
+        self._heap.note_growth()
         samples, collections = self._sampler.stop()
         timeline = self._stop_profiler()
         timeline.samples = samples
