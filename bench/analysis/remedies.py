@@ -51,6 +51,7 @@ def _if(applies: object, seconds: float) -> float:
 def _between_epochs(arm: ArmCosts) -> float:
     loader = _given(arm, "loader")
     restarts = loader.get("num_workers") and not loader.get("persistent_workers")
+    restarts = restarts and not loader.get("may_change_at")
     return _if(restarts, arm.mean.of_kind("data") * loader.get("share_between_epochs", 0))
 
 
@@ -63,10 +64,11 @@ def _within_epochs(arm: ArmCosts) -> float:
     return _if(can_split and _workers(arm), waiting * (1 - share))
 
 
-def _has_short_epochs(arm: ArmCosts) -> bool:
+def _may_persist(arm: ArmCosts) -> bool:
     """Workers that persist miss what a script changes in its data set between epochs. The proof
-    can only rule that out if an epoch ends within its reach."""
-    return bool(_given(arm, "loader").get("epochs", 0) > 1)
+    can only see that if an epoch ends within its reach, and no line may do it later."""
+    loader = _given(arm, "loader")
+    return loader.get("epochs", 0) > 1 and not loader.get("may_change_at")
 
 
 def _workers(arm: ArmCosts) -> list[int]:
@@ -137,7 +139,7 @@ REMEDIES = [
     ),
     Remedy(
         "loader_workers",
-        lambda arm: _if(not _has_short_epochs(arm), _within_epochs(arm)),
+        lambda arm: _if(not _may_persist(arm), _within_epochs(arm)),
         lambda count: Override("loader", {"num_workers": count}),
         "give the DataLoader num_workers={value}",
         call="loader",
@@ -146,7 +148,7 @@ REMEDIES = [
     ),
     Remedy(
         "persistent_loader_workers",
-        lambda arm: _if(_has_short_epochs(arm), _within_epochs(arm)),
+        lambda arm: _if(_may_persist(arm), _within_epochs(arm)),
         lambda count: Override("loader", {"num_workers": count, "persistent_workers": True}),
         "give the DataLoader num_workers={value} and persistent_workers=True",
         call="loader",

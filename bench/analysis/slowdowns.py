@@ -83,7 +83,6 @@ def explain(pairs: Sequence[tuple[Result, Result]]) -> Gap:
 
 def explain_costs(slow: ArmCosts, fast: ArmCosts) -> Gap:
     scale = fmean(map(_batch_ratio, slow.runs, fast.runs))
-    is_lockstep = slow.runs[0].record.mode == "lockstep"
     anchored, ordinary_gaps = [], []
     for a, b in zip(slow.runs, fast.runs, strict=True):
         (ours, our_rest), (theirs, their_rest) = slow.anchored(a), fast.anchored(b)
@@ -92,9 +91,7 @@ def explain_costs(slow: ArmCosts, fast: ArmCosts) -> Gap:
 
     def profiled(ours: Costs, theirs: Costs) -> Differences:
         ours, theirs = slow.ordinary(ours), _times(fast.ordinary(theirs), scale)
-        if not is_lockstep:
-            ours = _without_drift(ours, theirs, fmean(ordinary_gaps))
-        return _differences(ours, theirs)
+        return _differences(_without_drift(ours, theirs, fmean(ordinary_gaps)), theirs)
 
     whole, mean_anchored = profiled(slow.usual, fast.usual), _mean(anchored)
     repeats = [_added(x, _fitted(whole, y)) for x, y in zip(anchored, ordinary_gaps, strict=True)]
@@ -195,7 +192,7 @@ def _fitted(found: Differences, gap: float) -> Differences:
 
 
 def _without_drift(slow: Costs, fast: Costs, gap: float) -> Costs:
-    """Profiles that did not take turns may have met the machine at two speeds. So a factor by
+    """Each arm has one profile, which may have met the machine at another speed. So a factor by
     which all operators differ counts only as far as the timed gap needs it."""
     ratios = sorted(
         (slow.seconds[item] / calls * their_calls / seconds, seconds)
@@ -214,7 +211,7 @@ def _without_drift(slow: Costs, fast: Costs, gap: float) -> Costs:
     }
     drift = sum(shared.values())
     missing = gap - (sum(slow.seconds.values()) - drift - sum(fast.seconds.values()))
-    kept = max(0.0, min(missing / drift, 1.0)) if drift > 0 else 0.0
+    kept = max(0.0, min(missing / drift, 1.0)) if drift else 0.0
     seconds = {item: value - (1 - kept) * shared[item] for item, value in slow.seconds.items()}
     return Costs(seconds, slow.calls)
 

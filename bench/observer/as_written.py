@@ -23,6 +23,7 @@ from bench.observer.own_samples import OwnSamples
 from bench.observer.patching import AfterImport, guarded, is_recording_a_graph
 from bench.observer.samples import INPUT
 from bench.observer.sketch import norm, rounded, sketch, tensors_in, thinned
+from bench.observer.stale_workers import StaleWorkers
 from bench.observer.updates import Update
 from bench.wire.as_written import BETWEEN, Draw, OwnBatch, Source, StepDetail
 
@@ -45,6 +46,7 @@ class Recorder(Instrument):
         self._drawing = False
         self._draws_of_passes = 0
         LoaderDraws(folder, after_import)
+        StaleWorkers(self._note_unseen_change, watches_epochs=lambda _: False)
         after_import("torch._inductor.config", _draw_as_eager_code_does)
 
         def enter(module: Any, arguments: Any) -> None:
@@ -178,6 +180,9 @@ class Recorder(Instrument):
         if self._callers and self._model and self._model.names.get(module) == self._callers[-1]:
             result = next((tensor for _, tensor in tensors_in(output)), None)
             self._note_activation(self._callers.pop(), result)
+
+    def _note_unseen_change(self, name: str) -> None:
+        self._step.unseen_change = name
 
     def _write_step(self, step: StepDetail) -> None:
         append_line(self._folder / f"steps-{rank_and_workers()[0]}.jsonl", step)

@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from bench.observer.batches import Draw, Epoch
 from bench.observer.patching import Original, arguments_of, around
+from bench.observer.stale_workers import later_assignment, state_of
 from bench.wire.ledger import Call
 from bench.worker.profiling.sites import is_called_by_user, place_of, site_of, stack_of
 
@@ -112,6 +113,7 @@ class Calls:
         call.arguments.update(
             num_workers=epoch.workers,
             is_a_stream=isinstance(epoch.dataset, IterableDataset),
+            may_change_at=later_assignment(state_of(epoch.dataset, makers[-1])),
             made_in=[place for place in places if place],
         )
 

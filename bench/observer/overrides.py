@@ -15,14 +15,17 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 from torch.utils._pytree import tree_map_only
+from torch.utils.data import DataLoader
 
 from bench.observer.calls import CALLEES
-from bench.observer.patching import Original, around, guarded
+from bench.observer.patching import Original, arguments_of, around, guarded, refuse
+from bench.observer.stale_workers import StaleWorkers, later_assignment, state_of
 from bench.wire.observed import Override
 from bench.worker.profiling.sites import is_called_by_user
 
 
-def apply(override: Override) -> None:
+def apply(override: Override, is_aligned: bool = False) -> None:
+    """In the aligned steps the observer loads rows itself, which may change a data set."""
     if special := _SPECIAL.get(override.target):
         special(**override.arguments)
         return
@@ -30,6 +33,32 @@ def apply(override: Override) -> None:
     wrapper = _skipping() if override.skips else partial(_with_arguments, override.arguments)
     for owner in callee.owners:
         around(owner, callee.function, wrapper)
+    if override.target == "loader" and not is_aligned:
+        _refuse_stale_workers(override.arguments)
+
+
+def _refuse_stale_workers(changes: dict[str, Any]) -> None:
+    """Workers that a remedy adds or keeps must not miss what the script changes in its data."""
+    without_workers: set[int] = set()
+    kept: set[int] = set()
+
+    def note(original: Original, *arguments: Any, **named: Any) -> None:
+        original(*arguments, **named)
+        given = arguments_of(original, arguments, named)
+        dataset, collate = arguments[0].dataset, arguments[0].collate_fn
+        if changes.get("num_workers") and not given.get("num_workers"):
+            without_workers.add(id(dataset))
+        if changes.get("persistent_workers") and not given.get("persistent_workers"):
+            kept.add(id(dataset))
+            if arguments[0].num_workers and (line := later_assignment(state_of(dataset, collate))):
+                refuse(f"{line} may change its data set, which persistent workers would not see.")
+
+    def on_change(name: str) -> None:
+        if without_workers or kept:
+            refuse(f"it changes {name} during training, which the remedy's workers would not see.")
+
+    around(DataLoader, "__init__", note)
+    StaleWorkers(on_change, lambda dataset: id(dataset) in without_workers)
 
 
 def _with_arguments(

@@ -32,7 +32,7 @@ def start(scratch: Path, after_import: AfterImport) -> None:
     if config.moved_ports and torch.distributed.is_available():
         _move_ports(config.moved_ports)
     for fields in config.overrides:
-        overrides.apply(Override(**fields))
+        overrides.apply(Override(**fields), is_aligned=bool(config.baseline))
     instrument = Instrument()
     if config.baseline:
         instrument = Aligned(config, scratch, after_import)

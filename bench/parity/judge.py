@@ -31,6 +31,7 @@ _FAULTS: Sequence[Fault] = (
     model.stale_autocast,
     data.repeated_rows,
     streams.shared_by_workers,
+    streams.unseen_by_workers,
     streams.one_batch,
     gradient.replicas_apart,
     gradient.never_cleared,

@@ -56,6 +56,7 @@ def sum_up(
         shared_draws=[*_shared_in_loaders(loader_draws), *_shared_in_steps(details)],
         recomputed=next((step.recomputed for step in own if step.recomputed is not None), None),
         stale_cast=next((step.stale_cast for step in own if step.stale_cast), None),
+        unseen_change=next((step.unseen_change for step in own if step.unseen_change), None),
         gradients_apart_at=apart_at,
         apart_in=apart_in,
         reads="stream" if is_a_stream else "rows" if has_loader else "no_loader",

@@ -80,6 +80,9 @@ def lines(gap: Gap) -> list[str]:
             low, high = (None if end is None else -end for end in (seconds.high, seconds.low))
             gain = with_interval(Interval(-seconds.estimate, low, high))
             found.append(f"It saves {gain} in {_saving(part)}.")
+    for setting in _settings(gap):  # it may bear on several parts, and is said of the first
+        later = [number for number, line in enumerate(found) if setting in line][1:]
+        found = [x.replace(f" {setting}", "") if n in later else x for n, x in enumerate(found)]
     return [*found, *_device(gap)]
 
 
@@ -348,6 +351,12 @@ def _name(item: Item) -> str | None:
     return item.operator.name if item.operator else None
 
 
+def _calls_in_the_model(arm: ArmCosts, name: str) -> float:
+    """A loader calls operators too, such as `select` for each row."""
+    operators = {item.operator for item in arm.mean.seconds if _name(item) == name}
+    return sum(arm.mean.calls.get(each, 0) for each in operators if each and not each.is_backward)
+
+
 def _extra_work(part: Slowdown, gap: Gap) -> Detail:
     """Shapes may differ from step to step, so operators are first compared by name."""
     by_name: dict[str | None, float] = defaultdict(float)
@@ -358,11 +367,9 @@ def _extra_work(part: Slowdown, gap: Gap) -> Detail:
     text, where = place(gap.slower, named[0])
     if not name:
         return Detail([f"Most of it is {text}."], where)
-    ours, theirs = (
-        sum(n for each, n in arm.mean.calls.items() if each.name == name and not each.is_backward)
-        for arm in (gap.slower, gap.faster)
-    )
-    sentence = f"The largest part is {text}"
+    ours, theirs = (_calls_in_the_model(arm, name) for arm in (gap.slower, gap.faster))
+    is_backward = named[0].operator and named[0].operator.is_backward
+    sentence = f"The largest part is {'the backward pass of ' if is_backward else ''}{text}"
     if not theirs:
         sentence += f", which {gap.faster.label} does not call"
     elif (lacking := named[-1].operator) and part.items[named[-1]] < 0 and lacking.shapes:

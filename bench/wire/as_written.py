@@ -96,6 +96,8 @@ class StepDetail:
     stale_cast: str | None = None
     """A parameter of which autocast served an outdated copy."""
     compiled: bool = False
+    unseen_change: str | None = None
+    """What the script has changed in its data set since its persistent workers copied that."""
 
 
 @dataclass
@@ -163,3 +165,4 @@ class AsWritten:
     """Whether its stream has a random generator, or its ready batches are not read in order."""
     peers_get_other_rows: bool = False
     """Whether ranks that share each layer, by tensor parallelism, were given different rows."""
+    unseen_change: str | None = None

@@ -58,3 +58,36 @@ def test_the_remedies_that_change_no_arithmetic_keep_the_work(tmp_path):
         "comparisons"
     ]
     assert (found["parity"], found["causes"]) == ("identical", [])
+
+
+CURRICULUM = """
+import sys, torch
+class Rows(torch.utils.data.Dataset):
+    def __init__(self):
+        self.inputs, self.noise = torch.randn(16, 8), [0.1]
+    def __len__(self):
+        return 16
+    def __getitem__(self, index):
+        return self.inputs[index] + sum(self.noise) * torch.randn(8)
+rows, model = Rows(), torch.nn.Linear(8, 1)
+optimizer = torch.optim.SGD(model.parameters(), 0.01)
+own = {"num_workers": 1, "persistent_workers": True} if sys.argv[1:] else {}
+loader = torch.utils.data.DataLoader(rows, 4, **own)
+for epoch in range(200):
+    for batch in loader:
+        model(batch).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    rows.noise.append(0.5)
+"""
+
+
+def test_workers_that_miss_a_change_of_the_data_never_pass(tmp_path):
+    (tmp_path / "train.py").write_text(CURRICULUM)
+    command, options = f"{sys.executable} train.py", ["--set=max_steps=12", "--json"]
+    arms = ["--script", command, "--script", f"{command} persistent"]
+    arms += ["--stack", f'script:run="{command}",remedy.persistent_loader_workers=1']
+    done = bench("check", *arms, *options, cwd=tmp_path, code=1)
+    written_so, remedied = json.loads(done.stdout)["comparisons"]
+    assert [(x["kind"], x["where"]) for x in written_so["causes"]] == [("samples", "Rows.noise")]
+    assert remedied["verdict"] == "invalid" and "Rows.noise" in remedied["reasons"][0]

@@ -8,6 +8,7 @@ from bench.parity import phrases
 from bench.parity.evidence import Evidence, Pair
 from bench.parity.findings import Cause, Finding, real_causes
 from bench.parity.in_step import follow
+from bench.parity.obstacles import obstacles
 from bench.parity.sketches import same_values
 from bench.wire.observed import Parameter
 
@@ -83,6 +84,7 @@ def dropout_places(pair: Pair, found: Sequence[Finding]) -> Iterator[Cause]:
     x, y = pair.x.steps[0], pair.y.steps[0]
     is_comparable = x.input_shapes == y.input_shapes and x.inputs == y.inputs
     is_comparable &= pair.x.tensor_parallel == pair.y.tensor_parallel
+    is_comparable &= not any(each.name == "other_start" for each in obstacles(pair))
     if real_causes(found) or not is_comparable or len(x.dropout_inputs) != len(y.dropout_inputs):
         return
     for first, second in zip(x.dropout_inputs, y.dropout_inputs, strict=True):
@@ -131,10 +133,14 @@ def precision(pair: Pair, found: Sequence[Finding]) -> Iterator[Cause]:
     }
     for what, (first, second) in kinds.items() if pair.shows_parameters else ():
         if first and second and first != second:
+            advice = "Keep both in float32."
+            if "16" in first + second:
+                advice = (
+                    "Small updates are lost in 16 bits, so keep both in float32 and use autocast."
+                )
             yield Cause(
                 "precision",
-                f"{b.label} keeps its {what} in {second}, and {a.label} in {first}. Small updates "
-                "are lost in 16 bits, so keep both in float32 and use autocast.",
+                f"{b.label} keeps its {what} in {second}, and {a.label} in {first}. {advice}",
                 # A candidate that only rounds less than its baseline drops none of the work.
                 harmless=second == "float32" and pair.ran_as_written,
             )

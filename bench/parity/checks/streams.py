@@ -27,6 +27,16 @@ _FAIR = 0.47
 """A half, less a little for the remainder of an epoch that only one script drops."""
 
 
+def unseen_by_workers(arm: Evidence) -> Cause | None:
+    if not (name := arm.as_written.unseen_change):
+        return None
+    text = (
+        f"{arm.label} changes {name} between epochs, but its loader's persistent workers go on "
+        "with their old copy. Drop persistent_workers, or keep the value in shared memory."
+    )
+    return Cause("samples", text, name)
+
+
 def shared_by_workers(arm: Evidence) -> Cause | None:
     own = arm.as_written.samples.get("loader")
     if arm.as_written.reads != "stream" or not own or own.repeated_by != "workers":

@@ -85,6 +85,10 @@ def place_of(code: CodeType) -> str | None:
     return f"{code.co_name} ({_short(code.co_filename)}:{code.co_firstlineno})"
 
 
+def short_name_if_users(file: str) -> str | None:
+    return _short(file) if _owner(file) == "user" else None
+
+
 def is_called_by_user(frame: FrameType) -> bool:
     """Whether the function that the observer has wrapped was called from a file of the user's."""
     owners = (_owner(code.co_filename) for code, _ in stack_of(frame))

@@ -74,6 +74,8 @@ class _Piece(NamedTuple):
     operator: Operator | None
     before: str
     after: Operator | None
+    called_at: int
+    """An operator's piece begins with the pause before it, which may be another module's."""
 
     @property
     def signature(self) -> tuple[object, ...]:
@@ -150,8 +152,8 @@ def _pieces(spans: list[Span], window: Window) -> list[_Piece]:
         if not operator and after and end - start < _DISPATCH_NANOSECONDS:
             begun = start
             continue
-        start, begun = start if begun is None else begun, None
-        pieces.append(_Piece(start, end, operator, before, None if operator else after))
+        first, begun = start if begun is None else begun, None
+        pieces.append(_Piece(first, end, operator, before, None if operator else after, start))
         before = operator.name if operator else before
     return pieces
 
@@ -182,12 +184,12 @@ class _Sites:
 
     def _within(self, piece: _Piece) -> list[Sample]:
         times = self._times
-        return self._samples[bisect_right(times, piece.start) : bisect_right(times, piece.end)]
+        return self._samples[bisect_right(times, piece.called_at) : bisect_right(times, piece.end)]
 
     def _own_weights(self, piece: _Piece) -> dict[Site, float]:
         weights: dict[Site, float] = defaultdict(float)
         for sample in self._within(piece):
-            weight: float = min(sample.nanoseconds, sample.at - piece.start)
+            weight: float = min(sample.nanoseconds, sample.at - piece.called_at)
             if culprit := self._culprit(sample, piece):
                 weights[culprit] += weight * sample.blocked
                 weight *= 1 - sample.blocked
