@@ -143,6 +143,7 @@ class RunnerArm(PlannedArm):
         )
         fields: dict[str, Any] = {"profile": asdict(plan), "profile_folder": str(folder)}
         spec = self.spec(experiment.plan, "profile", plan.last_step, 0, **fields)
+        spec = replace(spec, controls=spec.controls.for_a_profile())
         return RankRun(spec, folder, experiment.nvml, is_lockstep, experiment.hosts)
 
     def open_run(self, experiment: ExperimentState, repeat: int) -> TimedRun:

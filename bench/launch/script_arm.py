@@ -186,7 +186,7 @@ class ScriptArm(PlannedArm):
             experiment.plan.mode == "lockstep",
         )
         config = ObserverConfig(str(folder), profile=asdict(plan))
-        variables = Controls.for_scripts(is_lockstep).variables
+        variables = Controls.for_scripts(is_lockstep).for_a_profile().variables
         launch = self.launch(experiment, "profile", config, variables, plan.last_step, 0)
         return ScriptRun(launch, folder, experiment.nvml, is_lockstep)
 

@@ -15,6 +15,9 @@ _FIXED_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40
 # glibc's per-thread cache holds on to the scraps beside freed tensors, so that their room cannot be
 # used again. Horovod's memory on a CPU then grows with every step. See docs/stacks.md.
 _NO_THREAD_CACHE = "glibc.malloc.tcache_count=0"
+# The profiler keeps a small record of each operator, which glibc would put into those very scraps.
+# No freed tensor's room could then be used again, and each step would take hundreds of MB more.
+_NO_FAST_BINS = "glibc.malloc.mxfast=0"
 # Horovod's ranks are always waiting for each other, and would give up after a pause of 30 s.
 _PATIENT_HOROVOD = {"HOROVOD_GLOO_TIMEOUT_SECONDS": str(7 * 86400)}
 
@@ -50,6 +53,10 @@ class Controls:
     def for_scripts(cls, lockstep: bool) -> "Controls":
         """A script chooses its own threads and cores, and they are part of what is compared."""
         return cls(_FIXED_ALLOCATOR | _PATIENT_HOROVOD if lockstep else {})
+
+    def for_a_profile(self) -> "Controls":
+        tunables = filter(None, [_NO_THREAD_CACHE, _NO_FAST_BINS, os.environ.get("GLIBC_TUNABLES")])
+        return Controls(self.variables | {"GLIBC_TUNABLES": ":".join(tunables)}, self.cores)
 
     def recorded(self) -> dict[str, object]:
         return {

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from bench import units
@@ -27,6 +28,7 @@ _MOST_PLACES = 3
 _LEAST_PLACE = 0.15
 """A place with a smaller share of its kind is left out, as are the places of so small a kind."""
 _NEGLIGIBLE = 0.05
+_LEAST_OPERATOR = 0.002
 _NO_PROFILE = "Without a profile, only data and communication can be told apart: give --profile."
 
 
@@ -353,8 +355,10 @@ def _name(item: Item) -> str | None:
 
 def _calls_in_the_model(arm: ArmCosts, name: str) -> float:
     """A loader calls operators too, such as `select` for each row."""
-    operators = {item.operator for item in arm.mean.seconds if _name(item) == name}
-    return sum(arm.mean.calls.get(each, 0) for each in operators if each and not each.is_backward)
+    least = _LEAST_OPERATOR * arm.mean.of_kind("operator")
+    items = (item for item, seconds in arm.mean.seconds.items() if seconds > least)
+    operators = {replace(x.operator, is_backward=False) for x in items if x.operator}
+    return sum(arm.mean.calls.get(each, 0) for each in operators if each.name == name)
 
 
 def _extra_work(part: Slowdown, gap: Gap) -> Detail:
@@ -371,7 +375,7 @@ def _extra_work(part: Slowdown, gap: Gap) -> Detail:
     is_backward = named[0].operator and named[0].operator.is_backward
     sentence = f"The largest part is {'the backward pass of ' if is_backward else ''}{text}"
     if not theirs:
-        sentence += f", which {gap.faster.label} does not call"
+        sentence += f", which takes no time in {gap.faster.label}"
     elif (lacking := named[-1].operator) and part.items[named[-1]] < 0 and lacking.shapes:
         sentence += f", where {gap.faster.label} has {lacking.shapes}"
     sentences = [f"{sentence}."]

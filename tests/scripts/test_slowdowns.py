@@ -1,5 +1,6 @@
 """Explaining and tuning real scripts. Their faults are many times as large as a machine's noise."""
 
+import gzip
 import json
 import shlex
 import sys
@@ -30,6 +31,9 @@ def test_one_script_is_told_what_to_change_and_where(tmp_path):
     assert places["remedy.no_collect"] == line_of(THREE_FAULTS, "gc.collect()")
     assert places["remedy.loader_workers"] == line_of(THREE_FAULTS, "= DataLoader(")
     assert places["remedy.no_sync"] == line_of(THREE_FAULTS, "loss.backward()")
+    ledger = gzip.decompress(next(tmp_path.glob("*/profiles/*/rank-0.ledger*")).read_bytes())
+    lines = {entry["site"]["line"] for entry in json.loads(ledger)["entries"]} - {None}
+    assert {line.partition(":")[0] for line in lines} == {THREE_FAULTS.name}  # none of bench's
     (run,) = show(tmp_path)
     weights = (16 + 1) * 1024 + (1024 + 1) * 1024 + (1024 + 1) * 4
     assert run["reduced_bytes_per_step"] == 4 * 4 * weights  # four passes, in fp32

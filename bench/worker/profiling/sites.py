@@ -4,7 +4,6 @@ import functools
 import linecache
 import os
 import re
-import sys
 import sysconfig
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,6 +11,7 @@ from types import CodeType, FrameType
 from typing import Literal
 
 from bench.wire.ledger import Activity, Site
+from bench.wire.observed import SCRATCH_VARIABLE
 
 Stack = tuple[tuple[CodeType, int], ...]
 """Each frame's code and line number, the innermost first."""
@@ -134,7 +134,7 @@ def _mark(code: CodeType) -> Activity | None:
 
 @functools.cache
 def _owner(file: str) -> _Owner:
-    is_a_script = "bench.observer" in sys.modules
+    is_a_script = SCRATCH_VARIABLE in os.environ
     if file.startswith(_ALL_OF_BENCH if is_a_script else _INSTRUMENTS):
         return "observer"
     if "/bench_runners/" in file or file.startswith(str(_BENCH / "worker")):

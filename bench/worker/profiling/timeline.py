@@ -175,7 +175,7 @@ class _Sites:
         weights = self._own_weights(piece) or self._pooled.get(piece.signature)
         if not weights:
             nearest = min(bisect_left(self._times, piece.start), len(self._times) - 1)
-            weights = {self._samples[nearest].site: 1.0}
+            weights = {replace(self._samples[nearest].site, module=None): 1.0}
         total = sum(weights.values())
         for site, weight in weights.items():
             # Between two backward operators, autograd's engine prepares the second.
