@@ -160,6 +160,7 @@ class TrainerEntries:
         run, stated = self.run, self.run.global_batch
         if not is_plausible(mean):
             return
+        slack = mean * self.summary.get("epoch", 0) / (run.steps or np.inf)
         if stated and not 0.5 < mean / stated < 1.05:
             run.warn(f"The header has a batch of {stated:,}, but the rates imply {mean:,.4g}.")
             run.global_batch = None
@@ -167,6 +168,8 @@ class TrainerEntries:
             return  # the rates are rounded
         elif abs(mean - round(mean)) < 0.001 * mean and stated in (None, round(mean)):
             run.global_batch = round(mean)
+        elif not stated and 0 < mean % 1 < slack < 1 - mean % 1:
+            run.global_batch = int(mean)  # the rate counts the remainder that each epoch drops
         else:
             run.samples_per_step = mean
 

@@ -33,6 +33,7 @@ class StepRows(Importer):
         self._buffered: list[Row] = []
         self._mark, self._from_zero, self._stamps = "", False, cells.Stamps()
         self._launches: dict[tuple[str, ...], TableLaunch] = {}
+        self._writers: dict[tuple[str, ...], tuple[int, int, int]] = {}
         self._rank: str | None = None
         self._arm: tuple[str, ...] = ()
         self._arm_cells: dict[int, Mapping[str, str]] = {}
@@ -78,7 +79,7 @@ class StepRows(Importer):
         self._mark, roles = mark, self.layout.roles
 
         def by_step(name: str | None) -> list[tuple[float, float]]:
-            read = cells.Stamps().read
+            read = cells.number if name == roles.get("loss") else cells.Stamps().read
             pairs = ((self._cell(r, roles.get("step")), self._cell(r, name, read)) for r in rows)
             return [(step, y) for step, y in pairs if step is not None and y is not None]
 
@@ -133,6 +134,16 @@ class StepRows(Importer):
             raise BenchError(f"Line {row.line} has the step {step:g}. Correct or remove that line.")
         self._place(row, Figures(int(step), found, scores), may_be_cut)
 
+    def _refuse_two_writers(self, step: int, line: int) -> None:
+        """A restart takes its lost steps again. Another writer leaps to where it had left off."""
+        latest, left_at, leaps = self._writers.get(self._arm, (step, step, 0))
+        if (leaps := leaps + (latest < left_at < step)) > 1:
+            raise BenchError(
+                f"By line {line} its steps have twice gone back and leapt forward again, so two "
+                "launches were appending to it at once. Split it, with a file for each launch."
+            )
+        self._writers[self._arm] = step, latest if step < latest else left_at, leaps
+
     def _place(self, row: Row, figures: Figures, may_be_cut: bool) -> None:
         """Add the row to its arm's launch, or start a launch with it."""
         arm = {name: row.cells.get(name, "").strip() for name in self.layout.arms}
@@ -140,6 +151,8 @@ class StepRows(Importer):
         launch = self._launches.get(self._arm)
         if launch and not may_be_cut:
             launch.unwrap_counters(figures)
+        if "loss" in figures.by_role:
+            self._refuse_two_writers(figures.step, row.line)
         if not launch or not launch.is_continued_by(figures, row.line):
             if launch and may_be_cut:
                 return

@@ -1,5 +1,6 @@
 """Imports logs that print a line for each step. A format is a few patterns with named groups."""
 
+import math
 import re
 from collections.abc import Sequence
 from typing import ClassVar
@@ -23,13 +24,14 @@ class StepLines(Scanner, StepRows):
         self._handlers = [(pattern, StepLines._match) for pattern in self.lines]
         self._facts: dict[str, str] = {}
         self._step, self.columns = "", {}  # --column is meant for the tables among the files
-        self.add_columns(
-            ["step", "timestamp", *(n for each in self.lines for n in each.groupindex)]
-        )
+        groups = [name for each in self.lines for name in each.groupindex]
+        self.add_columns(["step", "timestamp", *("workers" if n == "mesh" else n for n in groups)])
 
     def _match(self, match: Match) -> None:
         cells = {name: text or "1" for name, text in match.groupdict().items() if text is not None}
         self._facts |= {name: cells.pop(name) for name in cells.keys() & _FACTS}
+        if mesh := cells.pop("mesh", None):
+            self._facts["workers"] = str(math.prod(map(int, re.findall(r"\d{1,9}", mesh))))
         if "next_step" in cells:
             cells["step"] = str(int(cells.pop("next_step")) - 1)
         if (step := cells.get(self.layout.roles["step"])) and (now := self.timestamp(match)):
@@ -81,13 +83,16 @@ BUILT_IN = (
         r" elapsed time per iteration \(ms\): <step_milliseconds> \|"
         r"(?:[^\n\[]{0,300}?global batch size: <stated_batch> \|)?"
         r"(?:[^\n\[]{0,200}?lm.loss: <loss>\s)?",
-        r"lm loss value: <val_loss> \|",
+        r"(?<!test\sdata\s\|\s)(?<!test\sset\s\|\s)lm loss value: <val_loss> \|",
         r"using world size: <workers>,",
         r"\[after training is done\]<ends>",
     ),
-    _format(
+    _format(  # A pipeline stage that does not have the loss prints -1.
         "torchtitan",
-        r"step: <step> loss: <loss> (?:grad_norm: \S++ )?memory: ",
+        r"(?<!validate\s)step: <step> loss: (?:-1\.0++|<loss>) (?:grad_norm: \S++ )?memory: ",
+        r"validate step: <step> loss: (?:-1\.0++|<val_loss>) memory: ",
+        r"device mesh with (?:parallelism: |\[[^]]{0,99}\], \[)"
+        r"(?P<mesh>[\w=,\x20]{1,99}?)(?:, ep=|\])",
         r"global batch size <stated_batch>,",
         r"total steps <planned_steps>\s",
         r"Training starts at step <next_step><begins>[\s,.]",
@@ -97,6 +102,7 @@ BUILT_IN = (
         "NVIDIA dllogger",
         r'DLLL \{"timestamp": "<timestamp>",[^{}]{0,200}?"step": \[?(?:<epoch>, )?<step>\]?, '
         rf'"data": \{{(?:[^{{}}]{{0,400}}?, )??"{_LOSS}": "?<loss>"?[,}}]',
+        r'\bfinal_loss"?\s?: "?<loss>"?[\s,}]',
         r'"step": \[\], "data": \{(?=(?:[^{}]{0,400}"raw_train_time": <whole_seconds>[,}])?)'
         rf'[^{{}}]{{0,600}}?"{_RATE}": <mean_samples_per_second><ends>[,}}]',
         r"DLL (?P<timestamp>\S{10}\s\S++) - (?:\(|(?:Training )?Epoch: )<epoch>"
@@ -106,8 +112,8 @@ BUILT_IN = (
     ),
     _format(
         "nanoGPT",
-        r"iter <step>: loss <loss>, time <single_step_milliseconds>ms",
-        rf"step <next_step>: train loss {NUM}, val loss <val_loss>\s",
+        r"iter <step>: loss <loss>(?: [A-Za-z]++)?, time <single_step_milliseconds>ms",
+        rf"step <next_step>: train loss {NUM}(?: [A-Za-z]++)?, val loss <val_loss>\s",
     ),
     _format(  # While step_avg is nan, the clock is still to be reset after the warm-up.
         "modded-nanogpt",

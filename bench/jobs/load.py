@@ -1,6 +1,7 @@
 """Reads a job by name or from a file, applies overrides, and validates it."""
 
 import os
+import re
 import tomllib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -18,6 +19,8 @@ from bench.textfile import expanded, read_text
 FULL_JOB = "squad2-roberta-large"
 SMOKE_JOB = "smoke"
 _BUILTIN = Path(__file__).parent / "builtin"
+_DEEP_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"[^"\n]*+"|'[^'\n]*+')[ \t]*+){100}""")
+"""tomllib takes quadratic time over such a key."""
 _PATH_KEYS = ("model", "data.train", "data.eval")
 
 K = TypeVar("K", bound=Keys)
@@ -137,9 +140,14 @@ def _read(name: str, folder: Path, children: tuple[Path, ...]) -> JobDraft:
     if path.resolve() in children:
         raise BenchError(f"{path} is its own base. Make `base` end at a built-in job.")
     try:
-        values = flatten(tomllib.loads(read_text(path, limit_mib=1)))
+        if _DEEP_KEY.search(text := read_text(path, limit_mib=1)):
+            raise ValueError("a key has more than 100 parts")
+        values = flatten(tomllib.loads(text))
     except (ValueError, RecursionError) as error:
-        raise BenchError(f"{path} is not valid TOML: {error}. Correct that line.") from None
+        fix = "Correct that line."
+        if re.search("(?i)hex value|escape", str(error)):
+            fix = r"A backslash needs single quotes, as in 'C:\data\train.jsonl'."
+        raise BenchError(f"{path} is not valid TOML: {error}. {fix}") from None
     if not values:
         raise BenchError(f'{path} sets nothing. Give it at least `base = "{SMOKE_JOB}"`.')
     inherited: Mapping[str, Setting] = {}

@@ -1,13 +1,14 @@
 """Turns rows into tokens, with a label on each token that the model is to learn."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
 from tokenizers import Tokenizer
 
 from bench.errors import BenchError
-from bench.tasks.causal_lm.rows import Message, Row
+from bench.tasks.causal_lm.rows import Message, Row, is_learned
 from bench.tasks.own import IGNORED, Example
 
 _CHUNK = 1000
@@ -54,7 +55,8 @@ class Encoder:
         if not row.messages:
             return (text := row.text + self._end), [(0, len(text))]
         if not self._template:
-            if row.context_messages != 1 or len(row.messages) != 2:
+            has_tools = row.tools or row.messages[-1].get("tool_calls")
+            if row.context_messages != 1 or len(row.messages) != 2 or has_tools:
                 raise BenchError(
                     f"{row.place} is a conversation, but there is no chat template. Use an "
                     "instruction-tuned model with chat_template=true, or give prompts and "
@@ -63,10 +65,26 @@ class Encoder:
             prompt, completion = (each["content"] for each in row.messages)
             return (text := prompt + completion + self._end), [(len(prompt), len(text))]
         text, spans = self._render(row, row.messages), []
+        self._require_tools(row, text)
         for number, message in enumerate(row.messages):
-            if message["role"] == "assistant" and number >= row.context_messages:
+            if is_learned(message) and number >= row.context_messages:
                 spans.append(self._answer(row, number, text))
         return text, spans
+
+    def _require_tools(self, row: Row, text: str) -> None:
+        """A template that knows no tools leaves them out in silence, and the answer empty."""
+        without_calls = [{k: v for k, v in m.items() if k != "tool_calls"} for m in row.messages]
+        has_calls = any(message.get("tool_calls") for message in row.messages)
+        if has_calls and self._render(row, without_calls) == text:
+            lost = "tool_calls"
+        elif row.tools and self._render(replace(row, tools=None), row.messages) == text:
+            lost = "tools"
+        else:
+            return
+        raise BenchError(
+            f"{row.place}: the model's chat template drops its {lost}, so it would never see "
+            "them. Use a model whose template knows tools, or write them into the messages' text."
+        )
 
     def _answer(self, row: Row, number: int, text: str) -> Span:
         """An answer is all that the template adds for it after the prompt to generate one."""

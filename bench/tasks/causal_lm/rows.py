@@ -11,7 +11,13 @@ from bench.tasks.squad import sources as squad
 from bench.textfile import as_text, checked_text, open_bytes, parquet_rows, parse_json
 
 NO_ANSWER = "The passage does not say."
-_FORMS = "Give each row `messages`, or `prompt` and `completion`, or `text`."
+_FORMS = (
+    "Give each row `messages`, `prompt` and `completion`, `text`, ShareGPT's `conversations`, or "
+    "Alpaca's `instruction` and `output`."
+)
+_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
+_LEARNING_KEYS = ("weight", "train", "training", "loss")
+"""Under these names, trainers mark an answer that is not to be learned."""
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 Message = dict[str, Any]
 
@@ -89,18 +95,51 @@ def _row(value: Any, place: str) -> Row:
         if not checked_text(given["text"], "its text").strip():
             raise ValueError("its text is empty")
         return Row(place, [], given["text"])
+    elif "conversations" in given:
+        messages, context = (
+            _system(given) + _messages(given["conversations"], "conversations", ""),
+            0,
+        )
+    elif "instruction" in given and "output" in given:
+        messages = _alpaca(given)
+        context = len(messages) - 1
     elif "prompt" in given:
         raise ValueError("its completion is missing or null")
     else:
         raise BenchError(
             f"{place}: it has only {', '.join(given)[:80] or 'empty values'}. {_FORMS}"
         )
-    answers = [each for each in messages[context:] if each["role"] == "assistant"]
+    answers = list(filter(is_learned, messages[context:]))
     if not any(each["content"].strip() or each.get("tool_calls") for each in answers):
         raise ValueError("it has no answer from the assistant")
     if messages[0]["role"] == "assistant":
         raise ValueError("it starts with the assistant, who has nothing to answer")
     return Row(place, messages, context_messages=context, tools=given.get("tools"))
+
+
+def is_learned(message: Message) -> bool:
+    return message["role"] == "assistant" and all(message.get(key, 1) for key in _LEARNING_KEYS)
+
+
+def _system(given: dict[str, Any]) -> list[Message]:
+    return _messages(given["system"], "system", "system") if given.get("system") else []
+
+
+def _alpaca(given: dict[str, Any]) -> list[Message]:
+    if given.get("history"):
+        raise ValueError("it has a history, which bench reads only as `messages`")
+    parts = (checked_text(given.get(key, ""), f"its {key}") for key in ("instruction", "input"))
+    prompt = {"role": "user", "content": "\n\n".join(filter(str.strip, parts))}
+    return [*_system(given), prompt, *_messages(given["output"], "output", "assistant")]
+
+
+def _joined(parts: list[Any], number: int) -> str:
+    texts = []
+    for part in parts:
+        if not isinstance(part, dict) or part.get("type", "text") != "text":
+            raise ValueError(f"message {number} has a part that is not text")
+        texts.append(checked_text(part.get("text"), f"a part of message {number}"))
+    return "".join(texts)
 
 
 def _messages(value: Any, key: str, role_of_text: str) -> list[Message]:
@@ -110,12 +149,19 @@ def _messages(value: Any, key: str, role_of_text: str) -> list[Message]:
         raise ValueError(f"its {key} is {value!r:.40}, not a list of messages")
     found = []
     for number, message in enumerate(value, 1):
+        if key == "conversations" and isinstance(message, dict) and message.get("from"):
+            role = _SHAREGPT_ROLES.get(str(message["from"]), message["from"])
+            message = message | {"role": role, "content": message.get("value")}
         if not isinstance(message, dict) or message.get("role") not in _ROLES:
             has = isinstance(message, dict) and message.get("role")
             other = f", not {has!r:.40}" if has else ""
             raise ValueError(f"message {number} needs a role, one of {', '.join(_ROLES)}{other}")
         given = {name: each for name, each in message.items() if each is not None}
         content = given.get("content", "" if "tool_calls" in given else None)
+        if isinstance(content, list):
+            content = _joined(content, number)
+        for name in (name for name in _LEARNING_KEYS if given.get(name, 1) not in (0, 1)):
+            raise ValueError(f"the {name} of message {number} is {given[name]!r:.20}, not 0 or 1")
         given["content"] = checked_text(content, f"its content in message {number}")
         found.append(given)
     return found

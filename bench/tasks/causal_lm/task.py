@@ -20,7 +20,7 @@ from bench.tasks.squad import sources
 from bench.tasks.text.examples import LAYOUT_VERSION, Examples, write_examples
 from bench.tasks.tokenizer import load_tokenizer, tokenizer_checksums
 
-_ENCODING_VERSION = 2
+_ENCODING_VERSION = 3
 _CHECKED_AT_ONCE = 1000
 
 

@@ -3,6 +3,7 @@
 import functools
 import math
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from difflib import get_close_matches
@@ -26,6 +27,9 @@ _LABELS = ("label", "labels", "class", "gold_label", "is_duplicate")
 _MISSING = ("n/a", "#n/a", "<na>", "null", "?")
 _PERHAPS_MISSING = ("na", "none", "unknown", "missing")
 _MAX_CHECKED_LABELS = 1000
+_LONGEST_LABEL = 500
+_SPREADSHEET_ERROR = re.compile(r"#[A-Z][A-Z/0_]+[!?]|Err:\d{3}")
+_SUMMARY = re.compile(r"(?i)(grand |sub)?totals?|sum|count|average|mean")
 
 
 class Row(NamedTuple):
@@ -54,7 +58,7 @@ def classes(path: Path, job: Mapping[str, Any]) -> list[str]:
 
 @functools.lru_cache(maxsize=2)
 def _read(path: Path, wanted: tuple[str, ...], _version: object) -> list[Row]:
-    table = read_table(path)
+    table = read_table(path, {*_LABELS, wanted[2].strip().lower()})
     (text, pair, label), skipped = _columns(table, wanted, path)
     found = []
     for number, cells in enumerate(table.rows[skipped:], 1 + skipped):
@@ -78,6 +82,11 @@ def _read(path: Path, wanted: tuple[str, ...], _version: object) -> list[Row]:
             f"{path}: only the first row has the label {found[0].label!r}, so it looks like a "
             "header. Give the columns by name, or remove the row."
         )
+    if _sums_up(found):
+        raise BenchError(
+            f"{path}, row {skipped + len(found)}: its label {found[-1].label} is no other row's, "
+            "and it looks like a row of totals. Remove it."
+        )
     if stray := _stray_label(Counter(row.label for row in found)):
         number = 1 + skipped + [row.label for row in found].index(stray[0])
         raise BenchError(
@@ -85,6 +94,17 @@ def _read(path: Path, wanted: tuple[str, ...], _version: object) -> list[Row]:
             f"{stray[1]}. Correct or remove it."
         )
     return found
+
+
+def _sums_up(rows: Sequence[Row]) -> bool:
+    """Whether the last row holds the sum or the count of the others, in whatever language."""
+    *others, last = rows
+    labels = [row.label for row in others]
+    if last.label in labels or not last.label.isdecimal():
+        return False
+    total = sum(int(label) for label in labels if label.isdecimal())
+    is_a_figure = int(last.label) in (total, len(labels)) and len(labels) > 5 * len(set(labels))
+    return is_a_figure or bool(_SUMMARY.fullmatch(last.text.strip(" :")))
 
 
 def _stray_label(counts: Counter[str]) -> tuple[str, str] | None:
@@ -144,6 +164,13 @@ def _columns(
 def _label(value: Any) -> str:
     """1, 1.0 and "1" are one class, whichever format holds them."""
     text = str(value).strip()
+    if len(text) > _LONGEST_LABEL:
+        raise ValueError(
+            f"the label has {len(text):,} characters, and the limit is {_LONGEST_LABEL}"
+        )
+    if _SPREADSHEET_ERROR.fullmatch(text):
+        raise ValueError(f"the label is {text}, which is a spreadsheet's error")
+    text = unicodedata.normalize("NFC", text)  # an accent may be stored apart from its letter
     if value is None or not text or isinstance(value, list | dict):
         raise ValueError(f"the label is {value!r:.40}")
     try:

@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ from bench.errors import BenchError
 from bench.textfile import as_text, open_bytes, parquet_rows, parse_json
 
 _FORMATS = "Give CSV, TSV, JSON Lines or Parquet, with one example per row."
+_MOST_TITLE_LINES = 10
 _SPREADSHEET_QUOTED = re.compile(r'"(?:[^"]|"")*"')
 
 
@@ -19,7 +21,8 @@ class Table(NamedTuple):
     rows: list[list[Any]]
 
 
-def read_table(path: Path) -> Table:
+def read_table(path: Path, label_names: Collection[str]) -> Table:
+    """A header is known by one of `label_names`, and any title above it is left out."""
     with open_bytes(path) as file:
         if file.peek(4).startswith(b"PAR1"):
             return _from_records(list(parquet_rows(file.read(), path)), path)
@@ -31,7 +34,7 @@ def read_table(path: Path) -> Table:
     if re.match(r'\s*\{\s*"', text):
         lines = [(n, line) for n, line in enumerate(text.split("\n"), 1) if line.strip()]
         return _from_records([parse_json(line, f"{path}, line {n},") for n, line in lines], path)
-    return Table([], _delimited(text, path))
+    return Table([], _delimited(_without_title(text, label_names), path))
 
 
 def _from_records(records: list[Any], path: Path) -> Table:
@@ -39,6 +42,20 @@ def _from_records(records: list[Any], path: Path) -> Table:
         raise BenchError(f"{path} holds no rows with named fields. {_FORMATS}")
     names = list(dict.fromkeys(name for record in records for name in record))
     return Table(names, [[record.get(name) for name in names] for record in records])
+
+
+def _without_title(text: str, label_names: Collection[str]) -> str:
+    """Its lines become empty, so that the others keep their numbers."""
+    for number, line in enumerate(text.split("\n", _MOST_TITLE_LINES)[:_MOST_TITLE_LINES]):
+        cells = re.split("[,;\t]", _SPREADSHEET_QUOTED.sub(_as_one_cell, line[:10_000]))
+        if len(filled := [cell.strip().lower() for cell in cells if cell.strip()]) > 1:
+            is_header = not set(filled).isdisjoint(label_names)
+            return "\n" * number + text.split("\n", number)[-1] if is_header else text
+    return text
+
+
+def _as_one_cell(quoted: re.Match[str]) -> str:
+    return re.sub('[,;\t"]', "", quoted[0])
 
 
 def _delimited(text: str, path: Path) -> list[list[str]]:
