@@ -48,5 +48,10 @@ def listed(folder: Path, command: str, *words: str) -> list[str]:
 
 
 def new_python_files(root: Path) -> list[str]:
-    """Those that are neither tracked nor ignored. They are part of an uncommitted change."""
-    return listed(root, "ls-files", "--others", "--exclude-standard", "--", "*.py")
+    """Those that are neither tracked, ignored nor in an environment: an uncommitted change."""
+    options = "--others", "--exclude-standard", "--exclude=site-packages"
+    return [
+        file
+        for file in listed(root, "ls-files", *options, "--", "*.py")
+        if not any((root / folder / "pyvenv.cfg").exists() for folder in Path(file).parents[:-1])
+    ]

@@ -74,7 +74,7 @@ def _complete(repository: Repository, copy: Path, named: Collection[Path]) -> No
 def _in_the_copy(
     script: Arm, program: Program, repository: Repository, copy: Path, revision: str
 ) -> Arm:
-    """A path that leads to a tracked file must lead to the copy's, and any other to its own."""
+    """A path that leads to tracked files must lead to the copy's, and any other to its own."""
     root, cwd = repository.root.resolve(), copy / repository.subfolder
     if not cwd.is_dir():
         raise BenchError(f"{revision} has no folder {repository.subfolder}. Start bench above it.")
@@ -84,8 +84,8 @@ def _in_the_copy(
         path = Path(os.path.normpath(program.folder.resolve() / text))
         if not text or (is_program and os.sep not in text) or not os.path.lexists(path):
             return word
-        if path.is_file() and repository.tracks(path):
-            if not (own := copy / path.resolve().relative_to(root)).exists():
+        if repository.tracks(path):
+            if not (own := copy / path.resolve().relative_to(root)).exists() and path.is_file():
                 raise BenchError(f"{revision} has no {text}, so the command cannot run there.")
             return before + equals + str(own) if Path(text).is_absolute() else word
         # An environment's python finds its packages by its own path.
@@ -94,4 +94,5 @@ def _in_the_copy(
 
     words = [moved(word, number == 0) for number, word in enumerate(program.words)]
     settings = {**script.settings, "cwd": str(cwd), "run": shlex.join(words)}
-    return replace(script, label=revision, settings=settings)
+    env = {name: moved(value, is_program=False) for name, value in script.env.items()}
+    return replace(script, label=revision, settings=settings, env=env)

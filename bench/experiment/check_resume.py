@@ -29,24 +29,34 @@ _MOST_STEPS = 20_000
 
 def check_resume(options: CheckOptions, folder: Path, display: Display) -> list[Comparison]:
     plan, seconds = _planned(options)
+    found, has_resumed = _attempt(plan, seconds, folder, display, takes_the_last=False)
+    if not has_resumed:
+        display.say("It did not resume from those files. A later checkpoint may be the real one.")
+        found, _ = _attempt(plan, seconds, folder, display, takes_the_last=True)
+    return [found]
+
+
+def _attempt(
+    plan: Plan, seconds: float, folder: Path, display: Display, takes_the_last: bool
+) -> tuple[Comparison, bool]:
+    """Also returns False if the second launch has made no use of the checkpoint."""
+    experiment = Experiment.create(plan, folder, "check", display, Coordinator())
+    first = UnbrokenRun(_launch(experiment, 0), seconds, takes_the_last)
     with ExitStack() as cleanup:
-        experiment = Experiment.create(plan, folder, "check", display, Coordinator())
-        first = UnbrokenRun(_launch(experiment, 0), seconds)
         cleanup.callback(first.discard_files)
         drive([first], 1, display)
         if failed := _failure(first):
-            return [failed]
+            return failed, True
         if not (first.checkpoint and first.files):
-            return [of_parity(_LABELS, resuming.nothing_saved(first.training()))]
-
+            return of_parity(_LABELS, resuming.nothing_saved(first.training())), True
         display.say(f"It saved after step {first.checkpoint.next_step - 1}, and now starts again.")
         launch = replace(_launch(experiment, 1), last_step=COMPARED_STEPS)
         with plan.protection.building(Path("/"), first.files):
             drive([second := RecordedRun(launch, None, COMPARED_SECONDS)], 1, display)
-        if failed := _failure(second):
-            return [failed]
-        parity = resuming.judge(first.training(), first.checkpoint, second.training())
-    return [of_parity(_LABELS, parity)]
+    if failed := _failure(second):
+        return failed, False
+    evidence = first.training(), first.checkpoint, second.training()
+    return of_parity(_LABELS, resuming.judge(*evidence)), not resuming.has_begun_anew(*evidence)
 
 
 def _failure(run: RecordedRun) -> Comparison | None:

@@ -36,6 +36,7 @@ def redirection(
         "copy": str((root if to_working_tree else copy).resolve()),
         "tracked": sorted(files | folders),
         "changed": sorted({_importable(file, files) for file in changed}),
+        "changed_files": changed,
     }
     file = copy / f".git/bench-{'working-tree' if to_working_tree else 'commit-copy'}.json"
     file.write_text(json.dumps(description))

@@ -53,14 +53,20 @@ def narrow(changed: Sequence[str], trial: Trial) -> Narrowed:
     return Narrowed(list(changed), False, outcome == "out_of_time")
 
 
+def changed_between(old: dict[str, str], new: dict[str, str]) -> list[str]:
+    return sorted(name for name in old.keys() & new if old[name] != new[name])
+
+
+def changes(names: Sequence[str], old: dict[str, str], new: dict[str, str]) -> str:
+    return ", ".join(f"{name} ({_version(old[name])} to {_version(new[name])})" for name in names)
+
+
 def finding(found: Narrowed, old: dict[str, str], new: dict[str, str]) -> str:
-    changes = ", ".join(
-        f"{name} ({_version(old[name])} to {_version(new[name])})" for name in found.suspects
-    )
+    suspects = changes(found.suspects, old, new)
     if found.is_sure:
-        return f"The cause is the change of {changes}."
+        return f"The cause is the change of {suspects}."
     why = "The time ran out: raise --extra." if found.is_out_of_time else "Trials could not tell."
-    return f"The cause is probably among these changes: {changes}. {why}"
+    return f"The cause is probably among these changes: {suspects}. {why}"
 
 
 def _version(requirement: str) -> str:

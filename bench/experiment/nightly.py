@@ -30,13 +30,14 @@ from bench.launch.kinds import kind_of
 from bench.launch.scratch import ScratchFolder
 from bench.plugins import references
 from bench.redaction import hide
-from bench.report.plain import markdown
+from bench.report.plain import markdown, markdown_with_code
 from bench.store.read import read_record
 from bench.store.schema import EXPERIMENT_FILE, ExperimentRecord
 from bench.textfile import read_text
 
 BENCH = [sys.executable, "-P", "-m", "bench"]
 INCONCLUSIVE_NIGHTS = 3
+_LABELS = ("baseline", "candidate")
 _ERROR_LINES = 12
 _LAUNCHERS = ("python", "torchrun", "accelerate", "deepspeed", "horovodrun")
 _INDEX_OPTION = r"(?m)^(?:-[if]|--(?:extra-)?index-url|--find-links|--no-index|--pre)\b.*"
@@ -139,13 +140,15 @@ class Gate:
             raise BenchError(f"There is no stack {arm.stack!r}. {suggest(arm.stack, known)}")
         if not kind.trains_the_job:
             _refuse_a_wrong_script(arm)
-        words = ["--stack", stand_in, "--repeat=auto", *rules_among(self.judging), *self.running]
+        separator = "," if ":" in stand_in else ":"
+        words = [f"--stack={stand_in}{separator}label={label}" for label in _LABELS]
+        words += ["--repeat=auto", *rules_among(self.judging), *self.running]
         call([*BENCH, "run", *words, "--dry-run"], capture=True)
 
     def run(self, results: Path, extra_seconds: float) -> Path:
         """Returns the experiment's folder."""
         separator, arms = "," if ":" in self.stack else ":", []
-        for label in ("baseline", "candidate"):
+        for label in _LABELS:
             arms += [
                 "--stack",
                 f'{self.stack}{separator}python="{self.python(label)}",label={label}',
@@ -177,8 +180,8 @@ def _refuse_a_wrong_script(arm: Arm) -> None:
 
 def blame(gate: Gate, files: Sequence[Path], out: Path, seconds: float) -> str:
     """Puts packages of the candidate's environment back, until the failure follows one of them."""
-    old, new = (narrowing.installed(gate.python(label)) for label in ("baseline", "candidate"))
-    if not (changed := sorted(name for name in old.keys() & new if old[name] != new[name])):
+    old, new = (narrowing.installed(gate.python(label)) for label in _LABELS)
+    if not (changed := narrowing.changed_between(old, new)):
         return "No package has another version in the candidate's environment."
     failure, deadline, longest = _symptom(out), time.monotonic() + seconds, 0.0
     indexes = [line for file in files for line in re.findall(_INDEX_OPTION, read_text(file, 1))]
@@ -280,6 +283,13 @@ def run_night(
             build(envs / label, file, stack, locked=label == "baseline")
         verdict = verdict_on(experiment := gate.run(results, extra_seconds), out, gate.judging)
         details = (out / "verdict.md").read_text()
+        details = details.replace(
+            "bench resume PATH", f"bench resume {shlex.quote(str(experiment))}"
+        )
+        old, new = (narrowing.installed(gate.python(label)) for label in _LABELS)
+        changed = narrowing.changed_between(old, new)
+        if changed and not kind_of(arm.stack).trains_the_job:  # a stack's verdict lists them
+            details += f"- Changed packages: {markdown(narrowing.changes(changed, old, new))}.\n"
         publish(results, experiment, out)
         if verdict in ("regression", "invalid") and _has_a_sound_baseline(experiment):
             left = read_record(experiment / EXPERIMENT_FILE, ExperimentRecord).seconds_left
@@ -291,7 +301,7 @@ def run_night(
     nights = inconclusive_nights(state / "inconclusive-nights.json", verdict, today)
     code, level, message = outcome(verdict, nights)
     message = f"{message} {cause}".strip()
-    summary = f"**{markdown(message)}**\n\n{details}"
+    summary = f"**{markdown_with_code(message)}**\n\n{details}"
     (out / "summary.md").write_text(summary)
     if path := os.environ.get("GITHUB_STEP_SUMMARY"):
         with Path(path).open("a") as file_:

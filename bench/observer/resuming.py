@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from bench.observer import draws
 from bench.observer.as_written import Recorder
 from bench.observer.link import rank_and_workers
 from bench.observer.loader_draws import append_line
@@ -31,6 +32,9 @@ class StateRecorder(Recorder):
         self._savers: set[threading.Thread] = set()
         self._busy_savers: set[threading.Thread] = set()
         self._has_read_optimizer = False
+        self._settings: dict[int, list[dict[str, Any]]] = {}
+        self._loss_scale: float | None = None
+        around(torch.amp.GradScaler, "scale", self._scale)
         around(torch, "save", self._save)
         after_import("safetensors.torch", lambda module: around(module, "save_file", self._save))
         around(torch.optim.Optimizer, "state_dict", self._read_optimizer)
@@ -43,6 +47,7 @@ class StateRecorder(Recorder):
         tensors = [local(each) for each in values if isinstance(each, torch.Tensor)]
         moments = _joined([sketch(thinned(each)) for each in tensors or update.moments()])
         self._optimizers[id(update.optimizer)] = moments, update.counter()
+        self._settings[id(update.optimizer)] = [update.settings(x) for x, _ in update.groups()]
 
     def _write_step(self, step: StepDetail) -> None:
         buffers = self._model.buffers() if self._model else {}
@@ -56,7 +61,11 @@ class StateRecorder(Recorder):
             draws=[each.state for each in step.draws if each.source in ("model", "backward")],
             gradient=_joined([*step.gradients.values()]),
             buffers={name: sketch(thinned(x).nan_to_num(0, 0, 0)) for name, x in buffers.items()},
+            settings=[group for groups in self._settings.values() for group in groups],
+            loss_scale=self._loss_scale,
+            generators=draws.states(),
         )
+        self._settings = {}
         append_line(self._folder / STEPS_FILE.format(rank=rank_and_workers()[0]), state)
         self._mark_saves()
 
@@ -91,6 +100,10 @@ class StateRecorder(Recorder):
             return original(*arguments, **named)
         finally:
             self._busy_savers.discard(thread)
+
+    def _scale(self, original: Original, scaler: Any, *arguments: Any, **named: Any) -> Any:
+        self._loss_scale = scaler.get_scale()
+        return original(scaler, *arguments, **named)
 
     def _read_optimizer(self, original: Original, *arguments: Any, **named: Any) -> Any:
         self._has_read_optimizer = True

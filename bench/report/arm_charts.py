@@ -74,6 +74,7 @@ def wall_clock(group: Group) -> Figure | None:
         note += f" {about_whiskers(group)}"
     measured = [run for run in group.runs if run.timing.phase_seconds]
     unknown = [run for run in measured if run.efficiency.communication_seconds_per_step is None]
+    unknown = [run for run in unknown if run.record.workers != 1]
     if unsplit := dict.fromkeys(run.record.label for run in unknown):
         note += f" Communication is inside the other parts for {', '.join(unsplit)}."
     figure = style.new_figure("Where the wall clock went", 2.3 + 0.45 * len(arms), note)
@@ -83,6 +84,8 @@ def wall_clock(group: Group) -> Figure | None:
     for phase, (name, shade) in _PHASES.items():
         sums = [sum(_phases(run).get(phase, 0) for run in arm.completed) for arm in arms]
         widths = [total / count / per_unit for total, count in zip(sums, counts, strict=True)]
+        if phase == "forward_backward" and any(run.record.observed for run in group.runs):
+            name = "forward, backward and the rest of the loop"
         if any(widths):
             bars[name] = axes.barh(range(len(arms)), widths, 0.6, lefts, color=shade)
         lefts = [left + width for left, width in zip(lefts, widths, strict=True)]

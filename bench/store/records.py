@@ -4,6 +4,7 @@ It is a zip archive of JSON, and in a full record of raw values. docs/records.md
 """
 
 import re
+import secrets
 import shutil
 import zipfile
 import zlib
@@ -30,8 +31,10 @@ def require_free(file: Path) -> None:
         raise BenchError(f"--save {file}: there is no folder {file.parent}. Make it first.")
     if file.exists():
         fix = f"--save {file} exists, and is no record of bench's. Choose another name."
-        with _opened(file, fix):
-            pass
+        with _opened(file, fix) as archive, archive.open(RUN_FILE) as run:
+            is_ours = run.read(100).startswith(b'{"format_version":')
+            if not is_ours or not all(map(_MEMBER.fullmatch, archive.namelist())):
+                raise BenchError(fix)
 
 
 def write(file: Path, run: RunRecord, baseline: Path, is_full: bool) -> None:
@@ -42,7 +45,7 @@ def write(file: Path, run: RunRecord, baseline: Path, is_full: bool) -> None:
     run = run.model_copy(update=private, deep=True)
     for seen in filter(None, (probe.observed for probe in run.probes)):
         seen.python = None
-    draft = file.with_name(f"{file.name}.draft")
+    draft = file.with_name(f".{file.name}.{secrets.token_hex(8)}")
     with explain_os_errors(f"Cannot write {file}", "Choose another place."):
         try:
             with zipfile.ZipFile(draft, "w", zipfile.ZIP_LZMA) as archive:

@@ -1,6 +1,7 @@
 """What the observer notes of each step for `bench check --resume`. None of it is stored."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 STEPS_FILE = "resuming-{rank}.jsonl"
 SAVED_FILE = "saved-{step}"
@@ -25,3 +26,8 @@ class TrainingState:
     gradient: Sketch
     buffers: dict[str, Sketch]
     """As they were after the step."""
+    settings: list[dict[str, Any]] = field(default_factory=list)
+    """Those of each parameter group, such as its weight decay."""
+    loss_scale: float | None = None
+    generators: dict[str, str] = field(default_factory=dict)
+    """The state of each global generator after the step, whatever has drawn from it."""

@@ -67,6 +67,16 @@ def test_a_script_in_a_subfolder_gets_its_data_and_its_own_revision_of_a_submodu
     assert contents(repo) == before
 
 
+def test_a_changed_file_is_never_read_from_the_checkout_for_the_revision(repo, tmp_path):
+    reader = "import sys; print(open(sys.argv[1].replace('HOME', '/') + '/rate').read())"
+    commit(repo, {"train.py": reader, "conf/rate": "old"})
+    (repo / "conf/rate").write_text("new")
+    assert printed(f"{sys.executable} train.py {repo}/conf", tmp_path) == [["old"], ["new"]]
+    with pytest.raises(subprocess.CalledProcessError):
+        printed(f"{sys.executable} train.py HOME{repo}/conf", tmp_path)
+    assert "differs between the commits" in (tmp_path / "refusal").read_text()
+
+
 def test_a_new_module_is_part_of_the_change_unless_it_is_the_script(repo, tmp_path):
     commit(repo, {"model.py": "NAME = 'old'"})
     (repo / "model.py").write_text("NAME = 'new'")
@@ -76,7 +86,7 @@ def test_a_new_module_is_part_of_the_change_unless_it_is_the_script(repo, tmp_pa
 
 
 def test_neither_side_runs_a_stale_installed_copy(repo, tmp_path):
-    files = {"src/nets/__init__.py": "NAME = 'old'", ".gitignore": ".venv\n"}
+    files = {"src/nets/__init__.py": "NAME = 'old'"}
     commit(repo, files | {"train.py": "import nets; print(nets.NAME)"})
     (repo / "src/nets/__init__.py").write_text("NAME = 'new'")
     venv.create(repo / ".venv", symlinks=True)

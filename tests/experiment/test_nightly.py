@@ -89,6 +89,12 @@ def test_a_bad_request_is_refused_before_anything_is_built(tmp_path, words, mess
     assert not (tmp_path / "nightly/envs").exists()
 
 
+@pytest.mark.slow
+def test_a_sound_request_for_a_script_is_not_refused(tmp_path):
+    gate = nightly.Gate('script:run="python -m train"', tmp_path, 3, [], ["--threshold", "0.5"])
+    assert gate.refuse_if_wrong() is None
+
+
 @given(st.integers(1, 40).flatmap(lambda n: st.tuples(*[st.integers(0, n - 1)] * 2, st.just(n))))
 def test_one_guilty_package_is_named_even_if_it_needs_another_to_run(numbers):
     guilty, needed = (f"p{number}" for number in numbers[:2])

@@ -29,6 +29,8 @@ def step(number, loss_factor=1.0, **changes):
         sketch,
         {"m": sketch},
     )
+    state.rows.append(-number)
+    state.settings, state.generators = [{"weight_decay": 0.1}], {"numpy": str(number)}
     return Step([replace(state, **changes)], loss_factor / number)
 
 
@@ -56,11 +58,22 @@ def one_weight(number):
         (lambda _: {"moments": [0.0, 0.0, 0.0]}, "state", 11, "start from nothing"),
         (lambda n: {"counters": [n - NEXT]}, "state", 11, "counted 0 steps, against 10"),
         (lambda n: {"learning_rates": [0.1 / min(n, 11)]}, "learning_rate", 12, "schedule"),
-        (lambda n: {"rows": [n - 10]}, "sample_order", 11, "has the rows of step 1"),
-        (lambda n: {"rows": [n + 99 * (n > 20)]}, "sample_order", 21, "the sampler's epoch"),
+        (lambda n: {"rows": step(n - 10).rows}, "sample_order", 11, "has the rows of step 1"),
+        (
+            lambda n: {"rows": step(n + 99 * (n > 20)).rows},
+            "sample_order",
+            21,
+            "the sampler's epoch",
+        ),
         (lambda _: {"draws": ["1"]}, "randomness", 11, "random state"),
         (lambda _: {"buffers": {"m": [1.0, 0.0, 0.0]}}, "state", 11, "m differs"),
         (lambda _: {"loss_factor": 1.01}, "unexplained", 11, "Something else"),
+        (lambda _: {"loss_factor": 1.01, "generators": {"numpy": ""}}, "randomness", 11, "numpy"),
+        (lambda _: {"settings": [{"weight_decay": 0.04}]}, "optimizer", 11, "0.04, against 0.1"),
+        (lambda _: {"loss_scale": 65536.0}, "state", 11, "loss scaler"),
+        (lambda n: one_weight(n) if n > 11 else {}, "unexplained", 12, "after equal gradients"),
+        (lambda n: {"rows": [n]}, "samples", 11, "only a part of its rows"),
+        (lambda n: {"rows": [n, 99], "moments": [0.0] * 3}, "state", 11, "optimizer"),  # a GAN
     ],
 )
 def test_what_is_lost_is_named_alone(change, kind, at, words):
@@ -107,6 +120,14 @@ def test_all_five_losses_of_a_real_resume_are_named(tmp_path):
     found = checked(tmp_path, "--script", command, "--resume-with", broken, code=1)
     kinds = {"initial_weights", "state", "learning_rate", "sample_order", "randomness"}
     assert {cause["kind"] for cause in found["causes"]} == kinds
+
+
+@pytest.mark.slow
+def test_a_best_model_that_is_saved_first_is_not_taken_for_the_checkpoint(tmp_path):
+    best = "        step == 5 and torch.save(optimizer.state_dict(), 'best.pt')\n"
+    (tmp_path / "train.py").write_text(EXAMPLE.read_text() + best)
+    found = checked(tmp_path, "--script", f"{sys.executable} train.py", "--resume", code=0)
+    assert found["parity"] == "identical"
 
 
 @pytest.mark.slow

@@ -65,6 +65,9 @@ def test_saving_never_replaces_another_kind_of_file(tmp_path):
     (file := tmp_path / "train.py").write_text("work")
     assert "is no record" in invoke("check", SCRIPT, "--save", file, code=2).output
     assert file.read_text() == "work"
+    archive(file, {"run.json": '{"lr": 0.1}'})
+    assert "is no record" in invoke("check", SCRIPT, "--save", file, code=2).output
+    records.require_free(STORED)
 
 
 def checked(folder, changes, *words, code=0):

@@ -120,13 +120,28 @@ class _FolderFinder(machinery.FileFinder):
 
 
 def install(description: Path, scratch: Path) -> None:
-    commit = _CommitCopy(**json.loads(description.read_text()))
+    fields = json.loads(description.read_text())
+    changed_files = set(fields.pop("changed_files"))
+    commit, changed_names = _CommitCopy(**fields), {Path(each).name for each in changed_files}
+
+    def is_a_changed_input(file: str, flags: int) -> bool:
+        """Such as a configuration that is read by its absolute path. The name is a quick test."""
+        if file.rpartition("/")[2] not in changed_names or flags & os.O_WRONLY:
+            return False
+        own = commit.counterpart(file)
+        return own is not None and os.path.relpath(own, fields["copy"]) in changed_files
 
     def refuse_the_checkouts_files(event: str, arguments: Any) -> None:
         """For what no import loads: a main script, runpy, or a module that is loaded by path."""
         if event not in ("exec", "open"):
             return
         file = str(getattr(arguments[0], "co_filename", arguments[0]))
+        if event == "open" and not file.endswith(".py") and is_a_changed_input(file, arguments[2]):
+            (scratch / "refusal").write_text(
+                f"it reads {os.path.realpath(file)} from your checkout, although that file differs "
+                "between the commits. Reach it by a relative path."
+            )
+            os._exit(70)
         if (event == "exec" or file.endswith(".py")) and commit.counterpart(file):
             (scratch / "refusal").write_text(
                 f"it runs {os.path.realpath(file)}, which is the file in your checkout, so every "
