@@ -101,12 +101,13 @@ def _judged(case: Case, found: Any) -> str:
 
 @main.command()
 @click.option("--experiments", default=20, show_default=True)
-def twins(experiments: int) -> None:
-    """Runs a script against itself, on one rank, and every fourth time on two."""
+@click.option("--ranks", default=1, show_default=True)
+def twins(experiments: int, ranks: int) -> None:
+    """Runs a script against itself."""
     named = 0
     for number in range(experiments):
         with tempfile.TemporaryDirectory() as scratch:
-            arms = [_arm(label, _SCRIPT, "", ranks=2 if number % 4 == 3 else 1) for label in "ab"]
+            arms = [_arm(label, _SCRIPT, "", ranks) for label in "ab"]
             found = _compared(arms, 50, Path(scratch))
         named += bool(found["slowdowns"])
         kinds = [each["kind"] for each in found["slowdowns"]]

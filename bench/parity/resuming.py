@@ -262,11 +262,11 @@ def _other_loss(pair: _Pair, first_two: Sequence[_Pair]) -> Cause:
     before, after = (each.unbroken.first.generators for each in (first_two[0], first_two[-1]))
     for name, state in unbroken.first.generators.items():
         if before.get(name) != after.get(name) and resumed.first.generators.get(name) != state:
-            text = f"The random state of {name}, which the loop uses, is not restored: {losses}."
-            return Cause("randomness", text, step=number)
+            text = f"The random state of {name}, which the loop uses, is not restored"
+            return Cause("randomness", f"{text}: {losses}.", step=number)
     text = (
-        f"Something else is not restored: {losses}, with the same optimizer, rates and inputs. Check "
-        "frozen or averaged weights, generators of your own, and what depends on the step count."
+        f"Something else is not restored: {losses}, with the same optimizer, rates and inputs. "
+        "Check frozen or averaged weights, your own generators, and what depends on the step count."
     )
     return Cause("unexplained", text, step=number)
 

@@ -121,12 +121,6 @@ class Candidates:
 
 def check_variations(variations: moves.Variations, all_candidates: Sequence[Candidates]) -> None:
     """Refuses a --vary that no arm can use, before any time is spent."""
-    for each in all_candidates:
-        if not (each.start.trains_the_job or each.named or each.takes_remedies):
-            raise BenchError(
-                f"bench does not know the settings of {each.start.label}. Write {{KEY}} in its "
-                "command, and name the values with --vary KEY=A,B,C."
-            )
     for choice in variations:
         for key in choice[0]:
             if not any(key in own[0] for each in all_candidates for own in each.named):

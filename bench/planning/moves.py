@@ -206,7 +206,10 @@ def next_heat(
     waiting = [move for _, move in sorted(ranked, key=lambda each: each[0])]
     if waiting and waiting[0].alone:
         return waiting[:1]
-    return [move for move in waiting if not move.alone][:size]
+    distinct: dict[frozenset[tuple[str, str]], Move] = {}
+    for move in (move for move in waiting if not move.alone):
+        distinct.setdefault(frozenset((current | move.changes).items()), move)
+    return list(distinct.values())[:size]
 
 
 def _is_known(move: Move, trials: Sequence[Trial], origin: Changes, wanted: Changes) -> bool:

@@ -23,7 +23,7 @@ def test_auto_drops_an_arm_that_does_other_work_and_stops_when_the_rest_is_settl
     arms = [f"--script={written(tmp_path, 'tiny', *each)}" for each in scripts.items()]
     rules = ["--repeat=auto", "--threshold=memory=0.9", "--set=max_steps=12"]
     printed = bench("run", *arms, *rules, cwd=tmp_path).stdout
-    assert printed.split("\n")[1].startswith("Keep old.py: slow.py is ")
+    assert printed.split("\n")[1].startswith("Keep old.py: slow.py takes ")
     runs = api.load(tmp_path / "results")
     counts = runs["label"].value_counts()
     assert counts["summed.py"] == 1 and 3 <= counts["slow.py"] == counts["old.py"] < 24
@@ -56,7 +56,7 @@ def test_tuning_resumes_and_adopts_no_speed_that_comes_from_less_work(tmp_path):
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        (["--stack", "command:run=true"], "Write {KEY} in its command"),
+        (["--script", "python -V", "--vary=n=1,2"], "the command has no {n}"),
         (["--job=smoke", "--stack=ddp", "--vary=learning_rate=1,2"], "leaves the work as it is"),
         (["--job=smoke", "--stack=ddp", "--allow=seed"], "tuning keeps the work"),
     ],

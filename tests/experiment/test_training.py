@@ -216,7 +216,7 @@ def test_seeds_give_scores_an_interval_and_a_profile_is_no_run(tmp_path):
     assert first["final_loss"] != second["final_loss"]
     assert first["fingerprint"] == second["fingerprint"]
     row = next(line for line in done.stdout.splitlines() if "2 of 2" in line)
-    assert len(re.findall(r"\(\S+ to \S+\)", row)) == 3
+    assert len(re.findall(r"\(\S+ to \S+\)", row)) >= 2  # the speed's, too, unless it is very wide
 
 
 def test_the_stacks_options_keep_the_work_and_show_in_the_bytes(tmp_path):

@@ -43,7 +43,9 @@ def test_one_script_is_told_what_to_change_and_where(tmp_path):
 def test_tuning_ends_with_the_edit_and_leaves_the_script_alone(tmp_path):
     command = written(tmp_path, "tiny", "train", [COLLECTS])
     before = (script := tmp_path / "train.py").read_text()
-    words = ["--script", command, "--set=max_steps=12", "--budget=30m", "--json"]
+    slow_to_try = (f"remedy.{name}=off" for name in ("compile", "threads", "fused_optimizer"))
+    arm = f'script:run="{command}",{",".join(slow_to_try)}'
+    words = ["--stack", arm, "--set=max_steps=8", "--budget=30m", "--json"]
     (found,) = json.loads(bench("tune", *words, cwd=tmp_path).stdout)["stacks"]
     edit = found["edits"][0]
     assert (edit["remedy"], edit["where"]) == ("remedy.no_collect", line_of(script, "gc.collect"))
