@@ -148,7 +148,8 @@ def unfinished_last_repeat(experiment: ExperimentRuns) -> list[Result]:
     """Returns its runs if it was interrupted or still goes on, and there are repeats before it."""
     repeats = {run.record.repeat for run in experiment.runs}
     last = [run for run in experiment.runs if run.record.repeat == max(repeats)]
-    has_a_fault = any(run.status == "failed" or (run.completed and run.warnings) for run in last)
+    has_a_fault = any(run.status == "failed" for run in last)
+    has_a_fault |= any(note.kind == "damaged" for run in last for note in run.warnings)
     if len(repeats) < 2 or has_a_fault or last[0].record.origin:
         return []
     expected = experiment.arms.keys() - set(last[0].record.stopped)

@@ -67,7 +67,8 @@ def differ(speed: Interval | None, log_ratios: Sequence[float]) -> bool:
     is_sure = (speed.low or 0) > 1 or (speed.high or 1) < 1
     if is_sure and abs(speed.estimate - 1) >= _LEAST_GAP:
         return True
-    return bool(log_ratios) and (min(log_ratios) > _PLAIN_GAP or max(log_ratios) < -_PLAIN_GAP)
+    least = _PLAIN_GAP if len(log_ratios) > 2 else 2 * _PLAIN_GAP
+    return bool(log_ratios) and (min(log_ratios) > least or max(log_ratios) < -least)
 
 
 def explain(pairs: Sequence[tuple[Result, Result]]) -> Gap:

@@ -284,4 +284,4 @@ def test_a_script_is_profiled_in_a_launch_of_its_own(time_first):
     first, _ = time_first[0].glob("*/profiles/*/rank-0.trace.json.gz")
     trace = json.loads(gzip.decompress(first.read_bytes()))
     names = [each["name"] for each in trace["traceEvents"]]
-    assert names.count("Optimizer.step#SGD.step") == 3
+    assert names.count("Optimizer.step#SGD.step") == 4

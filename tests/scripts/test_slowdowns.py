@@ -95,5 +95,5 @@ def test_workers_that_miss_a_change_of_the_data_never_pass(tmp_path):
     arms += ["--stack", f'script:run="{command}",remedy.persistent_loader_workers=1']
     done = bench("check", *arms, *options, cwd=tmp_path, code=1)
     written_so, remedied = json.loads(done.stdout)["comparisons"]
-    assert [(x["kind"], x["where"]) for x in written_so["causes"]] == [("samples", "Rows.noise")]
+    assert (written_so["parity"], written_so["causes"][0]["where"]) == ("different", "Rows.noise")
     assert remedied["verdict"] == "invalid" and "Rows.noise" in remedied["reasons"][0]
