@@ -10,7 +10,10 @@ from bench.errors import BenchError
 
 UNKNOWN = "-"
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
-_SECONDS = {"s": 1, "m": 60, "h": 3600}
+_SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+_CLOCK = re.compile(r"(?:(\d++)\sdays?,\s)?(?:(\d+):)?(\d++):(\d\d(?:\.\d++)?)")
+_AMOUNT = re.compile(r"(\d++(?:\.\d*+)?|\.\d++)\s*+([dhms])(?:(?<=m)in)?\s*+")
+_AMOUNTS = re.compile(f"(?:{_AMOUNT.pattern})++")
 
 
 def number(value: float | None, decimals: int | None = None) -> str:
@@ -97,11 +100,21 @@ def short_names(labels: Sequence[str], width: int, words: float = math.inf) -> d
     }
 
 
+def seconds_in(text: str) -> float | None:
+    """Reads 1h 2m 3s, or a clock such as 4:32:29 or `1 day, 0:01:02.5`. Anything else is None."""
+    if clock := _CLOCK.fullmatch(text):
+        parts = list(zip(clock.groups("0"), _SECONDS, strict=True))
+    elif _AMOUNTS.fullmatch(text):
+        parts = _AMOUNT.findall(text)
+    else:
+        return None
+    return sum(float(amount) * _SECONDS[unit] for amount, unit in parts)
+
+
 def parse_duration(text: str) -> float:
-    part = r"(\d+(?:\.\d+)?)\s*(h|m|s)(?:in)?\s*"
-    parts = re.findall(part, text) if re.fullmatch(f"({part})+", text.strip()) else []
-    seconds = sum(float(amount) * _SECONDS[unit] for amount, unit in parts)
-    if not 0 < seconds < math.inf:
+    """Reads a time that the user typed. A clock is refused, since 1:30 may be hours or minutes."""
+    seconds = None if ":" in text else seconds_in(text.strip())
+    if not seconds or math.isinf(seconds):
         raise BenchError(f"{text!r} is not a duration. Write it like 90s, 20m or 1h30m.")
     return seconds
 

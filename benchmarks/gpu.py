@@ -2,7 +2,19 @@
 
 The weights are drawn at random, so only the model's configuration and tokenizer are needed. The
 file is rewritten after every launch, and a part that fails or hangs loses no other part. The exit
-code is 1 unless every part completed. docs/performance.md describes the figures.
+code is 1 unless every part completed. `--only settings --seconds 1800` runs one part for longer.
+
+\b
+preparation  The machine, the versions, the job, the peak FLOP/s, and each missing stack.
+main         Samples/s, peak memory and share of the peak FLOP/s, for ddp and a Trainer script.
+probe        How far the probes of correct arms are from ddp's, in 16 bits.
+twin         The speed ratio of two identical arms in lockstep, over 3 repeats.
+settings     The figures of `main` for each execution setting and each other stack.
+
+In `main` and `settings`, a figure is from one launch, timed from outside for about 4 seconds after
+6 steps, so it has no interval. `speed_ratio` is against the part's first launch. Trained weights
+may round otherwise than these, so the probe's deviation is only a guide. The aim on one H100 is
+1,000 windows/s, and twice the speed of the Trainer script.
 """
 
 import json

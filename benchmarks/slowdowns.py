@@ -1,12 +1,15 @@
-"""How often bench names the true reason for a slowdown.
+"""How often bench names the true reason for a slowdown, and how well it mends one.
 
 python benchmarks/slowdowns.py causes [NAME...]
 python benchmarks/slowdowns.py twins --experiments 20
+python benchmarks/slowdowns.py remedies
 """
 
+import json
 import os
 import re
 import shlex
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -19,6 +22,7 @@ import bench
 _SCRIPT = Path(__file__).with_name("planted_script.py")
 _DATA = Path(os.environ.get("BENCH_TEST_DATA", _SCRIPT.parents[2] / "shared/data"))
 _CASES_FOLDER = _DATA.parent / "cases"
+_THREE_FAULTS = _SCRIPT.parents[1] / "examples/scripts/three_faults.py"
 _LEAST_SHARE, _MOST_UNEXPLAINED = 0.7, 0.15
 
 
@@ -113,6 +117,51 @@ def twins(experiments: int, ranks: int) -> None:
         kinds = [each["kind"] for each in found["slowdowns"]]
         click.echo(f"twins {number + 1}: speed {found['speed_ratio']:.3f}, named {kinds}")
     click.echo(f"Something was named in {named} of {experiments} experiments.")
+
+
+def _mended(file: Path, loader_workers: int) -> Path:
+    """Writes three_faults.py with its three faults removed."""
+    no_sync = "model.require_backward_grad_sync = number % ACCUMULATION == 0"
+    edits = {
+        "        gc.collect()\n": "",
+        "DataLoader(rows, 8,": f"DataLoader(rows, 8, num_workers={loader_workers},",
+        "    loss = ": f"    {no_sync}\n    loss = ",
+    }
+    text = _THREE_FAULTS.read_text()
+    for old, new in edits.items():
+        text = text.replace(old, new)
+    file.write_text(text)
+    return file
+
+
+def _tuned(script: Path, budget: str, out: Path) -> Any:
+    command = [sys.executable, "-m", "bench", "tune", "--stack", _arm("start", script, "", 2)]
+    command += ["--budget", budget, "--out", str(out), "--json"]
+    (found,) = json.loads(subprocess.check_output(command))["stacks"]
+    click.echo(f"{script.name}: {found['speed_ratio']} ({found['low']} to {found['high']})")
+    for edit in found["edits"]:
+        click.echo(f"  {edit['where']}: {edit['text']}")
+    return found
+
+
+@main.command()
+@click.option("--budget", default="5m", show_default=True)
+def remedies(budget: str) -> None:
+    """Tunes three_faults.py, and holds the result against its edits and a mended script."""
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        tuned = _tuned(_THREE_FAULTS, budget, folder / "tuned")
+        advised = re.findall(r"num_workers=(\d+)", str(tuned["edits"]))
+        mended = _mended(folder / "mended.py", loader_workers=4)
+        edited = _mended(folder / "edited.py", loader_workers=int(advised[0]))
+        arms = [_arm("mended", mended, "", 2), tuned["arm"], _arm("edited", edited, "", 2)]
+        results = bench.run(arms, settings={"max_steps": 200}, repeat=3, out=folder, profile=False)
+        for each in bench.compare(results, baseline="mended")["comparisons"]:
+            click.echo(
+                f"{each['candidate']} over mended: {each['speed_ratio']:.2f} "
+                f"({each['low']:.2f} to {each['high']:.2f}), {each['parity']}"
+            )
+        _tuned(mended, budget, folder / "again")
 
 
 if __name__ == "__main__":

@@ -32,14 +32,15 @@ def stacks(*arms):
 def bench(*arguments, code=0, env=None, cwd=None, program=None, prepare=None):
     """Runs the command to its end. Unless a `program` is named, it and its ranks are forks.
 
-    The fork first calls `prepare`, a module's function, which may patch bench.
+    The fork first calls `prepare`, a module's function, which may patch bench. With `code=None`,
+    the caller checks the exit code.
     """
     with tempfile.TemporaryDirectory() as scratch:
         files = [Path(scratch, name) for name in ("stdout", "stderr")]
         with _started(arguments, env, cwd, program, *files, prepare) as process:
             found = process.wait(1800)
         done = subprocess.CompletedProcess(arguments, found, *(file.read_text() for file in files))
-    assert done.returncode == code, done.stdout + done.stderr
+    assert code in (done.returncode, None), done.stdout + done.stderr
     return done
 
 

@@ -25,8 +25,30 @@ from bench.cli import (
 from bench.errors import BenchError, require_utf8
 from bench.exits import exit_on_error, outlive_closed_pipes
 
+_BY_PURPOSE: dict[str, list[click.Command]] = {
+    "Compare scripts or stacks": [check.check, run.run, resume.resume],
+    "Find out why, and get faster": [explain.explain, tune.tune, bisect.bisect],
+    "Gate changes in CI": [compare.compare, nightly.nightly, calibrate.calibrate],
+    "Read results": [
+        results.report,
+        results.show,
+        results.export,
+        imports.import_logs,
+        score.score,
+    ],
+    "Set up": [inventory.doctor, setup.setup, inventory.fetch, inventory.stacks, inventory.jobs],
+}
+
 
 class _Bench(click.Group):
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        width = max(map(len, self.commands))
+        for purpose, commands in _BY_PURPOSE.items():
+            with formatter.section(purpose):
+                formatter.write_dl(
+                    [(f"{each.name:{width}}", each.get_short_help_str(100)) for each in commands]
+                )
+
     def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:
         """Only a list of arguments may be empty. Many options would take that for their default."""
         for before, word in itertools.pairwise(args):
@@ -52,28 +74,14 @@ class _Bench(click.Group):
 )
 @click.version_option(package_name="training-stack-bench")
 def main() -> None:
-    """Compare two ways of training: did they do the same work, and which is faster?"""
+    """Compare two ways of training: do they do the same work, which is faster, and why?
+
+    \b
+    bench check --script "python old.py" --script "python new.py"
+    bench run --stack horovod --stack ddp
+    """
 
 
-for _command in (
-    run.run,
-    check.check,
-    resume.resume,
-    imports.import_logs,
-    results.show,
-    results.report,
-    results.export,
-    compare.compare,
-    tune.tune,
-    bisect.bisect,
-    explain.explain,
-    calibrate.calibrate,
-    nightly.nightly,
-    score.score,
-    inventory.fetch,
-    inventory.doctor,
-    inventory.stacks,
-    inventory.jobs,
-    setup.setup,
-):
-    main.add_command(_command)
+for _commands in _BY_PURPOSE.values():
+    for _command in _commands:
+        main.add_command(_command)

@@ -1,12 +1,15 @@
 """The options that put `bench run` and `bench resume` on several hosts."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import fields
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
+
+if TYPE_CHECKING:
+    from bench.cluster.launchers import ClusterOptions
 
 _OPTIONS = [
     click.option(
@@ -48,12 +51,18 @@ def cluster_options(command: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(command)
     def bundled(**given: Any) -> None:
-        from bench.cluster.launchers import ClusterOptions
-
-        own = {field.name: given.pop(field.name) for field in fields(ClusterOptions)[1:]}
-        command(cluster=ClusterOptions(_words(), **own), **given)
+        cluster = take_cluster_options(given, _words())
+        command(cluster=cluster, **given)
 
     return functools.reduce(lambda inner, option: option(inner), reversed(_OPTIONS), bundled)
+
+
+def take_cluster_options(given: dict[str, Any], command: Sequence[str]) -> "ClusterOptions":
+    """Removes these options from a command's parsed arguments, and returns them."""
+    from bench.cluster.launchers import ClusterOptions
+
+    own = {field.name: given.pop(field.name) for field in fields(ClusterOptions)[1:]}
+    return ClusterOptions(command, **own)
 
 
 def _words() -> list[str]:
@@ -68,8 +77,8 @@ def _words() -> list[str]:
         value, flag = context.params[name], parameter.opts[0]
         if isinstance(parameter, click.Argument):
             found.append(str(Path(value).absolute()))
-        elif value is True:
-            found.append(flag)
+        elif isinstance(value, bool):
+            found.append(flag if value else parameter.secondary_opts[0])
         else:
             found += [f"{flag}={each}" for each in (value if parameter.multiple else [value])]
     return found

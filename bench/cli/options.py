@@ -76,15 +76,18 @@ def one_arm(command: Callable[..., None]) -> Callable[..., None]:
     return stack(script(with_arm))
 
 
-def writable(command: Callable[..., None]) -> Callable[..., None]:
-    """Adds --writable, and passes `--allow writes` on as if it were `--writable /`."""
+def with_writes(given: dict[str, Any]) -> dict[str, Any]:
+    """Turns `--allow writes` into `--writable /`."""
+    if "writes" not in given["allowed"]:
+        return given
+    others = tuple(word for word in given["allowed"] if word != "writes")
+    return given | {"writable": (Path("/"),), "allowed": others}
 
+
+def writable(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
-    def with_writes(writable: tuple[Path, ...], **given: Any) -> None:
-        if "writes" in given["allowed"]:
-            writable = (Path("/"),)
-            given["allowed"] = tuple(word for word in given["allowed"] if word != "writes")
-        command(writable=writable, **given)
+    def translated(**given: Any) -> None:
+        command(**with_writes(given))
 
     return click.option(
         "--writable",
@@ -93,7 +96,7 @@ def writable(command: Callable[..., None]) -> Callable[..., None]:
         type=click.Path(path_type=Path),
         help="A folder that scripts may really change. All their other writes are thrown away, "
         "unless you give --allow writes. Repeatable.",
-    )(with_writes)
+    )(translated)
 
 
 allow_writes = click.option(
@@ -123,8 +126,8 @@ workers = click.option(
 mode = click.option(
     "--mode",
     type=click.Choice(["sequential", "lockstep"]),
-    help="Run arms one after another, or alive together and in turns. Default: the job's on a "
-    "CPU, sequential on GPUs.",
+    help="Run arms one after another, or alive together and in turns. Default: sequential on "
+    "GPUs. On a CPU, lockstep for scripts, and otherwise the job's.",
 )
 results = click.option(
     "--out",

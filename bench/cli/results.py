@@ -91,15 +91,9 @@ def export(
     if format_name in ("tensorboard", "parquet"):
         return _export_tables(paths, format_name, out or Path("exports", format_name))
     from bench.analysis.groups import groups
-    from bench.report import exports, plain
+    from bench.report import exports
 
-    found = groups(output.load(paths), baseline)
-    if format_name == "bencher":
-        text = plain.to_json(exports.bencher(found))
-    elif format_name == "bencher-v1":
-        text = plain.to_json(exports.bencher_v1(found))
-    else:
-        text = plain.to_json(exports.github_action_benchmark(found, direction))
+    text = exports.as_text(groups(output.load(paths), baseline), format_name, direction)
     if out:
         output.write(out, text)
     else:

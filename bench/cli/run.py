@@ -32,8 +32,6 @@ if TYPE_CHECKING:
 @options.thresholds
 @options.allowed
 @options.writable
-@click.option("--least-repeats", type=click.IntRange(1), default=1, hidden=True)  # bench nightly's
-@click.option("--extra", hidden=True)
 @click.option("--seeds", metavar="N,N,...", help="Give repeats these seeds, for a score interval.")
 @options.overrides
 @options.mode

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from bench.drafts import draft_of
 from bench.launch import process
 
 VARIABLE = "BENCH_CLUSTER_SECRET"
@@ -46,14 +47,14 @@ def offered(file: Path, seconds: float) -> Iterator[str]:
         yield known
         return
     made = [folder for folder in file.parents if not folder.exists()]
-    secret, draft = secrets.token_hex(32), file.with_name(f"{file.name}.draft")
-    process.delete_with_bench(draft)
+    secret = secrets.token_hex(32)
     process.delete_with_bench(file)
     with suppress(OSError):  # a host may be unable to write where host 0 keeps the results
         file.parent.mkdir(parents=True, exist_ok=True)
-        draft.touch(0o600)
-        draft.write_text(secret)
-        draft.replace(file)
+        with draft_of(file) as draft:
+            process.delete_with_bench(draft)
+            draft.touch(0o600)
+            draft.write_text(secret)
     try:
         yield secret
     finally:
@@ -61,5 +62,4 @@ def offered(file: Path, seconds: float) -> Iterator[str]:
             file.unlink()
             for folder in made:
                 folder.rmdir()
-        process.delete_with_bench(draft, False)
         process.delete_with_bench(file, False)

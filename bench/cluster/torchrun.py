@@ -14,6 +14,7 @@ from pathlib import Path
 
 from bench import handover
 from bench.cluster.node import Node
+from bench.drafts import write_whole
 from bench.errors import BenchError, ExperimentError
 from bench.launch import interrupts, process
 from bench.launch.scratch import ScratchFolder
@@ -85,9 +86,7 @@ def under_torchrun(words: list[str], note: str) -> None:
 
 
 def _write_note(note: str, code: int | None = None) -> None:
-    draft = Path(f"{note}.draft")
-    draft.write_text(f"{os.getpid()} {'' if code is None else code}")
-    draft.replace(note)
+    write_whole(Path(note), f"{os.getpid()} {'' if code is None else code}")
 
 
 def _wait(child: subprocess.Popen[bytes], note: Path, wanted: Node) -> int:

@@ -1,16 +1,13 @@
 """Finds which of the changed packages makes the nightly gate fail."""
 
 import re
-import subprocess
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Literal
 
 Outcome = Literal["fails", "passes", "unclear", "out_of_time"]
 Trial = Callable[[Sequence[str]], Outcome]
 """Upgrades only these packages, and says whether the gate then fails as it did with all."""
-_REQUIREMENT = re.compile(r"([\w.-]+)(?:==| @ )")
 
 
 @dataclass(frozen=True)
@@ -19,14 +16,6 @@ class Narrowed:
     is_sure: bool
     """Whether a trial has confirmed the only suspect."""
     is_out_of_time: bool = False
-
-
-def installed(python: Path) -> dict[str, str]:
-    """Returns the requirement that installs each package again. bench builds Horovod itself."""
-    frozen = subprocess.check_output([python, "-m", "pip", "freeze"], text=True).splitlines()
-    found = ((_REQUIREMENT.match(line), line) for line in frozen)
-    lines = {re.sub(r"[-_.]+", "-", name[1]).lower(): line for name, line in found if name}
-    return {name: line for name, line in lines.items() if name != "horovod"}
 
 
 def narrow(changed: Sequence[str], trial: Trial) -> Narrowed:

@@ -1,4 +1,4 @@
-"""Does `bench.run` or `bench.check` in a process of its own, with its own signals and memory.
+"""Runs a workflow for Python or the nightly gate in a process of its own, with its own signals.
 
 The child reports its result as JSON on standard output, behind a mark that the parent chose. Unlike
 a file or a pipe, that also arrives when Slurm runs the child on another host.
@@ -10,7 +10,7 @@ import secrets
 import signal
 import subprocess
 import sys
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -33,17 +33,23 @@ class _Result:
     answer: dict[str, Any] | None = None
 
 
-def run_in_subprocess(options: RunOptions) -> Path:
-    return Path(str(_call("run", options).folder))
+def run_in_subprocess(options: RunOptions, cluster: ClusterOptions | None = None) -> Path:
+    return Path(str(_call("run", options, cluster).folder))
+
+
+def preview_in_subprocess(options: RunOptions, cluster: ClusterOptions) -> None:
+    """Raises the error that `run_in_subprocess` would raise before it trains anything."""
+    _call("preview", options, cluster)
 
 
 def check_in_subprocess(options: RunOptions) -> dict[str, Any]:
-    return _call("check", options).answer or {}
+    return _call("check", options, None).answer or {}
 
 
-def _call(workflow: str, options: RunOptions) -> _Result:
+def _call(workflow: str, options: RunOptions, cluster: ClusterOptions | None) -> _Result:
     mark, result = secrets.token_hex(8), _Result()
-    words, variables = handover.split([_MODULE, workflow, mark, options.model_dump_json()])
+    place = json.dumps(asdict(cluster or ClusterOptions(())))
+    words, variables = handover.split([_MODULE, workflow, mark, options.model_dump_json(), place])
     child = subprocess.Popen(
         [sys.executable, "-P", "-m", *words],
         env=os.environ | variables,
@@ -68,9 +74,9 @@ def _call(workflow: str, options: RunOptions) -> _Result:
     raise BenchError(result.error or crash)
 
 
-def _main(workflow: str, mark: str, options: str) -> None:
+def _main(workflow: str, mark: str, options: str, place: str) -> None:
     from bench.experiment.check import check  # the parent is spared these imports
-    from bench.experiment.run import run
+    from bench.experiment.run import preview, run
     from bench.report import plain, terminal, verdict_files
 
     def tell(**fields: object) -> None:
@@ -82,7 +88,11 @@ def _main(workflow: str, mark: str, options: str) -> None:
             found = check(CheckOptions(**json.loads(options)))
             return tell(answer=json.loads(plain.to_json(verdict_files.check_data(found))))
         asked = RunOptions(**json.loads(options))
-        cluster = ClusterOptions([_MODULE, workflow, mark, options])
+        command = [_MODULE, workflow, mark, options, place]
+        cluster = ClusterOptions(**json.loads(place) | {"command": command})
+        if workflow == "preview":
+            preview(asked, cluster)
+            return tell(answer={"is_sound": True})
         outcome = run(asked, cluster, lambda folder: tell(folder=str(folder)))
     except BenchError as error:
         tell(error=hide(str(error)), has_runs=isinstance(error, ExperimentError))

@@ -8,16 +8,14 @@ from functools import partial
 
 from dateutil.parser import parse as parse_date
 
+from bench import units
 from bench.errors import BenchError
-from bench.importers import values
 from bench.importers.scanning import CLOCK
 
 _EMPTY = {"", "-", "na", "n/a", "#n/a", "none", "null"}
 _SPACERS = re.compile(r"(?<=\d)[ '\u2019\u202f_](?=\d{3})")
 _TENSOR = re.compile(r"[\w.]{1,20}+\(([^,()]*+)[^()]*+\)")
 _CLOCK = re.compile(CLOCK)
-_DURATION = re.compile(r"(?:(\d++)d ?)?(?:(\d++)h ?)?(?:(\d++)m ?)?(?:([\d.]++) ?s)?")
-_SIZES = (86400, 3600, 60, 1)
 _DATE_ALONE = re.compile(r"\d{1,4}([-/.])\d\d?\1\d{1,4}")
 _EPOCH = datetime(1970, 1, 1)
 
@@ -63,12 +61,8 @@ def number(cell: str, mark: str) -> float | None:
 
 def seconds(cell: str, mark: str) -> float | None:
     """Parse a duration: a number of seconds, 1:02:03 or 1h 2m 3s."""
-    text = cell.strip()
-    if _CLOCK.fullmatch(text):
-        return values.clock_seconds(text)
-    if text and (parts := _DURATION.fullmatch(text)):
-        return sum(float(n or 0) * size for n, size in zip(parts.groups(), _SIZES, strict=True))
-    return number(text, mark)
+    spelt = units.seconds_in(cell.strip())
+    return number(cell, mark) if spelt is None else spelt
 
 
 class Stamps:

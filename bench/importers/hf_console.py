@@ -5,6 +5,7 @@ They have the same opening lines, so one importer reads both.
 
 import re
 
+from bench import units
 from bench.importers import values
 from bench.importers.hf_bars import UnnamedBars
 from bench.importers.hf_entries import is_summary
@@ -76,7 +77,7 @@ class HuggingFaceConsole(Scanner):
     @on(_BAR)
     def _bar(self, match: Match) -> None:
         done, total = int(match["done"]), int(match["total"])
-        seconds, launch = values.clock_seconds(match["clock"]), self._launch
+        seconds, launch = units.seconds_in(match["clock"]) or 0.0, self._launch
         name = match.string[max(0, match.start() - 20) : match.start()].rstrip("0123456789")
         name, planned = name.rstrip(" "), launch.entries.run.planned_steps
         if name.endswith("Iteration:") and not launch.completed:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from bench import units
 from bench.importers import values
 from bench.importers.protocol import LoggedRun
 from bench.importers.scanning import CLOCK, INT, NAMESPACE, NUM, Match, Scanner, on
@@ -93,7 +94,7 @@ class Torchdistill(Scanner):
             run.timed_from_step, launch.ended_epochs_seconds = epoch * launch.epoch_steps, 0
         launch.ended_epoch = epoch
         # The total is cut to whole seconds. The timestamps give the fraction, if they agree.
-        total = values.clock_seconds(match[2])
+        total = units.seconds_in(match[2]) or 0.0
         stamped = values.elapsed(launch.epoch_began, self.timestamp(match)) or 0
         agree = launch.epoch == epoch and 0 <= stamped - total < 1
         launch.ended_epochs_seconds += stamped if agree else total
@@ -103,7 +104,7 @@ class Torchdistill(Scanner):
     @on(rf"Training time ({CLOCK})")
     def _trained(self, match: Match) -> None:
         if run := self._launch.run:
-            run.status, run.wall_seconds = "completed", values.clock_seconds(match[1])
+            run.status, run.wall_seconds = "completed", units.seconds_in(match[1])
 
     @on(r"\[(Teacher|Student): [^\]]{0,200}+\]")
     def _testing(self, match: Match) -> None:

@@ -40,14 +40,6 @@ def count(value: str | float | None) -> int | None:
     return int(number) if 0 < number < 1e15 and number.is_integer() else None
 
 
-def clock_seconds(text: str) -> float:
-    """Parse a duration such as `02:00`, `4:32:29` or `1 day, 0:01:02.5`."""
-    days, _, clock = text.rpartition(",")
-    parts = reversed(clock.split(":"))
-    seconds: float = sum(float(part) * 60**place for place, part in enumerate(parts))
-    return seconds + (86400 * int(days.split()[0]) if days else 0)
-
-
 def elapsed(start: float | None, end: float | None) -> float | None:
     return end - start if start is not None and end is not None and end > start else None
 

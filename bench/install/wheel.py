@@ -65,7 +65,7 @@ def build_wheel(
             f"Building Horovod {VERSION} for torch {target.torch_version}",
             ["env", *unset, *pip(target.python, "wheel", *options, "--wheel-dir", folder, tree)],
             log_name=f"build-{wheel_folder(target, cuda_archs).name}.log",
-            fix="docs/horovod.md lists the versions of torch and the tools that are known to work.",
+            fix="docs/horovod.md names the versions of torch and the tools that are known to work.",
             env=env,
         )
 

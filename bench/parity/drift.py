@@ -1,6 +1,6 @@
 """Finds the step from which two runs' losses or gradient norms diverge more than is normal.
 Some drift is normal: rounding errors grow, and other dropout masks give other losses at once.
-docs/parity.md gives the limits and the measurements behind them."""
+docs/parity.md gives the limits."""
 
 from dataclasses import dataclass
 from typing import Any

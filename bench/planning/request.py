@@ -50,6 +50,7 @@ class RunOptions(BaseModel, frozen=True, extra="forbid"):
     allowed: Sequence[str] = ()
     least_repeats: PositiveInt = 1
     extra: str | None = None
+    """The nightly gate's fewest repeats, and its time for more."""
     seeds: str | None = None
     mode: Mode | None = None
     budget: str | None = None

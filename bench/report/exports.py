@@ -9,7 +9,9 @@ from bench.analysis.groups import Group
 from bench.analysis.intervals import Interval
 from bench.analysis.memory import HOST, shown_memories
 from bench.errors import BenchError
-from bench.report import wording
+from bench.report import plain, wording
+
+DASHBOARDS = ("github-action-benchmark", "bencher", "bencher-v1")
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,12 @@ class Figure:
     direction: str
     interval: Interval
     context: str
+
+
+def as_text(groups: Sequence[Group], dashboard: str, direction: str = "higher") -> str:
+    if dashboard == "github-action-benchmark":
+        return plain.to_json(github_action_benchmark(groups, direction))
+    return plain.to_json(bencher(groups) if dashboard == "bencher" else bencher_v1(groups))
 
 
 def github_action_benchmark(groups: Sequence[Group], direction: str) -> list[dict[str, Any]]:

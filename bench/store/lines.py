@@ -1,8 +1,11 @@
-"""Parses an event file line by line. `bulk` and `packed` must give exactly the same result."""
+"""Parses an event file line by line."""
 
+import errno
 import json
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,6 +14,7 @@ from numpy.typing import NDArray
 from bench.store.events import GPU_FIGURES, GPU_SAMPLE, OPTIONAL_STEP_FIELDS, SAMPLE, STEP
 
 UNREADABLE = (ValueError, KeyError, TypeError, OverflowError, RecursionError)
+_MOST_LINE_BYTES = 2**24
 
 
 @dataclass
@@ -24,16 +28,15 @@ class Parsed:
     bad_lines: list[int] = field(default_factory=list)
 
 
-def parse(data: bytes) -> Parsed:
+def parse(path: Path) -> Parsed:
     parsed = Parsed()
     steps, samples, gpus = [], [], []
     cards: dict[str, int] = {}
-    lines = data.split(b"\n")
-    for number, line in enumerate(lines, 1):
+    for number, line in enumerate(_lines(path), 1):
         try:
             fields = json.loads(line)
             if fields["event"] == "step":
-                steps.append(np.array(step_row(fields), STEP))
+                steps.append(np.array(_step_row(fields), STEP))
             elif fields["event"] == "sample":
                 sample, each_gpu = _sample_rows(fields, cards)
                 samples.append(sample)
@@ -42,14 +45,22 @@ def parse(data: bytes) -> Parsed:
                 parsed.others.append((number, fields))
         except UNREADABLE:
             # An unterminated last line is still being written, or was when the run was killed.
-            if number < len(lines) and line.strip():
+            if line.endswith(b"\n") and line.strip():
                 parsed.bad_lines.append(number)
     parsed.steps = np.array(steps, STEP)
     parsed.samples, parsed.gpus = np.array(samples, SAMPLE), np.array(gpus, GPU_SAMPLE)
     return parsed
 
 
-def step_row(fields: dict[str, Any]) -> tuple[Any, ...]:
+def _lines(path: Path) -> Iterator[bytes]:
+    with path.open("rb") as file:
+        while line := file.readline(_MOST_LINE_BYTES):
+            if len(line) == _MOST_LINE_BYTES:
+                raise OSError(errno.EFBIG, "it has a line of more than 16 MiB")
+            yield line
+
+
+def _step_row(fields: dict[str, Any]) -> tuple[Any, ...]:
     for name in OPTIONAL_STEP_FIELDS:
         if fields.get(name) is None:
             fields[name] = np.nan

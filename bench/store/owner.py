@@ -8,6 +8,7 @@ from typing import IO
 
 import psutil
 
+from bench.drafts import draft_of
 from bench.store.schema import Owner
 
 if sys.platform != "win32":
@@ -22,10 +23,9 @@ def current_owner() -> Owner:
 
 def hold(folder: Path) -> IO[bytes]:
     """Lock the run until the file is closed or this process ends. Other hosts see the lock too."""
-    draft = folder / f"{_LOCK}.draft"
-    file = draft.open("wb")
-    fcntl.flock(file, fcntl.LOCK_EX)
-    draft.replace(folder / _LOCK)
+    with draft_of(folder / _LOCK) as draft:
+        file = draft.open("wb")
+        fcntl.flock(file, fcntl.LOCK_EX)
     return file
 
 

@@ -2,31 +2,26 @@
 
 import json
 import zipfile
-import zlib
 from pathlib import Path
 
 import numpy as np
 
 from bench.checksums import file_crc32
+from bench.drafts import draft_of
 from bench.store.lines import Parsed
 
 
-def save(path: Path, data: bytes, parsed: Parsed) -> None:
+def save(path: Path, parsed: Parsed) -> None:
     about = {
-        "size": len(data),
+        "size": path.stat().st_size,
         "modified": path.stat().st_mtime_ns,
-        "crc32": zlib.crc32(data),
+        "crc32": file_crc32(path),
         "others": parsed.others,
         "bad_lines": parsed.bad_lines,
     }
-    draft = path.with_suffix(".draft")
-    try:
-        with draft.open("wb") as file:
-            text = np.frombuffer(json.dumps(about).encode(), np.uint8)
-            np.savez(file, about=text, steps=parsed.steps, samples=parsed.samples, gpus=parsed.gpus)
-        draft.replace(path.with_suffix(".npz"))
-    finally:
-        draft.unlink(missing_ok=True)
+    text = np.frombuffer(json.dumps(about).encode(), np.uint8)
+    with draft_of(path.with_suffix(".npz")) as draft, draft.open("wb") as file:
+        np.savez(file, about=text, steps=parsed.steps, samples=parsed.samples, gpus=parsed.gpus)
 
 
 def load(path: Path) -> Parsed | None:

@@ -25,6 +25,8 @@ from bench.textfile import parse_json, read_text
 from bench.wire.events import Status
 
 S = TypeVar("S", bound=Stored)
+_MOST_RECORD_MIB = 48
+"""This holds the evidence of a script with about 30,000 parameter tensors."""
 
 
 class NewerFormat(BenchError):
@@ -106,7 +108,7 @@ def read_run(folder: Path) -> Run:
 
 
 def read_record(path: Path, kind: type[S]) -> S:
-    document = parse_json(read_text(path, limit_mib=64), path)
+    document = parse_json(read_text(path, limit_mib=_MOST_RECORD_MIB), path)
     version = document.get("format_version") if isinstance(document, dict) else None
     if type(version) is not int:
         raise BenchError(f"{path} has no format_version, so bench did not write it. Move it away.")

@@ -4,7 +4,6 @@ It is a zip archive of JSON, and in a full record of raw values. docs/records.md
 """
 
 import re
-import secrets
 import shutil
 import zipfile
 import zlib
@@ -15,6 +14,7 @@ from lzma import LZMAError
 from pathlib import Path
 
 from bench import units
+from bench.drafts import draft_of
 from bench.errors import BenchError, explain_os_errors
 from bench.store.read import read_record
 from bench.store.schema import RUN_FILE, RunRecord
@@ -45,15 +45,13 @@ def write(file: Path, run: RunRecord, baseline: Path, is_full: bool) -> None:
     run = run.model_copy(update=private, deep=True)
     for seen in filter(None, (probe.observed for probe in run.probes)):
         seen.python = None
-    draft = file.with_name(f".{file.name}.{secrets.token_hex(8)}")
-    with explain_os_errors(f"Cannot write {file}", "Choose another place."):
-        try:
-            with zipfile.ZipFile(draft, "w", zipfile.ZIP_LZMA) as archive:
-                archive.writestr(RUN_FILE, run.model_dump_json())
-                _add_evidence(archive, baseline, is_full)
-            draft.replace(file)
-        finally:
-            draft.unlink(missing_ok=True)
+    with (
+        explain_os_errors(f"Cannot write {file}", "Choose another place."),
+        draft_of(file) as draft,
+        zipfile.ZipFile(draft, "w", zipfile.ZIP_LZMA) as archive,
+    ):
+        archive.writestr(RUN_FILE, run.model_dump_json())
+        _add_evidence(archive, baseline, is_full)
 
 
 def _add_evidence(archive: zipfile.ZipFile, baseline: Path, is_full: bool) -> None:

@@ -14,8 +14,8 @@ from bench.store import lines, packed
 from bench.store.lines import Parsed
 from bench.wire import events as wire
 
-LARGE_BYTES = 2**18
-"""Below this, reading line by line is quick enough."""
+_LARGE_BYTES = 2**18
+"""Below this, parsing is quick enough to need no cache."""
 _MOST_BYTES = 2**30
 _adapter = functools.cache(TypeAdapter)
 
@@ -55,16 +55,15 @@ def pack(folder: Path) -> None:
     """Saves an ended run's events in parsed form. That only saves time, so errors are ignored."""
     with contextlib.suppress(OSError):
         for path in (folder / "events").glob("*.jsonl"):
-            if LARGE_BYTES <= path.stat().st_size <= _MOST_BYTES:
-                data = path.read_bytes()
-                packed.save(path, data, _parse(data, path))
+            if _LARGE_BYTES <= path.stat().st_size <= _MOST_BYTES:
+                packed.save(path, lines.parse(path))
 
 
 def _replay(path: Path, events: ev.Events, rank: ev.RankEvents) -> Parsed:
     try:
         if path.stat().st_size > _MOST_BYTES:
             raise OSError(errno.EFBIG, "it is larger than 1 GiB")
-        parsed = packed.load(path) or _parse(path.read_bytes(), path)
+        parsed = packed.load(path) or lines.parse(path)
     except FileNotFoundError:
         return Parsed()
     except OSError as error:
@@ -81,15 +80,6 @@ def _replay(path: Path, events: ev.Events, rank: ev.RankEvents) -> Parsed:
             f"events/{path.name} has {len(bad)} unreadable lines, first line {min(bad)}"
         )
     return parsed
-
-
-def _parse(data: bytes, path: Path) -> Parsed:
-    kind = {"rank": "step", "host": "sample"}.get(path.stem.split("-")[0])
-    if kind and len(data) >= LARGE_BYTES:
-        from bench.store import bulk  # pyarrow is slow to import
-
-        return bulk.parse(data, kind) or lines.parse(data)
-    return lines.parse(data)
 
 
 def _checked(kind: Any, fields: dict[str, Any]) -> Any:

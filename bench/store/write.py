@@ -6,10 +6,14 @@ from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
+from bench.drafts import write_whole
 from bench.errors import explain_os_errors
 from bench.store.owner import current_owner
 from bench.store.restarts import next_launch_folder
 from bench.store.schema import RUN_FILE, ExperimentRecord, RunRecord, Stored
+
+_LARGE_CHARACTERS = 2**20
+"""Nobody reads a larger record by eye, and indenting would nearly double it."""
 
 
 def now() -> str:
@@ -78,6 +82,7 @@ def new_run_folder(folder: Path, record: RunRecord) -> Path:
 
 
 def write_record(path: Path, record: Stored) -> None:
-    draft = path.with_suffix(".draft")
-    draft.write_text(record.model_dump_json(indent=1) + "\n", encoding="utf-8")
-    draft.replace(path)
+    text = record.model_dump_json(indent=1)
+    if len(text) > _LARGE_CHARACTERS:
+        text = record.model_dump_json()
+    write_whole(path, text + "\n")

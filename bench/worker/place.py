@@ -12,6 +12,8 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from bench.drafts import write_whole
+
 
 @dataclass(frozen=True)
 class Place:
@@ -113,9 +115,7 @@ def _horovod_rendezvous(place: Place) -> int:
         server = RendezvousHTTPServer((place.address, place.port), RendezvousHandler, False)
         # With no poll interval the thread sleeps for good once the ranks have met.
         threading.Thread(target=server.serve_forever, args=(None,), daemon=True).start()
-        draft = port_file.with_suffix(".draft")
-        draft.write_text(str(server.server_port))
-        draft.rename(port_file)
+        write_whole(port_file, str(server.server_port))
     while not (_answers(place.address, place.port) if place.port else port_file.exists()):
         time.sleep(0.02)
     return place.port or int(port_file.read_text())

@@ -113,6 +113,7 @@ def test_a_script_is_submitted_without_a_job_and_each_sbatch_option_alone():
     words = ["run", "--script=true", "--launcher=slurm", "--dry-run"]
     shown = invoke(*words, "--sbatch-arg=--export=ALL,HF_TOKEN=hunter2").stdout
     assert "--job-name=bench-script" in shown and "hunter2" not in shown
+    assert " --no-profile " in invoke(*words, "--no-profile").stdout
     assert "--job would change nothing" in invoke(*words, "--job=smoke", code=2).stderr
     assert "one option" in invoke(*words, "--sbatch-arg=--time=1:00 --exclusive", code=2).stderr
 

@@ -140,7 +140,10 @@ def test_a_five_percent_slowdown_is_caught_and_a_twofold_one_at_once():
 @given(samples)
 def test_an_anytime_interval_is_never_narrower_than_the_fixed_one(values):
     fixed, anytime = intervals.mean(values), intervals.mean(values, intervals.anytime)
-    assert anytime.low is None or anytime.low < fixed.low < fixed.high < anytime.high
+    if len(values) == 2:  # two values rule nothing out
+        assert (anytime.low, anytime.high) == (None, None)
+    else:
+        assert anytime.low < fixed.low < fixed.high < anytime.high
 
 
 def test_the_repeats_said_to_be_needed_settle_the_verdict():

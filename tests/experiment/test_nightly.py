@@ -14,14 +14,23 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bench.cache import cache_dir
-from bench.experiment import nightly
+from bench.cli.nightly import read_gate
+from bench.experiment import environments, nightly
 from bench.experiment.narrowing import Narrowed, narrow
-from tests.commands import ROOT, bench, show
+from tests.commands import ROOT, bench, invoke, show
 from tests.logs import check_real_trainer_logs
 from tests.made_up import WOBBLE, write_experiment
 from tests.scripts.variants import written
 
 ENVIRONMENTS = Path(__file__).parents[1] / "fixtures"
+
+
+def verdict_by_the_manual(metrics):
+    speed, memory = metrics["speed"], metrics["peak_memory"]
+    is_slower = speed["high"] < 1 and speed["estimate"] < 0.97
+    if is_slower or (memory["low"] > 1 and memory["estimate"] > 1.1):
+        return "regression"
+    return "pass" if speed["low"] >= 0.97 and memory["high"] <= 1.1 else "inconclusive"
 
 
 @pytest.mark.slow
@@ -36,19 +45,27 @@ def test_a_night_with_an_older_torch_and_transformers_4_as_the_baseline(tmp_path
         "nightly", "--lock", ENVIRONMENTS / "old-environment.txt",
         "--candidate", ENVIRONMENTS / "new-environment.txt",
         "--envs", envs, "--state", state, "--out", out,
-        "--run-args", "--job smoke --set max_steps=6 --set max_eval_examples=0",
-        # One repeat cannot be conclusive, and with limits this wide three cannot fail.
-        "--repeat", 1, "--compare-args", "--threshold 0.99 --threshold peak_memory=0.99",
+        "--run-args", "--job smoke --set max_steps=6 --set max_eval_examples=0 --no-profile",
+        "--repeat", 3, "--extra", "1s",
         env={"GITHUB_STEP_SUMMARY": str(tmp_path / "summary"), "PIP_COMPILE": "0"},
+        code=None,
     )  # fmt: skip
-    assert "::notice::The candidate passes." in done.stdout
     (found,) = json.loads((out / "verdict.json").read_text())["comparisons"]
     assert (found["parity"], found["repeats"]) == ("equivalent", 3)
+    # The real limits hold. The machine decides the intervals, and they must decide the night.
+    verdict = verdict_by_the_manual({each["name"]: each for each in found["metrics"]})
+    code, annotation, nights = {
+        "pass": (0, "::notice::The candidate passes.", 0),
+        "inconclusive": (0, "::warning::Inconclusive, night 2;", 2),
+        "regression": (1, "::error::The verdict is regression.", 0),
+    }[verdict]
+    assert (found["verdict"], done.returncode) == (verdict, code)
+    assert annotation in done.stdout
+    assert len(json.loads((state / "inconclusive-nights.json").read_text())) == nights
     assert found["probe_deviation"] < 1e-4
     assert found["changed_packages"]["torch"]["baseline"].startswith("2.5.1")
     assert "transformers 4.46.3 to 5." in (tmp_path / "summary").read_text()
     assert len(show(state / "results")) == 6
-    assert json.loads((state / "inconclusive-nights.json").read_text()) == []
     for name in ("junit.xml", "bencher.json", "github-action-benchmark.json", "report/index.html"):
         assert (out / name).stat().st_size
     old = {"program": [envs / "baseline/bin/python", "-I", "-c"], "code": 1}
@@ -80,18 +97,23 @@ def test_an_environment_that_cannot_be_built_fails_the_night(tmp_path):
         (["--script", "python missing.py"], "There is no missing.py"),
         (["--stack", "dpp"], "There is no stack 'dpp'"),
         (["--script", "python -m train", "--run-args=--job smoke"], "brings its own job"),
+        (["--run-args=--jb smoke"], "--run-args: No such option"),
+        (["--run-args=--job 'smoke"], "--run-args: No closing quotation"),
+        (["--run-args=--stack fsdp"], "takes no --stack"),
+        (["--compare-args=--junit x.xml"], "--compare-args takes"),
     ],
 )
-def test_a_bad_request_is_refused_before_anything_is_built(tmp_path, words, message):
+def test_a_bad_request_is_refused_before_anything_is_built(tmp_path, monkeypatch, words, message):
     (tmp_path / "lock.txt").write_text("")
-    bench("nightly", "--lock=lock.txt", "--candidate=lock.txt", *words, cwd=tmp_path, code=1)
+    monkeypatch.chdir(tmp_path)
+    invoke("nightly", "--lock=lock.txt", "--candidate=lock.txt", *words, code=1)
     assert message in (tmp_path / "nightly/out/summary.md").read_text().replace("\\", "")
     assert not (tmp_path / "nightly/envs").exists()
 
 
 @pytest.mark.slow
 def test_a_sound_request_for_a_script_is_not_refused(tmp_path):
-    gate = nightly.Gate('script:run="python -m train"', tmp_path, 3, [], ["--threshold", "0.5"])
+    gate = read_gate('script:run="python -m train"', 3, "1m", None, "--threshold 0.5", tmp_path)
     assert gate.refuse_if_wrong() is None
 
 
@@ -155,13 +177,26 @@ def test_of_five_changed_packages_the_one_that_slowed_a_script_is_named(tmp_path
 )
 def test_verdicts_decide_the_job(tmp_path, changes, verdict, code):
     experiment = write_experiment(tmp_path / "results", **changes)
-    assert nightly.verdict_on(experiment, tmp_path, ["--baseline", "old"]) == verdict
+    assert nightly.Judging(baseline="old").verdict_on(experiment, tmp_path).verdict == verdict
+    assert json.loads((tmp_path / "verdict.json").read_text())["verdict"] == verdict
     assert nightly.outcome(verdict, 1)[0] == code
 
 
-def test_the_gates_rules_also_say_when_to_stop():
-    arguments = ["--threshold", "f1=2", "--price", "3", "--allow=unknown"]
-    assert nightly.rules_among(arguments) == ["--threshold=f1=2", "--allow=unknown"]
+def test_the_gates_rules_also_say_when_to_stop(tmp_path, monkeypatch):
+    asked = []
+    monkeypatch.setattr(nightly, "run_in_subprocess", lambda *given: asked.extend(given))
+    running = "--budget 20m --allow writes --launcher local"
+    gate = read_gate("ddp", 4, "9m", running, "--threshold f1=2 --allow=unknown", tmp_path)
+    gate.run(tmp_path / "results")
+    options, cluster = asked
+    request = options.request()
+    assert (request.auto.thresholds, request.auto.allowed) == (["f1=2"], ["unknown"])
+    assert (request.auto.least, request.auto.extra_seconds) == (4, 540)
+    assert (request.budget_seconds, options.writable) == (1200, (Path("/"),))
+    assert [arm.python for arm in request.arms] == [
+        str(tmp_path / label / "bin/python") for label in ("baseline", "candidate")
+    ]
+    assert cluster.launcher == "local"
 
 
 def test_the_third_inconclusive_night_running_fails(tmp_path):
@@ -193,6 +228,8 @@ def test_the_workflows_pass_actionlint():
 
 def test_a_frozen_torch_build_brings_the_index_that_has_it(tmp_path):
     (lock := tmp_path / "lock.txt").write_text("numpy==2.0+cpu\ntorch==2.6.0\n")
-    assert nightly.indexes_for(lock) == []
+    assert environments.indexes_for(lock) == []
     lock.write_text("numpy==2.0\ntorch==2.6.0+cpu\ntorchvision==0.21.0+cpu\n")
-    assert nightly.indexes_for(lock) == ["--extra-index-url=https://download.pytorch.org/whl/cpu"]
+    assert environments.indexes_for(lock) == [
+        "--extra-index-url=https://download.pytorch.org/whl/cpu"
+    ]

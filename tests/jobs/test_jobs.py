@@ -181,6 +181,22 @@ def test_labels_must_be_unique():
         parse_arms(["ddp", "ddp"])
 
 
+@pytest.mark.parametrize(
+    ("text", "seconds"),
+    [
+        ("02:00", 120),
+        ("4:32:29", 16349),
+        ("1 day, 0:01:02.5", 86462.5),
+        ("1d 2h 3m 4.5 s", 93784.5),
+        ("0s", 0),
+        ("12", None),
+        ("1.2.3s", None),
+    ],
+)
+def test_times_in_logs(text, seconds):
+    assert units.seconds_in(text) == seconds
+
+
 def test_durations():
     assert [units.parse_duration(t) for t in ("90s", "20m", "1h30m", "1.5h", "20min")] == [
         90,
@@ -189,7 +205,7 @@ def test_durations():
         5400,
         1200,
     ]
-    for text in ("20", "0m", "m", "-5m", "20ms", ""):
+    for text in ("20", "0m", "m", "-5m", "20ms", "1:30", "1.2.3s", ""):
         with pytest.raises(BenchError, match="20m"):
             units.parse_duration(text)
 

@@ -1,14 +1,15 @@
-"""The three ways to read an event file must agree."""
+"""Event files, their cached form, and their limits."""
 
 import json
+import os
 import shutil
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bench.store import bulk, lines, packed, replay
-from tests.commands import show
+from bench.store import lines, packed, replay
+from tests.commands import invoke, show
 from tests.made_up import gpu_sample, step_event, write_run
 
 STEPS = [
@@ -33,16 +34,29 @@ def content(parsed):
     return repr([[table.tolist() for table in tables], parsed.others, parsed.bad_lines])
 
 
-@pytest.mark.parametrize(("kind", "events"), [("step", STEPS), ("sample", SAMPLES)])
-@given(
-    st.integers(0, 1500), st.integers(0, 30), st.sampled_from([b"", b"\n", b"null", b'"', b"NaN"])
-)
-def test_bulk_parsing_gives_the_same_or_declines(kind, events, at, cut, junk):
+@pytest.mark.parametrize("events", [STEPS, SAMPLES])
+@given(st.integers(0, 1500), st.integers(0, 30), st.sampled_from([b"", b"\n", b"null", b'"']))
+def test_the_packed_form_gives_what_parsing_does(tmp_path_factory, events, at, cut, junk):
     data = "".join(json.dumps(event) + "\n" for event in events).encode()
-    assert content(bulk.parse(data, kind)) == content(lines.parse(data))
-    damaged = data[:at] + junk + data[at + cut :]
-    if parsed := bulk.parse(damaged, kind):
-        assert content(parsed) == content(lines.parse(damaged))
+    file = tmp_path_factory.mktemp("events") / "rank-0.jsonl"
+    file.write_bytes(data[:at] + junk + data[at + cut :])
+    packed.save(file, lines.parse(file))
+    assert content(packed.load(file)) == content(lines.parse(file))
+
+
+def test_only_an_unfinished_last_line_is_forgiven(tmp_path):
+    whole = "".join(json.dumps(event) + "\n" for event in STEPS)
+    (file := tmp_path / "rank-0.jsonl").write_text(whole + '{"event": "st\n\n{"event": "st')
+    parsed = lines.parse(file)
+    assert (parsed.steps["step"].tolist(), parsed.bad_lines) == ([1, 2, 3], [6])
+
+
+def test_a_huge_line_or_record_is_refused_unread(tmp_path):
+    run = write_run(tmp_path, "a")
+    os.truncate(run / "events/rank-0.jsonl", 180 * 10**6)
+    assert "rank-0.jsonl cannot be read (it has a line of more than 16 MiB)" in str(show(run))
+    os.truncate(run / "run.json", 60 * 10**6)
+    assert "run.json holds more than 48 MiB" in invoke("show", run, code=2).output
 
 
 def test_the_packed_form_is_used_only_while_the_events_are_unchanged(tmp_path):

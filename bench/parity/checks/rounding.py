@@ -1,7 +1,7 @@
 """Tells a fault from rounding, in the step that compares two scripts layer by layer.
 
 In 16 bits, honest scripts' whole gradients differ by more than faulty ones' do. With every module
-given the same input they do not, and docs/parity.md has the measurements behind these limits.
+given the same input they do not, and docs/parity.md has the limits.
 """
 
 import math
