@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 GPU_VENV := build/gpu-venv
-# In this order, the riskiest code comes first. docs/development.md says what each part tests.
+# In this order, the riskiest code comes first. tests/test_gpu.py marks each test with its part.
 PARTS ?= scripts packing script-timing meters install fp32 bf16 fp16 checks
 TRACKERS := build/trackers
 TRITON := build/triton
