@@ -36,7 +36,7 @@ def parse(path: Path) -> Parsed:
         try:
             fields = json.loads(line)
             if fields["event"] == "step":
-                steps.append(np.array(_step_row(fields), STEP))
+                steps.append(np.array(step_row(fields), STEP))
             elif fields["event"] == "sample":
                 sample, each_gpu = _sample_rows(fields, cards)
                 samples.append(sample)
@@ -60,7 +60,7 @@ def _lines(path: Path) -> Iterator[bytes]:
             yield line
 
 
-def _step_row(fields: dict[str, Any]) -> tuple[Any, ...]:
+def step_row(fields: dict[str, Any]) -> tuple[Any, ...]:
     for name in OPTIONAL_STEP_FIELDS:
         if fields.get(name) is None:
             fields[name] = np.nan
