@@ -16,7 +16,7 @@ from typing import Any
 
 from bench import handover
 from bench.cluster.launchers import ClusterOptions
-from bench.errors import BenchError, ExperimentError
+from bench.errors import BenchError, ExperimentError, explain_os_errors
 from bench.exits import exit_on_error
 from bench.planning.request import CheckOptions, RunOptions
 from bench.redaction import hide
@@ -50,13 +50,14 @@ def _call(workflow: str, options: RunOptions, cluster: ClusterOptions | None) ->
     mark, result = secrets.token_hex(8), _Result()
     place = json.dumps(asdict(cluster or ClusterOptions(())))
     words, variables = handover.split([_MODULE, workflow, mark, options.model_dump_json(), place])
-    child = subprocess.Popen(
-        [sys.executable, "-P", "-m", *words],
-        env=os.environ | variables,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-    )
+    with explain_os_errors(f"Cannot start bench {workflow}", "Its arguments may have 128 KiB."):
+        child = subprocess.Popen(
+            [sys.executable, "-P", "-m", *words],
+            env=os.environ | variables,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
     with child:
         try:
             for line in child.stdout or ():

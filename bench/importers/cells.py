@@ -42,13 +42,7 @@ def decimal_mark(cells: Iterable[str], delimiter: str) -> str | None:
 
 def number(cell: str, mark: str) -> float | None:
     """Parse a cell. Return None if it is empty, and raise ValueError if it is not a number."""
-    text = cell.strip()
-    if mark == "." and text[-1:].isdigit() and "_" not in text:
-        try:
-            return float(text)
-        except ValueError:
-            pass
-    if text.lower() in _EMPTY:
+    if (text := cell.strip()).lower() in _EMPTY:
         return None
     if wrapped := _TENSOR.fullmatch(text):
         return float(wrapped[1])

@@ -115,9 +115,8 @@ def split_by_run(
     places = {name: n for n, name in reversed([*enumerate(header)])}
     own = {n: n.rpartition(" - ") for n in header if " - " in n and f"{n}__MIN" in places}
     shared = {name: places[name] for name in header if not own or " - " not in name}
-    runs = [own[name][0] for name in given.values() if name in own] or [
-        r for r, _, _ in own.values()
-    ]
+    named = [own[name][0] for name in given.values() if name in own]
+    runs = named or [run for run, _, _ in own.values()]
     by_run = {run: dict(shared) for run in runs or [""]}
     for name, (run, _, metric) in own.items():
         by_run.get(run, {})[metric] = places[name]

@@ -48,9 +48,5 @@ def _scalars(path: Path) -> Iterator[tuple[int, float, str, str]]:
         for event in EventFileLoader(unpacked.name).Load():
             for value in event.summary.value:
                 if not value.tensor.tensor_shape.dim and not value.tensor.string_val:
-                    yield (
-                        event.step,
-                        event.wall_time,
-                        value.tag,
-                        str(make_ndarray(value.tensor)[()]),
-                    )
+                    number = make_ndarray(value.tensor)[()]
+                    yield event.step, event.wall_time, value.tag, str(number)

@@ -104,10 +104,11 @@ class StepRows(Importer):
         try:
             return read(text, self._mark) if text else None
         except (ValueError, OverflowError):
+            fix = "Split it at the header in" if text in self.layout.names else "Correct or remove"
             raise BenchError(
                 f"Line {row.line} has {str(text)[:40]!r} under {name!r}, which is not a "
                 f"{'number' if read is cells.number else 'time'} as the lines before write them. "
-                "Correct or remove that line."
+                f"{fix} that line."
             ) from None
 
     def read(self, row: Row, may_be_cut: bool = False) -> None:

@@ -19,6 +19,7 @@ class StepLines(Scanner, StepRows):
 
     is_last_resort = True
     lines: ClassVar[Sequence[re.Pattern[str]]]
+    _has_epochs = False
 
     def start(self) -> None:
         self._handlers = [(pattern, StepLines._match) for pattern in self.lines]
@@ -29,6 +30,9 @@ class StepLines(Scanner, StepRows):
 
     def _match(self, match: Match) -> None:
         cells = {name: text or "1" for name, text in match.groupdict().items() if text is not None}
+        if self._has_epochs and "epoch" in match.re.groupindex and "epoch" not in cells:
+            return  # dllogger's summary of an epoch, whose only number is not a step
+        self._has_epochs |= "epoch" in cells
         self._facts |= {name: cells.pop(name) for name in cells.keys() & _FACTS}
         if mesh := cells.pop("mesh", None):
             self._facts["workers"] = str(math.prod(map(int, re.findall(r"\d{1,9}", mesh))))
@@ -87,10 +91,10 @@ BUILT_IN = (
         r"using world size: <workers>,",
         r"\[after training is done\]<ends>",
     ),
-    _format(  # A pipeline stage that does not have the loss prints -1.
+    _format(  # A pipeline stage that does not have the loss prints -1, or a sum of those.
         "torchtitan",
-        r"(?<!validate\s)step: <step> loss: (?:-1\.0++|<loss>) (?:grad_norm: \S++ )?memory: ",
-        r"validate step: <step> loss: (?:-1\.0++|<val_loss>) memory: ",
+        r"(?<!validate\s)step: <step> loss: (?:-[\d.]++|<loss>) (?:grad_norm: \S++ )?memory: ",
+        r"validate step: <step> loss: (?:-[\d.]++|<val_loss>) memory: ",
         r"device mesh with (?:parallelism: |\[[^]]{0,99}\], \[)"
         r"(?P<mesh>[\w=,\x20]{1,99}?)(?:, ep=|\])",
         r"global batch size <stated_batch>,",

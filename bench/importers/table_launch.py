@@ -62,8 +62,8 @@ class TableLaunch:
             return self._is_evaluation(row) or (lags and time <= self._last_time)
         if row.step > self.last_step and time < self._last_time and not self.run.planned_steps:
             raise BenchError(
-                f"On line {line} the time goes back while the steps go on. If it is not the "
-                "time so far, name it with --column step_seconds=NAME."
+                f"On line {line} the time goes back while the steps go on. If a launch resumed "
+                "there, split it. If that is each step's time, use --column step_seconds=NAME."
             )
         return row.step == self.last_step or not time < self._last_time
 
@@ -145,6 +145,8 @@ class TableLaunch:
         self._bound_timed_steps()
         self._check_pauses()
         if latest.get("repeats", 0) > max(2, len(run.loss) / 2):
+            if run.stack in ("Megatron-LM", "torchtitan", "nanoGPT"):  # these log one loss a step
+                raise BenchError("Its steps have two losses, so two launches wrote it. Split it.")
             run.warn(
                 "Steps have several rows. If those are of several runs, use --column arm=NAME."
             )

@@ -96,7 +96,7 @@ class JsonLines(StepRows):
     format = "JSON Lines of steps (LLaMA-Factory, ms-swift, or your own with --column)"
     stack = "JSON Lines"
     is_last_resort = True
-    _line = _objects = 0
+    _line = _objects = _damaged = 0
 
     def feed(self, text: str) -> None:
         for line in text.splitlines():
@@ -104,8 +104,10 @@ class JsonLines(StepRows):
                 return
             self._line += 1
             if line.startswith("{") and len(line) < _MAX_ROW_LENGTH:
-                with suppress(ValueError, RecursionError):
+                try:
                     self.take_object(self._line, json.loads(line.rstrip(", ")))
+                except (ValueError, RecursionError):  # a line that is only cut off is normal
+                    self._damaged = self._damaged or (self._line if line.endswith("}") else 0)
 
     def take_object(self, line: int, values: Mapping[str, object]) -> None:
         flat = flatten(values, joint="/")  # as in train/loss
@@ -121,6 +123,8 @@ class JsonLines(StepRows):
         if self.layout.has_steps:
             self.layout.check(self.columns)
             super().finish()
+        if self._damaged and self.runs:
+            self.runs[-1].warn(f"Lines that are not JSON are left out, first {self._damaged}.")
 
 
 def _split(line: str, delimiter: str) -> list[str]:

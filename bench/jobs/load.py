@@ -3,6 +3,7 @@
 import os
 import re
 import tomllib
+import unicodedata
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -19,6 +20,7 @@ from bench.textfile import expanded, read_text
 FULL_JOB = "squad2-roberta-large"
 SMOKE_JOB = "smoke"
 _BUILTIN = Path(__file__).parent / "builtin"
+_BACKSLASH = r"A backslash needs single quotes, as in 'C:\data\train.jsonl'."
 _DEEP_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"[^"\n]*+"|'[^'\n]*+')[ \t]*+){100}""")
 """tomllib takes quadratic time over such a key."""
 _PATH_KEYS = ("model", "data.train", "data.eval")
@@ -133,21 +135,21 @@ def parse_assignments(
 def _read(name: str, folder: Path, children: tuple[Path, ...]) -> JobDraft:
     builtin = builtin_jobs()
     path = builtin.get(name) or (folder / expanded(name)).absolute()
-    if not path.exists():
+    if not path.exists() or path.is_dir():
         raise BenchError(
             f"{name!r} is neither a job file nor a built-in job. {suggest(name, builtin)}"
         )
     if path.resolve() in children:
         raise BenchError(f"{path} is its own base. Make `base` end at a built-in job.")
+    text = read_text(path, limit_mib=1)
     try:
-        if _DEEP_KEY.search(text := read_text(path, limit_mib=1)):
+        if _DEEP_KEY.search(text):
             raise ValueError("a key has more than 100 parts")
         values = flatten(tomllib.loads(text))
     except (ValueError, RecursionError) as error:
-        fix = "Correct that line."
-        if re.search("(?i)hex value|escape", str(error)):
-            fix = r"A backslash needs single quotes, as in 'C:\data\train.jsonl'."
-        raise BenchError(f"{path} is not valid TOML: {error}. {fix}") from None
+        raise BenchError(f"{path} is not valid TOML: {error}. {_fix_for(error, text)}") from None
+    for key in (key for key in _PATH_KEYS if re.search("[\b-\r]", str(values.get(key)))):
+        raise BenchError(f"{path}: {key} has an escape such as \\t. {_BACKSLASH}")
     if not values:
         raise BenchError(f'{path} sets nothing. Give it at least `base = "{SMOKE_JOB}"`.')
     inherited: Mapping[str, Setting] = {}
@@ -157,6 +159,16 @@ def _read(name: str, folder: Path, children: tuple[Path, ...]) -> JobDraft:
     title, description = str(values.pop("name", path.stem)), str(values.pop("description", ""))
     settings = {**inherited, **_settings(values, str(path), path.parent)}
     return JobDraft(title, description, settings, None if name in builtin else path)
+
+
+def _fix_for(error: Exception, text: str) -> str:
+    if re.search("(?i)hex value|escape", str(error)):
+        return _BACKSLASH
+    number = re.search(r"at line (\d+)", str(error))
+    line = text.split("\n")[int(number[1]) - 1] if number else ""
+    if typeset := re.search("[\xa0\u2018-\u201e]", line):
+        return f"That line has a {unicodedata.name(typeset[0]).lower()}. Type a plain one."
+    return "Correct that line."
 
 
 def flatten(table: Mapping[str, Any], joint: str = ".", prefix: str = "") -> dict[str, Any]:

@@ -1,10 +1,13 @@
 """Defines format version 1 of run.json and experiment.json. See docs/results.md."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from bench.wire.observed import Observation
+
+Name = Annotated[str, Field(max_length=2**17)]
+"""No command line can hold a longer one."""
 
 FORMAT_VERSION = 1
 RUN_FILE = "run.json"
@@ -133,9 +136,9 @@ class RunRecord(Stored):
     id: str
     created: str
     source: Literal["measured", "imported"] = "measured"
-    label: str
-    stack: str
-    job: str
+    label: Name
+    stack: Name
+    job: Name
     synthetic: bool = False
 
     experiment: str | None = None

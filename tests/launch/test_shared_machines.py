@@ -231,7 +231,7 @@ def test_damaged_and_foreign_files_cost_only_themselves(tmp_path):
     os.truncate(other, 3 * 2**30)
     os.truncate(next(results.glob("*/2-horovod-r2/events/rank-0.jsonl")), 3 * 2**30)
     done = invoke("report", results, "--out", tmp_path / "report")
-    assert "damaged at workers" in done.stderr and "more than 64" in done.stderr
+    assert "damaged at workers" in done.stderr and "more than 48" in done.stderr
     report = (tmp_path / "report/report.md").read_text()
     assert "larger than 1 GiB" in report and "ddp has no run in repeat 2" in report
 

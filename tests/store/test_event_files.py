@@ -55,6 +55,9 @@ def test_a_huge_line_or_record_is_refused_unread(tmp_path):
     run = write_run(tmp_path, "a")
     os.truncate(run / "events/rank-0.jsonl", 180 * 10**6)
     assert "rank-0.jsonl cannot be read (it has a line of more than 16 MiB)" in str(show(run))
+    record = json.loads((run / "run.json").read_text())
+    (run / "run.json").write_text(json.dumps(record | {"label": "x" * 10**6}))
+    assert "damaged at label: String should have at most" in invoke("show", run, code=2).output
     os.truncate(run / "run.json", 60 * 10**6)
     assert "run.json holds more than 48 MiB" in invoke("show", run, code=2).output
 

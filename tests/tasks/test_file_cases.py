@@ -105,3 +105,132 @@ def test_dlloggers_closing_loss_is_the_final_one():
     text = "".join(line.format(1.7e9 + n, f"[0, {n}]", f'"step_loss": {9 - n}') for n in (1, 2, 3))
     text += line.format(1.7e9 + 4, "[]", '"training_sequences_per_second": 8.0, "final_loss": 5.5')
     assert [(run["steps"], run["final_loss"]) for run in from_text(text)] == [(3, 5.5)]
+
+
+def said(role, content, **more):
+    return {"role": role, "content": content, **more}
+
+
+ASKED, ANSWERED = said("user", "Hi"), said("assistant", "Yo")
+TURNS = [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Yo"}]
+
+
+def one_row(folder, row):
+    (file := folder / "rows.jsonl").write_text(json.dumps(row))
+    return file
+
+
+@pytest.mark.parametrize(
+    ("row", "texts"),
+    [
+        ({"instruction": "Hi", "output": "Yo", "text": "Task: Hi Answer: Yo"}, ["Hi", "Yo"]),
+        ({"instruction": "Hi", "context": "Ann", "response": "Yo"}, ["Hi\n\nAnn", "Yo"]),
+        ({"instruction": "Hi", "output": "Yo", "system_prompt": "Be"}, ["Be", "Hi", "Yo"]),
+        ({"prompt": "Hi", "completion": "Yo", "system": "Be", "label": True}, ["Be", "Hi", "Yo"]),
+        ({"messages": [ASKED, ANSWERED], "system": "Be"}, ["Be", "Hi", "Yo"]),
+        ({"messages": [ASKED, ANSWERED], "chosen": "Yo", "images": []}, ["Hi", "Yo"]),
+        (
+            {"messages": [ASKED, said("assistant", "No", masked=True), ASKED, ANSWERED]},
+            ["Hi", "No", "Hi", "Yo"],
+        ),
+    ],
+)
+def test_no_column_that_belongs_to_the_prompt_is_lost(tmp_path, row, texts):
+    (read,) = chats.read(str(file := one_row(tmp_path, row)))
+    assert [message["content"] for message in read.messages] == texts
+    assert learned(file) == ["Yo;"]
+
+
+@pytest.mark.parametrize(
+    ("row", "words"),
+    [
+        ({"prompt": "Hi", "completion": "No", "label": False}, "an answer to avoid"),
+        ({"prompt": "Hi", "chosen": "Yo", "rejected": "No"}, "preference data"),
+        ({"conversations": [*TURNS, TURNS[0]], "chosen": TURNS[1]}, "preference data"),
+        ({"conversations": TURNS, "image": "cat.png"}, "only on text"),
+        ({"messages": [ASKED, ANSWERED | {"reasoning_content": "Hm"}]}, "drops its reasoning"),
+        ({"messages": [ASKED, said("assistant", None, function_call={"name": "f"})]}, "drops its"),
+    ],
+)
+def test_a_row_that_would_teach_something_else_is_refused(tmp_path, row, words):
+    with pytest.raises(BenchError, match=words):
+        learned(one_row(tmp_path, row))
+
+
+def table(folder, labels, extra=""):
+    rows = "".join(f"review {n};{label}\n" for n, label in enumerate(labels * 30))
+    (file := folder / "table.csv").write_text(f"text;label\n{rows}{extra}{rows}")
+    return file
+
+
+@pytest.mark.parametrize(
+    ("labels", "extra", "classes"),
+    [
+        (["bad", "good"], "text;label\n", ["bad", "good"]),
+        (["so so", "so\xa0so", "good\u200b", "good"], "", ["good", "so so"]),
+        (["0", "1", "1,0", "0,00"], "", ["0", "1"]),
+        (["C", "C#", "C++", "c"], "", ["C", "C#", "C++", "c"]),
+        (["#ai", "#ML"], "", ["#ML", "#ai"]),
+    ],
+)
+def test_what_nobody_can_see_makes_no_class(tmp_path, labels, extra, classes):
+    assert labelled.classes(table(tmp_path, labels, extra), COLUMNS) == classes
+
+
+@pytest.mark.parametrize(
+    ("labels", "odd", "words"),
+    [
+        (["bad", "good"], "#NV", "spreadsheet's error"),
+        (["bad", "good"], "#¡VALOR!", "spreadsheet's error"),
+        (["bad", "good"], "good.", "only in case, spacing or a full stop"),
+        (["bad", "good"], "\uff47\uff4f\uff4f\uff44", "only in case"),
+        (["0", "1"], "30", "subtotal"),
+    ],
+)
+def test_a_slip_in_the_middle_of_a_table_is_named_with_its_row(tmp_path, labels, odd, words):
+    with pytest.raises(BenchError, match=f"row 62: .*{words}"):
+        labelled.read(table(tmp_path, labels, f"books;{odd}\n"), COLUMNS)
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        (r'data.train = "data\train.jsonl"', "A backslash needs single quotes"),
+        ("model = \u201cbert\u201d", "left double quotation mark"),
+        ("epochs\xa0= 2", "no-break space"),
+        ('base = ""', "neither a job file nor a built-in job"),
+    ],
+)
+def test_a_job_file_is_told_what_cannot_be_seen_in_it(tmp_path, line, words):
+    (file := tmp_path / "job.toml").write_text(f"seed = 1\n{line}\n")
+    with pytest.raises(BenchError, match=words):
+        read_job(str(file))
+
+
+def test_dlloggers_summary_of_an_epoch_is_no_step():
+    line = 'DLLL {{"timestamp": "{}", "type": "LOG", "step": {}, "data": {{"train.loss": 2}}}}\n'
+    steps = [step for epoch in range(3) for step in ([epoch, 10], [epoch, 20], [epoch])]
+    text = "".join(line.format(1.7e9 + n, step) for n, step in enumerate(steps))
+    assert [run["steps"] for run in from_text(text)] == [60]
+
+
+def test_a_line_that_is_not_json_is_named():
+    text = "".join(f'{{"step": {n}, "loss": {9 - n}{"," * (n == 3)}}}\n' for n in (1, 2, 3))
+    (run,) = from_text(text)
+    assert "Lines that are not JSON are left out, first 3." in run["warnings"]
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        (
+            "".join(f"iter {n // 2}: loss {n % 2}.{n}, time 9ms\n" for n in range(20)),
+            "two launches wrote it",
+        ),
+        ("step,loss,elapsed\n1,3,1\n2,2,2\nstep,elapsed,loss\n3,3,1\n", "Split it at the header"),
+    ],
+    ids=["in step", "another header"],
+)
+def test_two_launches_in_one_log_are_never_mixed(tmp_path, text, words):
+    (file := tmp_path / "train.log").write_text(text)
+    assert words in invoke("import", file, "--out", tmp_path / "results", code=2).output

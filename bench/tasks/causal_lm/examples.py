@@ -8,10 +8,11 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from bench.errors import BenchError
-from bench.tasks.causal_lm.rows import Message, Row, is_learned
+from bench.tasks.causal_lm.rows import CALL_KEYS, Message, Row, is_learned
 from bench.tasks.own import IGNORED, Example
 
 _CHUNK = 1000
+_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 Span = tuple[int, int]
 
 
@@ -55,8 +56,8 @@ class Encoder:
         if not row.messages:
             return (text := row.text + self._end), [(0, len(text))]
         if not self._template:
-            has_tools = row.tools or row.messages[-1].get("tool_calls")
-            if row.context_messages != 1 or len(row.messages) != 2 or has_tools:
+            has_more = row.tools or any(map(row.messages[-1].get, CALL_KEYS + _REASONING_KEYS))
+            if row.context_messages != 1 or len(row.messages) != 2 or has_more:
                 raise BenchError(
                     f"{row.place} is a conversation, but there is no chat template. Use an "
                     "instruction-tuned model with chat_template=true, or give prompts and "
@@ -65,26 +66,33 @@ class Encoder:
             prompt, completion = (each["content"] for each in row.messages)
             return (text := prompt + completion + self._end), [(len(prompt), len(text))]
         text, spans = self._render(row, row.messages), []
-        self._require_tools(row, text)
+        self._require_all_parts(row, text)
         for number, message in enumerate(row.messages):
             if is_learned(message) and number >= row.context_messages:
                 spans.append(self._answer(row, number, text))
         return text, spans
 
-    def _require_tools(self, row: Row, text: str) -> None:
-        """A template that knows no tools leaves them out in silence, and the answer empty."""
-        without_calls = [{k: v for k, v in m.items() if k != "tool_calls"} for m in row.messages]
-        has_calls = any(message.get("tool_calls") for message in row.messages)
-        if has_calls and self._render(row, without_calls) == text:
-            lost = "tool_calls"
-        elif row.tools and self._render(replace(row, tools=None), row.messages) == text:
-            lost = "tools"
-        else:
-            return
-        raise BenchError(
-            f"{row.place}: the model's chat template drops its {lost}, so it would never see "
-            "them. Use a model whose template knows tools, or write them into the messages' text."
-        )
+    def _require_all_parts(self, row: Row, text: str) -> None:
+        """A template leaves out in silence what it does not know, which may empty an answer."""
+        lost = [key for key in CALL_KEYS if self._is_dropped(key, row, text, first=0)]
+        # Templates that know reasoning keep only that of the last answer.
+        last = len(row.messages) - 1
+        lost += [key for key in _REASONING_KEYS if self._is_dropped(key, row, text, last)]
+        if row.tools and self._render(replace(row, tools=None), row.messages) == text:
+            lost.append("tools")
+        if lost:
+            raise BenchError(
+                f"{row.place}: the model's chat template drops its {lost[0]}, so it would never "
+                "see that. Use a model whose template knows it, or write it into the text."
+            )
+
+    def _is_dropped(self, key: str, row: Row, text: str, first: int) -> bool:
+        """Whether the messages from `first` on have this key, and it changes nothing."""
+        kept, tried = row.messages[:first], row.messages[first:]
+        if not any(message.get(key) for message in tried):
+            return False
+        without = [{k: v for k, v in message.items() if k != key} for message in tried]
+        return self._render(row, kept + without) == text
 
     def _answer(self, row: Row, number: int, text: str) -> Span:
         """An answer is all that the template adds for it after the prompt to generate one."""

@@ -18,6 +18,9 @@ _FORMS = (
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 _LEARNING_KEYS = ("weight", "train", "training", "loss")
 """Under these names, trainers mark an answer that is not to be learned."""
+_MEDIA = ("image", "images", "video", "videos", "audio", "audios")
+_PREFERENCES = "it is preference data, whose `chosen` answer bench reads only as `completion`"
+CALL_KEYS = ("tool_calls", "function_call")
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 Message = dict[str, Any]
 
@@ -83,34 +86,18 @@ def _row(value: Any, place: str) -> Row:
         raise ValueError(f"it is {value!r:.40}, not an object")
     # Parquet has every column in every row.
     given = {key: each for key, each in value.items() if each is not None}
-    if "messages" in given:
-        messages, context = _messages(given["messages"], "messages", ""), 0
-    elif "prompt" in given and "completion" in given:
-        prompt = _messages(given["prompt"], "prompt", "user")
-        messages, context = (
-            prompt + _messages(given["completion"], "completion", "assistant"),
-            len(prompt),
-        )
-    elif "text" in given:
-        if not checked_text(given["text"], "its text").strip():
-            raise ValueError("its text is empty")
-        return Row(place, [], given["text"])
-    elif "conversations" in given:
-        messages, context = (
-            _system(given) + _messages(given["conversations"], "conversations", ""),
-            0,
-        )
-    elif "instruction" in given and "output" in given:
-        messages = _alpaca(given)
-        context = len(messages) - 1
-    elif "prompt" in given:
-        raise ValueError("its completion is missing or null")
-    else:
-        raise BenchError(
-            f"{place}: it has only {', '.join(given)[:80] or 'empty values'}. {_FORMS}"
-        )
+    _refuse_other_training(given)
+    if not (found := _conversation(given)):
+        return _text_row(given, place)
+    messages, context = found
+    if "chosen" in given and messages[-1]["role"] != "assistant":
+        raise ValueError(_PREFERENCES)
+    system = given.get("system") or given.get("system_prompt")
+    if system and messages[0]["role"] != "system":
+        messages = _messages(system, "system", "system") + messages
+        context += len(messages) - len(found[0])
     answers = list(filter(is_learned, messages[context:]))
-    if not any(each["content"].strip() or each.get("tool_calls") for each in answers):
+    if not any(each["content"].strip() or any(map(each.get, CALL_KEYS)) for each in answers):
         raise ValueError("it has no answer from the assistant")
     if messages[0]["role"] == "assistant":
         raise ValueError("it starts with the assistant, who has nothing to answer")
@@ -118,19 +105,54 @@ def _row(value: Any, place: str) -> Row:
 
 
 def is_learned(message: Message) -> bool:
-    return message["role"] == "assistant" and all(message.get(key, 1) for key in _LEARNING_KEYS)
+    is_wanted = all(message.get(key, 1) for key in _LEARNING_KEYS) and not message.get("masked")
+    return message["role"] == "assistant" and is_wanted
 
 
-def _system(given: dict[str, Any]) -> list[Message]:
-    return _messages(given["system"], "system", "system") if given.get("system") else []
+def _refuse_other_training(given: dict[str, Any]) -> None:
+    """Without these columns, the rest of the row would teach something else than was meant."""
+    for key in (key for key in _MEDIA if given.get(key)):
+        raise ValueError(f"it has {key}, and bench trains only on text")
+    for key in (key for key in ("label", "kto_tag") if given.get(key) is False):
+        if "text" not in given:
+            raise ValueError(f"its {key} is false, which marks an answer to avoid")
+
+
+def _conversation(given: dict[str, Any]) -> tuple[list[Message], int] | None:
+    """Returns the messages, and how many of them are only a prompt."""
+    if "messages" in given:
+        return _messages(given["messages"], "messages", ""), 0
+    if "prompt" in given and "completion" in given:
+        prompt = _messages(given["prompt"], "prompt", "user")
+        return prompt + _messages(given["completion"], "completion", "assistant"), len(prompt)
+    if "conversations" in given:
+        return _messages(given["conversations"], "conversations", ""), 0
+    if "instruction" in given and given.keys() & {"output", "response"}:
+        return _alpaca(given), 1
+    return None
+
+
+def _text_row(given: dict[str, Any], place: str) -> Row:
+    if "text" in given:
+        if not checked_text(given["text"], "its text").strip():
+            raise ValueError("its text is empty")
+        return Row(place, [], given["text"])
+    if "chosen" in given:
+        raise ValueError(_PREFERENCES)
+    if "prompt" in given:
+        raise ValueError("its completion is missing or null")
+    raise BenchError(f"{place}: it has only {', '.join(given)[:80] or 'empty values'}. {_FORMS}")
 
 
 def _alpaca(given: dict[str, Any]) -> list[Message]:
+    """Dolly has the same form, with `context` and `response`."""
     if given.get("history"):
         raise ValueError("it has a history, which bench reads only as `messages`")
-    parts = (checked_text(given.get(key, ""), f"its {key}") for key in ("instruction", "input"))
+    keys = ("instruction", "input", "context")
+    parts = (checked_text(given.get(key, ""), f"its {key}") for key in keys)
     prompt = {"role": "user", "content": "\n\n".join(filter(str.strip, parts))}
-    return [*_system(given), prompt, *_messages(given["output"], "output", "assistant")]
+    answer = "output" if "output" in given else "response"
+    return [prompt, *_messages(given[answer], answer, "assistant")]
 
 
 def _joined(parts: list[Any], number: int) -> str:
@@ -157,7 +179,7 @@ def _messages(value: Any, key: str, role_of_text: str) -> list[Message]:
             other = f", not {has!r:.40}" if has else ""
             raise ValueError(f"message {number} needs a role, one of {', '.join(_ROLES)}{other}")
         given = {name: each for name, each in message.items() if each is not None}
-        content = given.get("content", "" if "tool_calls" in given else None)
+        content = given.get("content", "" if given.keys() & CALL_KEYS else None)
         if isinstance(content, list):
             content = _joined(content, number)
         for name in (name for name in _LEARNING_KEYS if given.get(name, 1) not in (0, 1)):

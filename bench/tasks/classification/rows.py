@@ -28,7 +28,8 @@ _MISSING = ("n/a", "#n/a", "<na>", "null", "?")
 _PERHAPS_MISSING = ("na", "none", "unknown", "missing")
 _MAX_CHECKED_LABELS = 1000
 _LONGEST_LABEL = 500
-_SPREADSHEET_ERROR = re.compile(r"#[A-Z][A-Z/0_]+[!?]|Err:\d{3}")
+_SPREADSHEET_ERROR = re.compile(r"#[^\sa-z]{3,}[!?]|Err:\d{3}")
+_INVISIBLE = re.compile("[\u200b\u200e\u200f\u2060\ufeff]")
 _SUMMARY = re.compile(r"(?i)(grand |sub)?totals?|sum|count|average|mean")
 
 
@@ -60,8 +61,11 @@ def classes(path: Path, job: Mapping[str, Any]) -> list[str]:
 def _read(path: Path, wanted: tuple[str, ...], _version: object) -> list[Row]:
     table = read_table(path, {*_LABELS, wanted[2].strip().lower()})
     (text, pair, label), skipped = _columns(table, wanted, path)
-    found = []
-    for number, cells in enumerate(table.rows[skipped:], 1 + skipped):
+    found, numbers = [], []
+    for number, cells in enumerate(table.rows, 1):
+        if skipped and cells == table.rows[0]:  # files that were joined repeat their header
+            continue
+        numbers.append(number)
         try:
             if not checked_text(cells[text], "the text").strip():  # as in a row of totals
                 raise ValueError("it has no text")
@@ -84,11 +88,11 @@ def _read(path: Path, wanted: tuple[str, ...], _version: object) -> list[Row]:
         )
     if _sums_up(found):
         raise BenchError(
-            f"{path}, row {skipped + len(found)}: its label {found[-1].label} is no other row's, "
+            f"{path}, row {numbers[-1]}: its label {found[-1].label} is no other row's, "
             "and it looks like a row of totals. Remove it."
         )
     if stray := _stray_label(Counter(row.label for row in found)):
-        number = 1 + skipped + [row.label for row in found].index(stray[0])
+        number = numbers[[row.label for row in found].index(stray[0])]
         raise BenchError(
             f"{path}, row {number}: the label {stray[0]!r} would be a class of its own, but "
             f"{stray[1]}. Correct or remove it."
@@ -110,18 +114,31 @@ def _sums_up(rows: Sequence[Row]) -> bool:
 def _stray_label(counts: Counter[str]) -> tuple[str, str] | None:
     """Find a label that is probably a slip, and say why."""
     ranked = [label for label, _ in counts.most_common(_MAX_CHECKED_LABELS)]
+    spellings: dict[str, str] = {}
     for position, label in enumerate(ranked):
         commoner = ranked[:position]
-        if twins := [each for each in commoner if len(each) > 1 and each.lower() == label.lower()]:
-            return label, f"it differs from {twins[0]!r} only in case"
+        if (twin := spellings.setdefault(_plain(label), label)) != label:
+            return label, f"it differs from {twin!r} only in case, spacing or a full stop"
+        if label.startswith("#") and sum(each.startswith("#") for each in ranked) == 1:
+            return label, "it looks like a spreadsheet's error"
         is_rare = len(commoner) > 1 and counts[label] * 20 < counts[commoner[-1]]
         if label.lower() in _MISSING or (is_rare and label.lower() in _PERHAPS_MISSING):
             return label, "it marks a missing value"
-        if is_rare and not label.isdigit() and all(each.isdigit() for each in commoner):
-            return label, "the other labels are numbers"
+        if is_rare and all(each.isdecimal() for each in commoner):
+            if not label.isdecimal():
+                return label, "the other labels are numbers"
+            if int(label) > 10 * max(map(int, commoner)):
+                return label, "it is far above the other labels, as a subtotal would be"
         if is_rare and (similar := get_close_matches(label, commoner, 1, 0.85)):
             return label, f"it is rare, and spelled much like {similar[0]!r}"
     return None
+
+
+def _plain(label: str) -> str:
+    """What is left of a label without its typing habits. Single letters may differ by case."""
+    if len(label) == 1:
+        return label
+    return unicodedata.normalize("NFKC", label).lower().replace(" ", "").removesuffix(".")
 
 
 def _columns(
@@ -163,7 +180,7 @@ def _columns(
 
 def _label(value: Any) -> str:
     """1, 1.0 and "1" are one class, whichever format holds them."""
-    text = str(value).strip()
+    text = " ".join(_INVISIBLE.sub("", str(value)).split())
     if len(text) > _LONGEST_LABEL:
         raise ValueError(
             f"the label has {len(text):,} characters, and the limit is {_LONGEST_LABEL}"
@@ -174,7 +191,7 @@ def _label(value: Any) -> str:
     if value is None or not text or isinstance(value, list | dict):
         raise ValueError(f"the label is {value!r:.40}")
     try:
-        number = float(text)
+        number = float(re.sub(r",0{1,2}$", "", text))  # 1,0 has a decimal comma
     except ValueError:
         return text.lower() if text.lower() in ("true", "false") else text
     if not math.isfinite(number) or not number.is_integer():
