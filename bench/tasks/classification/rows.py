@@ -125,7 +125,7 @@ def _stray_label(counts: Counter[str]) -> tuple[str, str] | None:
         if label.lower() in _MISSING or (is_rare and label.lower() in _PERHAPS_MISSING):
             return label, "it marks a missing value"
         if is_rare and all(each.isdecimal() for each in commoner):
-            if not label.isdecimal():
+            if not label.removeprefix("-").isdecimal():
                 return label, "the other labels are numbers"
             if int(label) > 10 * max(map(int, commoner)):
                 return label, "it is far above the other labels, as a subtotal would be"
