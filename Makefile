@@ -13,8 +13,9 @@ WORKFLOWS := tests/experiment
 SQUAD ?= ../shared/data/squad
 EXAMPLE_BUDGET ?= 8m
 STACKS := tests/cluster tests/runners tests/scripts/test_causes.py
+FILES := tests/install tests/sandbox tests/parity tests/store tests/importers tests/tasks tests/planning
 
-.PHONY: run example test slow-workflows slow-stacks slow-rest quick thorough gpu gpu-environment gpu-install setup system-packages lint pins
+.PHONY: run example test slow-workflows slow-stacks slow-files slow-rest quick thorough gpu gpu-environment gpu-install setup system-packages lint pins
 
 run: setup
 	$(BIN)/bench run --job smoke --stack horovod --stack ddp --repeat auto --budget 5m
@@ -29,9 +30,10 @@ example: setup
 		--set max_length=384 --budget $(EXAMPLE_BUDGET)
 	$(BIN)/bench report build/example --out reports/example
 
-# Side by side, since installing, planning and waiting each leave a core idle.
+# Side by side, since installing, planning and waiting each leave a core idle. The lanes are about
+# equally long, with slow-files taking over from quick.
 test: setup
-	$(MAKE) --jobs=4 --keep-going --output-sync slow-workflows slow-stacks slow-rest quick
+	$(MAKE) --jobs=4 --keep-going --output-sync slow-workflows slow-stacks slow-rest quick slow-files
 
 slow-workflows: setup
 	$(BIN)/pytest -m slow --durations=5 $(WORKFLOWS)
@@ -39,19 +41,20 @@ slow-workflows: setup
 slow-stacks: setup
 	$(BIN)/pytest -m slow --durations=5 $(STACKS)
 
+slow-files: setup
+	$(BIN)/pytest -m slow --durations=5 $(FILES)
+
 slow-rest: setup
-	$(BIN)/pytest -m slow --durations=5 $(addprefix --ignore=,$(WORKFLOWS) $(STACKS))
+	$(BIN)/pytest -m slow --durations=5 $(addprefix --ignore=,$(WORKFLOWS) $(STACKS) $(FILES))
 
 quick: .venv/installed lint
 	$(BIN)/pytest -q -m "not slow"
 
 # Every flaw and every honest change of the test scripts, where `make test` takes a sample.
-# Then Triton, the oldest torch and the real experiment trackers, which `make test` does not install.
+# Then the tests marked `thorough`, with Triton, the oldest torch and the real experiment trackers.
 thorough: setup $(TRITON)/installed $(OLDEST_TORCH)/installed $(TRACKERS)/installed
-	BENCH_TEST_THOROUGH=1 $(BIN)/pytest tests/scripts/test_causes.py tests/sandbox/test_workflows.py \
-		tests/scripts/test_environments.py \
-		tests/experiment/test_nightly.py::test_of_five_changed_packages_the_one_that_slowed_a_script_is_named \
-		tests/cluster/test_hosts.py::test_lightning_starts_its_own_ranks_in_a_batch_job
+	BENCH_TEST_THOROUGH=1 $(BIN)/pytest -m "not thorough" tests/scripts/test_causes.py tests/sandbox/test_workflows.py
+	BENCH_TEST_THOROUGH=1 $(BIN)/pytest -m thorough
 	$(TRACKERS)/bin/python -m pytest tests/publishing
 
 # Only the test scripts get it on their path, so that the stacks run as they do in `make test`.

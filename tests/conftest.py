@@ -19,6 +19,11 @@ os.environ.pop("GLOO_SOCKET_IFNAME", None)
 PLUGINS = Path(__file__).parent / "plugins"
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("thorough") and not os.environ.get("BENCH_TEST_THOROUGH"):
+        pytest.skip("`make thorough` runs it")
+
+
 @pytest.fixture(scope="session")
 def data():
     """Public files that the project may not hold; docs/development.md lists them."""

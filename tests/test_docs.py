@@ -28,6 +28,7 @@ from tests.made_up import WOBBLE, write_experiment, write_run
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 ONLY_PARSED = re.compile(
     r"^(setup|fetch|resume|score|nightly|tune|bisect)|--check|--offline|--against|--resume|\.bench|one-bucket"
+    r"|--baseline main"
 )
 """These commands download gigabytes, install packages or need a real run. Other tests run them."""
 STACKS = ("ddp", "horovod", "fsdp", "deepspeed", "accelerate", "trainer")
@@ -69,8 +70,8 @@ def project(tmp_path, monkeypatch, data):
         shutil.copytree(ROOT / folder, tmp_path / folder)
     (tmp_path / "trainer-output").mkdir()
     (tmp_path / "ci").mkdir()
-    for name in ("baseline", "candidate"):
-        (tmp_path / f"ci/{name}.txt").write_text("torch\n")
+    for name in ("ci/baseline", "ci/candidate", "lock", "new"):
+        (tmp_path / f"{name}.txt").write_text("torch\n")
     for name, source in {
         "old-run.log": "logs/torchdistill/cola-bert-base-one-line.txt",
         "trainer-output/trainer_state.json": "logs/hf-trainer/multi-eval-sets.json",

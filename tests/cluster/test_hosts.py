@@ -223,7 +223,7 @@ def test_inside_an_allocation_of_two_nodes(hosts, slurm, alone, tmp_path):
     assert no_process_but(hosts, before)
 
 
-@pytest.mark.skipif(not os.environ.get("BENCH_TEST_THOROUGH"), reason="`make thorough` runs it")
+@pytest.mark.thorough
 def test_lightning_starts_its_own_ranks_in_a_batch_job(hosts, slurm, tmp_path):
     script = f"{sys.executable} {ROOT}/examples/scripts/with_lightning.py"
     words = ["run", "--script", script, "--set=max_steps=6", "--repeat=1", "--mode=sequential"]

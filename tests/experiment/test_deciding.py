@@ -99,6 +99,7 @@ def test_bisect_names_the_commit_that_changed_the_work_and_leaves_the_checkout_a
     assert git(repo, "status", "--short") == "M train.py"
 
 
+@pytest.mark.thorough
 def test_bisect_names_no_commit_when_a_broken_one_may_be_the_culprit(tmp_path):
     commits = history(repo := tmp_path / "repo", [], [BROKEN], [SUMMED])
     found = bisect(repo, commits, code=3)

@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import os
 import shutil
 import subprocess
 import sysconfig
@@ -149,7 +148,7 @@ def write_wheel(folder, name, version, files):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not os.environ.get("BENCH_TEST_THOROUGH"), reason="`make thorough` runs it")
+@pytest.mark.thorough
 def test_of_five_changed_packages_the_one_that_slowed_a_script_is_named(tmp_path):
     names = ["alpha", "bravo", "charlie", "delta", "echo"]
     write_wheel(tmp_path, "borrowed", "1", {"borrowed.pth": sysconfig.get_path("purelib")})

@@ -221,9 +221,9 @@ def test_an_installed_bench_works_from_a_folder_with_look_alike_packages(
         == 2
     )
     (work / "train.py").write_text((ROOT / "examples/scripts/resumable.py").read_text())
-    scripts = [f"--script={sys.executable} train.py"] * 2
-    checked = bench("check", *scripts, "--set=max_steps=6", **installed | {"env": None})
-    assert "do the same work" in checked.stdout
+    words = ["check", f"--script={sys.executable} train.py", "--set=max_steps=6", "--json"]
+    (checked,) = json.loads(bench(*words, **installed | {"env": None}).stdout)["comparisons"]
+    assert (checked["parity"], checked["compared_steps"]) == ("identical", 6)
     where = bench(
         "import bench, bench_runners; print(bench.__file__, bench_runners.__file__)",
         program=[venv / "bin/python", "-c"],

@@ -144,6 +144,7 @@ def test_a_full_disk_costs_a_checkpoint_or_a_restart_and_no_other_run(tmp_path, 
     assert "No space left on device" in " ".join(second["warnings"])
 
 
+@pytest.mark.thorough
 def test_two_experiments_share_a_new_cache_and_a_results_folder_that_is_being_read(tmp_path):
     cache, results = tmp_path / "cache", tmp_path / "results"
     model = models.fetch(JOB.recipe.model)

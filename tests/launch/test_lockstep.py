@@ -144,6 +144,7 @@ def plan_too_hopefully():
 @pytest.mark.parametrize("mode", ["sequential", "lockstep"])
 def test_runs_that_the_deadline_cuts_stop_at_one_step_and_are_scored(tmp_path, mode):
     arguments = [*stacks("ddp", "ddp:label=twin"), "--budget", "1s", "--mode", mode]
+    arguments.append("--set=max_eval_examples=25")
     bench("run", *arguments, "--workers", 1, "--out", tmp_path, prepare=plan_too_hopefully)
     first, second = show(tmp_path)
     assert first["quality"]["f1"] == second["quality"]["f1"]

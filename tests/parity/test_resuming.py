@@ -123,6 +123,7 @@ def test_all_five_losses_of_a_real_resume_are_named(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_a_best_model_that_is_saved_first_is_not_taken_for_the_checkpoint(tmp_path):
     best = "        step == 5 and torch.save(optimizer.state_dict(), 'best.pt')\n"
     (tmp_path / "train.py").write_text(EXAMPLE.read_text() + best)

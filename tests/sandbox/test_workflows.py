@@ -94,6 +94,7 @@ package-dir = {"" = "python"}
 """
 
 
+@pytest.mark.thorough
 def test_bisects_setup_installs_for_each_commit_and_not_into_the_environment(tmp_path):
     home = Home(tmp_path)
     venv = home.elsewhere.with_name("venv")

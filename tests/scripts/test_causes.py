@@ -12,20 +12,20 @@ from tests.scripts.variants import FLAWS, HONEST, SHARDINGS, sharded, written
 
 THOROUGH = bool(os.environ.get("BENCH_TEST_THOROUGH"))
 EVERY_DAY = {
-    "text": ["samples", "randomness-steps", "checkpointed-reentrant"],
-    "vision": ["precision", "layer-later", "loader-workers"],
+    "text": ["samples", "checkpointed-reentrant"],
+    "vision": ["precision", "layer-later"],
     "stream": ["packed"],
     "windows": ["samples-unshifted"],
     "images": [],
 }
 EXAMPLES = {
     "plain.py": "torchrun --nproc-per-node 2",
-    "with_lightning.py": "python",
     "with_horovod.py": "horovodrun -np 2 python",
     "with_deepspeed.py": "deepspeed --num_accelerators 2",
     "with_fsdp2.py": "python",
 }
 if THOROUGH:  # other tests observe the Trainer, and with it Accelerate
+    EXAMPLES["with_lightning.py"] = "python"
     EXAMPLES["with_accelerate.py"] = "accelerate launch --multi_gpu --num_processes 2"
     EXAMPLES["with_trainer.py"] = "torchrun --nproc-per-node 2"
 
@@ -138,6 +138,7 @@ def test_flash_attention_and_data_parallel_do_the_work_of_a_script_that_fills_it
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_a_schedule_by_epochs_is_followed_and_batches_may_be_drawn_beforehand(tmp_path):
     made = "scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.5)\nrows = "
     old = [("rows = ", made), ('    if "exits', '    scheduler.step()\n    if "exits')]
@@ -181,6 +182,7 @@ def test_a_part_of_the_data_may_be_chosen_by_a_sampler_or_by_a_subset(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_an_encoder_decoder_with_lora_and_no_checkpoint_of_the_probe(tmp_path):
     own = written(tmp_path, "seq2seq", "own") + " by-hand"
     found = check(own, written(tmp_path, "seq2seq", "trainer"), code=0, cwd=tmp_path)["trainer"]

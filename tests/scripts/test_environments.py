@@ -2,7 +2,6 @@
 
 import importlib.util
 import json
-import os
 import subprocess
 import sys
 
@@ -12,9 +11,6 @@ from tests.commands import ROOT, bench, by_label, compare
 from tests.scripts.variants import written
 
 pytestmark = pytest.mark.slow
-thorough = pytest.mark.skipif(
-    not os.environ.get("BENCH_TEST_THOROUGH"), reason="`make thorough` runs it"
-)
 OLDEST = ROOT / "build/oldest-torch/bin/python"
 
 
@@ -41,7 +37,7 @@ def test_an_older_torch_is_refused_with_the_fix(tmp_path):
     assert "under torch 2.4 or later. Upgrade torch there" in said
 
 
-@thorough
+@pytest.mark.thorough
 @pytest.mark.skipif(sys.version_info >= (3, 13), reason="torch 2.4 has no wheel for this Python")
 def test_scripts_are_checked_and_timed_under_the_oldest_torch(tmp_path):
     version = subprocess.check_output([OLDEST, "-c", "import torch; print(torch.__version__)"])
@@ -62,7 +58,7 @@ def test_scripts_are_checked_and_timed_under_the_oldest_torch(tmp_path):
     assert [cause["kind"] for cause in found["flawed"]["causes"]] == ["learning_rate"]
 
 
-@thorough
+@pytest.mark.thorough
 @pytest.mark.parametrize("method", ["overlay", "trace"])
 def test_triton_compiles_in_a_watched_script(method, tmp_path):
     """It hands a temporary file to ptxas, which must find what Python wrote there."""
