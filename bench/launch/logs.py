@@ -32,14 +32,16 @@ class _Filter:
 
 
 _filters: dict[Path, _Filter] = {}
+"""Launches may start in several threads, so loops go over a copy."""
 
 
 @contextmanager
 def open_log(path: Path) -> Iterator[IO[bytes]]:
     """Yields the output to start a program with. The log goes on for as long as that writes."""
     redaction.remember("", os.environ)
-    for ended in [log for log, each in _filters.items() if each.child.poll() is not None]:
-        _filters.pop(ended).requests.close()
+    for log, each in _filters.copy().items():
+        if each.child.poll() is not None and _filters.pop(log, None):
+            each.requests.close()
     path.parent.mkdir(parents=True, exist_ok=True)
     reading, writing = os.pipe()
     ours, theirs = multiprocessing.Pipe()
@@ -74,6 +76,6 @@ def catch_up(path: Path) -> bytes:
 
 
 def catch_up_all(folder: Path) -> None:
-    for path in _filters:
+    for path in _filters.copy():
         if path.is_relative_to(folder):
             catch_up(path)

@@ -7,6 +7,7 @@ import resource
 import shlex
 import sys
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 from urllib import parse
 
 import pytest
@@ -244,3 +245,14 @@ def test_a_log_that_cannot_be_written_does_not_stop_the_program(tmp_path):
     assert child.wait(60) == 0
     process.kill(child)
     assert process.last_lines(log, 2) == "999999\n1000000"
+
+
+def test_launches_may_open_their_logs_in_several_threads(tmp_path):
+    def launch(number):
+        with logs.open_log(file := tmp_path / f"{number}.log") as output:
+            output.write(b"done\n")
+        logs.catch_up_all(tmp_path / "elsewhere")
+        return wait_for(file.read_text)
+
+    with ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(launch, range(40))) == ["done\n"] * 40
