@@ -78,6 +78,7 @@ def main() -> None:
 
     \b
     bench check --script "python old.py" --script "python new.py"
+    bench check --script "python train.py" --against main
     bench run --stack horovod --stack ddp
     """
 

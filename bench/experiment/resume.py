@@ -99,8 +99,8 @@ def _finish(
             return False
         if any(COMMIT_COPY_VARIABLE in each.env for each in record.commands):
             raise BenchError(
-                "It ran a temporary copy of a commit, which is gone. Start it anew, with --repeat "
-                "auto for as many repeats as the verdict needs."
+                "It ran a temporary copy of a commit, which is gone. Run it again, with a "
+                "larger --repeat or --budget."
             )
         plan = _replan(folder, options, nodes)
         here = [plan.host, *hosts.agree(plan)]

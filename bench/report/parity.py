@@ -54,7 +54,7 @@ def compared(parity: Parity) -> str:
     if not parts:
         return "bench compared their settings, but the gradients of no step."
     if parity.level == "different":
-        missing = ["what the difference may hide"]
+        missing = ["whether a second difference hides behind this one"]
     but = f", but not {_series(missing, 'or')}" if missing else ""
     if not parity.not_checked:
         but = ", and left out no step of the job"

@@ -64,7 +64,9 @@ def lines(gap: Gap) -> list[str]:
     step = milliseconds(gap.faster_seconds + gap.seconds.estimate)
     share = f", and {with_interval(first.seconds)} of that"
     if first.seconds.estimate > (1 + _NEGLIGIBLE) * gap.seconds.estimate:
-        share = f". Before what it saves elsewhere, {with_interval(first.seconds)}"
+        share = (
+            f". It saves time in some places, and loses more in one: {with_interval(first.seconds)}"
+        )
     found = [
         f"{gap.slower.label} takes {milliseconds(gap.seconds.estimate)} longer a step than "
         f"{gap.faster.label} ({step} against {milliseconds(gap.faster_seconds)}){share} is "

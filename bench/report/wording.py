@@ -14,12 +14,16 @@ from bench.analysis.intervals import Interval
 from bench.analysis.summary import Result
 from bench.jobs.load import builtin_jobs, read_job
 from bench.report.sentences import distinct_sentences, sentence
+from bench.wire.observed import COMMIT_COPY_VARIABLE
 
 SCORE_NAMES = {"exact": "EM", "f1": "F1"}
 _DOMINANT = 0.5
 """The share of a step from which communication gets a remark."""
 _NO_SCORE = re.compile(r"total$|_thresh$|^(?:HasAns|NoAns|teacher)_")
 _WIDEST_INTERVAL = 4
+_ADVICE_TO_RESUME = re.compile(r"`bench resume PATH --add-repeats \d+`")
+_ADVICE_TO_RUN_AGAIN = "run it again on a quiet machine, with a larger --repeat or --budget"
+"""A revision's clone is gone once its experiment ends, so that cannot be resumed."""
 
 
 def is_score(name: str) -> bool:
@@ -210,7 +214,10 @@ def comparison_title(comparison: Comparison) -> str | None:
 
 def reasons(comparison: Comparison) -> list[str]:
     """Says why the verdict is not a pass, and whatever else the reader must know."""
-    own, matching = map(sentence, comparison.reasons), map(sentence, comparison.matching_notes)
+    own: Iterable[str] = map(sentence, comparison.reasons)
+    matching = map(sentence, comparison.matching_notes)
+    if any(run and COMMIT_COPY_VARIABLE in run.record.env for run in comparison.examples):
+        own = (_ADVICE_TO_RESUME.sub(_ADVICE_TO_RUN_AGAIN, text) for text in own)
     return [*own, *warnings(comparison), *matching]
 
 

@@ -140,4 +140,5 @@ def test_the_comment_has_the_work_the_speed_the_reason_and_both_commits(repo):
     (file,) = repo.glob("results/*/2-*-r1/run.json")
     revision = {"commit": new, "has_uncommitted_changes": False}
     assert json.loads(file.read_text())["revision"] == revision
+    assert "bench resume" not in comment
     assert "which is gone" in bench("resume", "results", "--add-repeats=1", code=2).stderr
