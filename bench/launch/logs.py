@@ -40,7 +40,7 @@ def open_log(path: Path) -> Iterator[IO[bytes]]:
     """Yields the output to start a program with. The log goes on for as long as that writes."""
     redaction.remember("", os.environ)
     for log, each in _filters.copy().items():
-        if each.child.poll() is not None and _filters.pop(log, None):
+        if each.child.poll() is not None and _filters.pop(log, None) is not None:
             each.requests.close()
     path.parent.mkdir(parents=True, exist_ok=True)
     reading, writing = os.pipe()
