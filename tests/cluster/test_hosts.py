@@ -233,6 +233,7 @@ def test_lightning_starts_its_own_ranks_in_a_batch_job(hosts, slurm, tmp_path):
     assert (run["status"], run["workers"], run["global_batch"]) == ("completed", 2, 32)
 
 
+@pytest.mark.thorough
 def test_submitted_to_one_node_then_cancelled_and_resumed(hosts, slurm, alone, tmp_path):
     before = [host.processes() for host in hosts]
     submit = ["--launcher", "slurm", "--sbatch-arg=--partition=main", "--sbatch-arg=--time=20"]

@@ -18,6 +18,7 @@ SUMMED = ("model(inputs), targets)", 'model(inputs), targets, reduction="sum")')
 BROKEN = ("import torch\n", "import missing_module\n")
 
 
+@pytest.mark.thorough
 def test_auto_drops_an_arm_that_does_other_work_and_stops_when_the_rest_is_settled(tmp_path):
     scripts = {"old": [], "slow": [SLOWER], "summed": [SUMMED]}
     arms = [f"--script={written(tmp_path, 'tiny', *each)}" for each in scripts.items()]

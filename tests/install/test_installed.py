@@ -183,7 +183,7 @@ def repository(tmp_path_factory):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.thorough)])
 def test_an_installed_bench_works_from_a_folder_with_look_alike_packages(
     tmp_path, repository, source
 ):

@@ -141,7 +141,9 @@ def plan_too_hopefully():
     budget.scored_steps = lambda *_: None
 
 
-@pytest.mark.parametrize("mode", ["sequential", "lockstep"])
+@pytest.mark.parametrize(
+    "mode", [pytest.param("sequential", marks=pytest.mark.thorough), "lockstep"]
+)
 def test_runs_that_the_deadline_cuts_stop_at_one_step_and_are_scored(tmp_path, mode):
     arguments = [*stacks("ddp", "ddp:label=twin"), "--budget", "1s", "--mode", mode]
     arguments.append("--set=max_eval_examples=25")

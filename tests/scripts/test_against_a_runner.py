@@ -33,6 +33,7 @@ def job(tmp_path):
     return ["--job=sft-smollm2", *(f"--set={key}={value}" for key, value in settings.items())]
 
 
+@pytest.mark.thorough
 def test_the_trainer_does_a_runners_work_unless_it_clips_otherwise(tmp_path, job):
     flaw = [('    save_strategy="no",', '    save_strategy="no", max_grad_norm=0.5,')]
     commands = (written(tmp_path, "beside_a_runner", *each) for each in (["same"], ["bad", flaw]))

@@ -21,10 +21,10 @@ EVERY_DAY = {
 EXAMPLES = {
     "plain.py": "torchrun --nproc-per-node 2",
     "with_horovod.py": "horovodrun -np 2 python",
-    "with_deepspeed.py": "deepspeed --num_accelerators 2",
     "with_fsdp2.py": "python",
 }
 if THOROUGH:  # other tests observe the Trainer, and with it Accelerate
+    EXAMPLES["with_deepspeed.py"] = "deepspeed --num_accelerators 2"
     EXAMPLES["with_lightning.py"] = "python"
     EXAMPLES["with_accelerate.py"] = "accelerate launch --multi_gpu --num_processes 2"
     EXAMPLES["with_trainer.py"] = "torchrun --nproc-per-node 2"

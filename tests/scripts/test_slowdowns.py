@@ -40,6 +40,7 @@ def test_one_script_is_told_what_to_change_and_where(tmp_path):
     assert run["communication_seconds_per_step"] > 0
 
 
+@pytest.mark.thorough
 def test_tuning_ends_with_the_edit_and_leaves_the_script_alone(tmp_path):
     command = written(tmp_path, "tiny", "train", [COLLECTS])
     before = (script := tmp_path / "train.py").read_text()
