@@ -31,7 +31,7 @@ class TableLaunch:
         self._layout, self._from_zero, self._shift = layout, from_zero, 0
         self._clock = next((role for role in columns.CLOCKS if role in layout.roles), "")
         self._origin: float | None = None if run.resumed or self._clock == "timestamp" else 0
-        self._last_time, self._gap = -1.0, 0
+        self._last_time, self._gap, self._second_losses = -1.0, 0, 0
         self._latest: dict[str, float] = {}
         self._settings: Mapping[str, str] = {}
         """The cells that have had one value in all rows."""
@@ -86,8 +86,8 @@ class TableLaunch:
         self._settings = {k: v for k, v in self._settings.items() if (cells.get(k) or v) == v}
         if self._shift and row.step == self.last_step + 1 and self._is_evaluation(row):
             row.step -= 1  # an evaluation gives the steps done, even where they count from 0
-        if row.step == self.last_step and found.get("loss") not in (None, run.final_loss):
-            self._latest["repeats"] = self._latest.get("repeats", 0) + bool(run.loss)
+        if run.loss and run.loss.x[-1] == row.step + self._shift and "loss" in found:
+            self._second_losses += found["loss"] != run.final_loss
         self.last_step, run.steps = row.step, row.step + self._shift
         self._latest |= found
         run.planned_steps = values.count(self._latest.get("planned_steps"))
@@ -144,7 +144,7 @@ class TableLaunch:
         self._score_deferred()
         self._bound_timed_steps()
         self._check_pauses()
-        if latest.get("repeats", 0) > max(2, len(run.loss) / 2):
+        if self._second_losses > max(2, len(run.loss) / 2):
             if run.stack in ("Megatron-LM", "torchtitan", "nanoGPT"):  # these log one loss a step
                 raise BenchError("Its steps have two losses, so two launches wrote it. Split it.")
             run.warn(

@@ -234,3 +234,11 @@ def test_a_line_that_is_not_json_is_named():
 def test_two_launches_in_one_log_are_never_mixed(tmp_path, text, words):
     (file := tmp_path / "train.log").write_text(text)
     assert words in invoke("import", file, "--out", tmp_path / "results", code=2).output
+
+
+def test_two_pipeline_stages_are_one_launch():
+    line = "[rank{}]:[titan] 2025-08-04 10:00:{:02},000 - INFO - step: {} loss: {} memory: 9\n"
+    stages = [(rank, n, loss) for n in range(1, 11) for rank, loss in ((0, -4.0), (7, 20.0 - n))]
+    (run,) = from_text("".join(line.format(rank, n, n, loss) for rank, n, loss in stages))
+    assert (run["steps"], run["final_loss"]) == (10, 10.0)
+    assert "several rows" not in str(run["warnings"])
